@@ -1,0 +1,1 @@
+"""A project's configuration: ismstream.yaml and one topic config for each service."""

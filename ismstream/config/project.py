@@ -1,0 +1,123 @@
+"""ismstream.yaml, and the project that it makes with its topic configs."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, SecretStr, ValidationInfo, field_validator, model_validator
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError
+
+from ismstream.config.service import Parallel, Service
+from ismstream.config.values import Duration, Identifier, Section, Text
+from ismstream.errors import WrongCall
+
+DEFAULT_STATE = "sqlite:///.ismstream/state.db"
+_DRIVERS = {
+    "postgresql": "postgresql+psycopg",
+    "postgres": "postgresql+psycopg",
+    "mysql": "mysql+pymysql",
+    "mariadb": "mysql+pymysql",
+    "sqlite": "sqlite",
+}
+
+
+def database_url(text: str, folder: Path) -> URL:
+    """Parse a URL. No error repeats it, because it may hold a password."""
+    try:
+        url = make_url(text.strip())
+    except (ArgumentError, ValueError):
+        raise ValueError("this is not a database URL. Write it like postgresql://user@host:5432/name") from None
+    if "@" in f"{url.host}" or (url.password and "@" in f"{url.database}"):
+        raise ValueError("the URL has a second @. Write it as %40, or give the password as `password`")
+    scheme, _, driver = url.drivername.lower().partition("+")
+    if scheme not in _DRIVERS:
+        raise ValueError(f"{scheme}:// is not supported. Use one of {', '.join(_DRIVERS)}")
+    if driver not in ("", "pysqlite", _DRIVERS[scheme].partition("+")[2]):
+        raise ValueError(f"the driver {driver} is not supported. Write the scheme as {scheme}://")
+    url = url.set(drivername=_DRIVERS[scheme])
+    if scheme != "sqlite":
+        if not url.database and url.get_backend_name() == "mysql":
+            raise ValueError("the URL names no database. Add it after the host, as in mysql://user@host/name")
+        return url
+    if url.database in (None, "", ":memory:") or url.host or url.query:
+        raise ValueError("SQLite needs just a file: sqlite:///relative.db or sqlite:////absolute.db")
+    return url.set(database=str((folder / str(url.database)).resolve()))
+
+
+class System(Section):
+    url: SecretStr
+    password: SecretStr | None = None
+    timeout: Duration = Field(default=30.0, ge=1)
+    checkpoint_table: Text = "ismstream_checkpoint"
+
+    @classmethod
+    def from_short_form(cls, value: Any) -> Any:
+        return {"url": value}
+
+    @field_validator("url")
+    @classmethod
+    def _normal_form(cls, url: SecretStr, info: ValidationInfo) -> SecretStr:
+        folder = info.context["folder"] if info.context else Path.cwd()
+        return SecretStr(database_url(url.get_secret_value(), folder).render_as_string(hide_password=False))
+
+    @property
+    def address(self) -> URL:
+        url = make_url(self.url.get_secret_value())
+        return url.set(password=self.password.get_secret_value()) if self.password else url
+
+    @property
+    def dialect(self) -> str:
+        return self.address.get_backend_name()
+
+
+def _cluster(value: Any) -> Any:
+    if isinstance(value, str) and value.strip().lower() == "local":
+        return None
+    if not isinstance(value, dict) or not value.get("bootstrap.servers"):
+        raise ValueError("write local, or librdkafka properties such as {bootstrap.servers: 'host:9092'}")
+    return value
+
+
+class Settings(Section):
+    kafka: Annotated[dict[str, SecretStr] | None, BeforeValidator(_cluster)] = None  # None: local
+    state: System = Field(default=DEFAULT_STATE, validate_default=True)
+    prefix: Identifier = "ismstream"
+    systems: dict[Text, System] = Field(default_factory=dict)
+    parallel: Parallel = Parallel()
+    ledger_retention: Duration = 7 * 86400.0
+
+    @model_validator(mode="after")
+    def _state_is_supported(self) -> Self:
+        if self.state.dialect == "mysql":
+            raise ValueError("state: the state database must be SQLite or PostgreSQL")
+        if self.state.given("checkpoint_table"):
+            raise ValueError("state: checkpoint_table is an option of a system, not of the state database")
+        return self
+
+
+@dataclass(frozen=True)
+class Project:
+    folder: Path
+    settings: Settings
+    services: dict[str, Service]
+
+    @property
+    def home(self) -> Path:
+        """Where ismstream keeps its own files."""
+        return self.folder / ".ismstream"
+
+    @property
+    def local_parts(self) -> list[str]:
+        """The settings that still have their default, which no other host can reach."""
+        default_state = self.settings.state.address == database_url(DEFAULT_STATE, self.folder)
+        return ["kafka"] * (self.settings.kafka is None) + ["state"] * default_state
+
+    def service(self, name: str) -> Service:
+        if name not in self.services:
+            known = ", ".join(self.services) or "none"
+            raise WrongCall(f"there is no service {name}", f"The services in topics/ are: {known}.")
+        return self.services[name]
+
+    def only(self, names: list[str]) -> "Project":
+        return replace(self, services={name: self.service(name) for name in names}) if names else self

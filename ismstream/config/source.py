@@ -1,0 +1,138 @@
+"""The `source` section of a topic config."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
+
+from ismstream.config.values import (
+    AnyCase,
+    DatePattern,
+    Day,
+    Duration,
+    HandlerName,
+    Section,
+    Size,
+    TablePattern,
+    Text,
+    Zone,
+)
+from ismstream.dates import has_date
+
+
+class Guard(Section):
+    """How rows that commit late are waited for."""
+
+    method: Annotated[Literal["auto", "timed", "off"], AnyCase] = "auto"
+    table: TablePattern | None = None
+    column: Text | None = None
+    hold: Duration = 5.0
+    recheck: Duration = 3600.0
+
+    @classmethod
+    def from_short_form(cls, value: Any) -> Any:
+        if str(value).lower() in ("auto", "timed"):
+            return {"method": value}
+        return {"method": "auto" if TypeAdapter(bool).validate_python(value) else "off"}
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if self.method == "off" and (idle := self.given("table", "column", "hold", "recheck")):
+            raise ValueError(f"{idle[0]} has no effect while the guard is off. Remove one of the two")
+        return self
+
+
+_RESET_SETTINGS = {
+    "none": (),
+    "system_date": ("grace",),
+    "business_date": ("query", "handler", "grace"),
+    "max_serial": ("max_serial", "send_final", "query", "handler", "next_date", "grace"),
+    "end_marker": ("field", "value", "send_final", "next_date", "grace"),
+}
+
+
+class Reset(Section):
+    """When the serial starts again."""
+
+    when: Annotated[Literal["none", "system_date", "business_date", "max_serial", "end_marker"], AnyCase]
+    query: Text | None = None
+    handler: HandlerName | None = None
+    max_serial: int = Field(default=1_000_000_000, gt=0)
+    field: Text | None = None
+    value: str | None = None
+    send_final: bool | None = None
+    next_date: Annotated[Literal["next_day", "today"], AnyCase] | None = None
+    grace: Duration | None = None
+
+    @classmethod
+    def from_short_form(cls, value: Any) -> Any:
+        return {"when": value}
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if idle := sorted(self.model_fields_set - {"when", *_RESET_SETTINGS[self.when]}):
+            raise ValueError(f"{idle[0]} has no effect with when: {self.when}. Remove it")
+        if len(rivals := self.given("query", "handler", "max_serial")) > 1:
+            raise ValueError(f"give {rivals[0]} or {rivals[1]}, not both")
+        if self.when == "business_date" and not (self.query or self.handler):
+            raise ValueError("business_date needs a query or a handler that returns the current date")
+        if self.when == "end_marker" and (self.field is None or self.value is None):
+            raise ValueError("end_marker needs a field and the value that marks the end")
+        return self
+
+    @property
+    def by_date(self) -> bool:
+        return self.when in ("system_date", "business_date")
+
+    @property
+    def withholds_marker(self) -> bool:
+        # A final value from another table names the last real row, so that row is data by default.
+        sends = bool(self.query or self.handler) if self.send_final is None else self.send_final
+        return self.when in ("max_serial", "end_marker") and not sends
+
+
+def _start(value: object) -> object:
+    text = str(value).strip().lower()
+    if text != "latest" and not text.removeprefix("-").isdecimal():
+        raise ValueError(f"'{value}' is neither a whole number nor latest")
+    return text
+
+
+class Source(Section):
+    system: Text
+    table: TablePattern | None = None
+    table_handler: HandlerName | None = None
+    query: Text | None = None
+    serial: Text
+    start_after: Annotated[int | Literal["latest"], BeforeValidator(_start)] = 0
+    fetch_count: int = Field(default=1000, ge=1, le=1_000_000)
+    interval: Duration = Field(default=30.0, ge=0.001)
+    busy_interval: Duration = 0.0
+    max_row_size: Size = Field(default=16 * 2**20, ge=2**10, le=48 * 2**20)
+    guard: Guard = Guard()
+    reset: Reset = Reset(when="none")
+    timezone: Zone | None = None
+    start_date: Day | None = None
+    date_column: Text | None = None
+    date_format: DatePattern = "yyyyMMdd"
+    auto_serial: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _numbering_by_date_resets_daily(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("date_column") and "reset" not in value:
+            return {**value, "reset": "system_date"}
+        return value
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not (self.table or self.table_handler or self.query):
+            raise ValueError("say what to read: add table or query")
+        if self.table and self.table_handler:
+            raise ValueError("give table or table_handler, not both")
+        if self.auto_serial and self.query:
+            raise ValueError("auto_serial numbers the rows of a table. Use table instead of query")
+        if self.auto_serial and not (self.reset.when == "none" or (self.reset.by_date and self.date_column)):
+            raise ValueError("auto_serial starts again only by date, and needs a date_column for that")
+        if self.reset.when == "none" and (self.date_column or has_date(self.table or "")):
+            raise ValueError("without a reset the date never changes. Add one, such as reset: system_date")
+        return self

@@ -1,0 +1,95 @@
+"""The kinds of value that settings take. The reader hands every scalar over as text."""
+
+import re
+from datetime import date
+from typing import Annotated, Any
+from zoneinfo import available_timezones
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from ismstream.columns import match_name
+from ismstream.dates import fill_date, format_date, read_date
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_BYTES = {"": 1, "b": 1, "kb": 2**10, "mb": 2**20, "kib": 2**10, "mib": 2**20}
+_ANY_DAY = date(2000, 1, 1)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | BaseModel) else cls.from_short_form(value)
+
+    @classmethod
+    def from_short_form(cls, value: Any) -> Any:
+        """What a single value stands for where this section's map is expected."""
+        return value
+
+    def given(self, *names: str) -> list[str]:
+        """Those of these settings that the file spells out."""
+        return [name for name in names if name in self.model_fields_set]
+
+
+def _quantity(value: object, units: dict[str, float] | dict[str, int], example: str) -> float:
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *([a-z]*)", str(value).strip().lower())
+    if not found or (found[2] not in units and float(found[1])):
+        raise ValueError(f"'{value}' is not {example}")
+    return float(found[1]) * units.get(found[2], 0)
+
+
+def read_duration(value: object) -> float:
+    return _quantity(value, _SECONDS, "a duration. Write a number and one of ms, s, m, h and d, such as 30s")
+
+
+def _size(value: object) -> int:
+    return int(_quantity(value, _BYTES, "a size. Write a number and one of B, KB and MB, such as 16MB"))
+
+
+def _zone(name: str) -> str:
+    found = match_name(name, available_timezones())
+    if found is None:
+        raise ValueError(f"'{name}' is not a time zone. Use an IANA name, such as Asia/Seoul or UTC")
+    return found
+
+
+def _handler(name: str) -> str:
+    if not re.fullmatch(r"[\w.]+:[\w.]+", name):
+        raise ValueError(f"'{name}' is not a handler. Write module:callable")
+    return name
+
+
+def _date_pattern(pattern: str) -> str:
+    format_date(_ANY_DAY, pattern)
+    return pattern
+
+
+def _table(name: str) -> str:
+    fill_date(name, _ANY_DAY)
+    return name
+
+
+def _identifier(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}", name):
+        raise ValueError(
+            f"'{name}' becomes part of a Kafka name, so it may hold only A-Z, a-z, 0-9, _, - and dots, 100 at most"
+        )
+    return name
+
+
+def _word(value: object) -> object:
+    return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
+
+
+Duration = Annotated[float, BeforeValidator(read_duration)]
+Size = Annotated[int, BeforeValidator(_size)]
+Day = Annotated[date, BeforeValidator(read_date)]
+Zone = Annotated[str, AfterValidator(_zone)]
+Text = Annotated[str, Field(min_length=1)]
+HandlerName = Annotated[str, AfterValidator(_handler)]
+DatePattern = Annotated[Text, AfterValidator(_date_pattern)]
+TablePattern = Annotated[Text, AfterValidator(_table)]
+Identifier = Annotated[str, AfterValidator(_identifier)]
+AnyCase = BeforeValidator(_word)

@@ -1,0 +1,52 @@
+"""Connection pools in which no call waits for ever, whatever happens to the server or the network."""
+
+import math
+import sqlite3
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL, Engine, QueuePool, create_engine, event
+
+_CONNECT_TIMEOUT = 10
+
+
+def open_engine(url: URL, timeout: float, *, create: bool = False, **arguments: Any) -> Engine:
+    """A pool whose calls fail after `timeout` seconds. A missing SQLite file is made only if `create`."""
+    pool: dict[str, Any] = {"poolclass": QueuePool, "max_overflow": -1, "pool_use_lifo": True}
+    if url.get_backend_name() == "sqlite":
+        file = Path(url.database or "")
+
+        def connect() -> sqlite3.Connection:
+            if create:
+                file.parent.mkdir(parents=True, exist_ok=True)
+            address = f"{file.as_uri()}?mode={'rwc' if create else 'rw'}"
+            return sqlite3.connect(address, timeout, isolation_level=None, check_same_thread=False, uri=True)
+
+        return create_engine("sqlite://", creator=connect, **pool)
+    patience = max(2, min(_CONNECT_TIMEOUT, math.ceil(timeout)))
+    if url.get_backend_name() == "mysql":
+        defaults = {"connect_timeout": patience, "read_timeout": timeout, "write_timeout": timeout}
+    else:
+        defaults = {"connect_timeout": patience, "application_name": "ismstream"}  # type: ignore[dict-item]
+    arguments |= {name: value for name, value in defaults.items() if name not in url.query}
+    engine = create_engine(url, connect_args=arguments, pool_pre_ping=True, hide_parameters=True, **pool)
+    if url.get_backend_name() == "postgresql":
+        _give_deadline(engine, timeout)
+    return engine
+
+
+def _give_deadline(engine: Engine, seconds: float) -> None:
+    """libpq has no read timeout, so a frozen socket would hold a worker for good."""
+    import psycopg
+
+    class Connection(psycopg.Connection[Any]):
+        def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
+            try:
+                return super().wait(gen, interval, seconds)
+            except psycopg.errors._WaitTimeout:
+                self.pgconn.finish()
+                raise psycopg.OperationalError(f"timeout: no answer in {seconds:g} s") from None
+
+    @event.listens_for(engine, "do_connect")
+    def connect(_dialect: Any, _record: Any, arguments: Any, keywords: Any) -> Any:
+        return Connection.connect(*arguments, **keywords)
