@@ -1,0 +1,1 @@
+"""Reading and writing PostgreSQL, MySQL/MariaDB and SQLite."""

@@ -1,0 +1,111 @@
+"""Fits a block's columns to a table: whole columns where that is safe, else value by value."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ismstream.columns import MIXED, ColumnType, columns_of, extremes, make_table, to_values
+from ismstream.databases.convert import CONVERTERS, integer_range, is_padded
+from ismstream.databases.schema import Column, Table
+from ismstream.databases.session import Session
+from ismstream.errors import Misconfigured
+
+
+@dataclass(frozen=True)
+class Rejection:
+    column: str | None
+    reason: str
+
+    def __str__(self) -> str:
+        return self.reason if self.column is None else f"column {self.column}: {self.reason}"
+
+
+def target_columns(names: list[str], table: Table) -> list[Column | None]:
+    """The table's column for each name; None where the database computes the value itself."""
+    columns: list[Column | None] = []
+    for name in names:
+        column = table.column(name)
+        if column is None:
+            raise Misconfigured(
+                f"the table {table.name} has no column {name}; it has {', '.join(table.columns)}",
+                "Add the column, or choose what to write with the sink's `columns`.",
+            )
+        if column in columns:
+            raise Misconfigured(f"two columns are written to {table.name}.{column.name}", "Rename one in `columns`.")
+        columns.append(None if column.generated else column)
+    return columns
+
+
+def fit(rows: pa.Table, table: Table, kind: type[Session]) -> tuple[pa.Table, dict[int, Rejection]]:
+    """Return the rows in the table's names and types, and why some of them cannot be stored exactly."""
+    fitted, rejected = [], dict[int, Rejection]()
+    for (_, source, array), column in zip(columns_of(rows), target_columns(rows.column_names, table), strict=True):
+        if column is None:
+            continue
+        reasons = {}
+        if not column.nullable and array.null_count:
+            reasons = dict.fromkeys(_positions(array.is_null()), "the value is NULL, and the column is NOT NULL")
+        values = array if _fits(array, source, column.type) else _convert(array, source, column.type, reasons)
+        if (source.dialect, source.native) != ("sqlite", column.type.native) or kind.dialect != "sqlite":
+            for mask, reason in kind.refused(values, column.type):
+                reasons |= dict.fromkeys(_positions(mask), f"the value {reason}")
+        rejected = {row: Rejection(column.name, reason) for row, reason in reasons.items()} | rejected
+        fitted.append((column.name, column.type, values))
+    return make_table(fitted), rejected
+
+
+def _positions(mask: pa.Array) -> list[int]:
+    return list(pc.indices_nonzero(mask.fill_null(False)).to_pylist())
+
+
+def _fits(array: pa.Array, source: ColumnType, target: ColumnType) -> bool:
+    """Whether every value can be written as it is."""
+    if target.kind == "any":
+        return True
+    if source.dialect == target.dialect and source.native == target.native and source.native:
+        return target.dialect == "sqlite" or not _has_offset_text(array, target)
+    if array.type == MIXED or array.null_count == len(array):
+        return False
+    match target.kind:
+        case "integer" if pa.types.is_integer(array.type):
+            (low, high), (lowest, highest) = extremes(array), integer_range(target)
+            return bool(lowest <= low and high <= highest)
+        case "decimal" if pa.types.is_decimal(array.type) and not target.unsigned:
+            if target.size is None or target.scale is None:
+                return True
+            largest = max(value.copy_abs() for value in extremes(array))
+            return bool(array.type.scale <= target.scale and largest < 10 ** (target.size - target.scale))
+        case "text" if array.type == pa.string() and not is_padded(target):
+            return target.size is None or bool(pc.max(pc.utf8_length(array)).as_py() <= target.size)
+        case "binary" if array.type == pa.binary():
+            return target.size is None
+        case "timestamp" | "timestamptz" if pa.types.is_timestamp(array.type):
+            precise = target.scale is None or target.scale >= (6 if source.scale is None else source.scale)
+            return precise and (source.kind == target.kind or target.dialect == "mysql")
+        case "float" | "boolean" | "date":
+            return bool(array.type == target.arrow and target.scale is None)
+        case "uuid" | "json":
+            return source.kind == target.kind and source.dialect != "sqlite"
+    return False
+
+
+def _has_offset_text(array: pa.Array, target: ColumnType) -> bool:
+    """MySQL's TIMESTAMP travels with an offset that MySQL itself does not read."""
+    return target.dialect == "mysql" and target.kind == "timestamptz" and bool(array.type == pa.string())
+
+
+def _convert(array: pa.Array, source: ColumnType, target: ColumnType, reasons: dict[int, str]) -> pa.Array:
+    convert = CONVERTERS[target.kind]
+    values = to_values(array)
+    for row, value in enumerate(values):
+        if value is not None:
+            try:
+                values[row] = convert(value, source, target)
+            except ValueError as error:
+                values[row] = None
+                shown = repr(value) if isinstance(value, str | bytes) else str(value)
+                reasons[row] = f"the value {shown if len(shown) <= 60 else shown[:57] + '...'} {error}"
+    if target.kind in ("integer", "float", "binary"):
+        return pa.array(values, target.arrow)
+    return pa.array(values, pa.int64() if target.kind == "boolean" else pa.string())

@@ -1,0 +1,77 @@
+"""What a database says about its tables and queries."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ismstream.columns import ColumnType, match_name
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    type: ColumnType
+    nullable: bool = True
+    has_default: bool = False
+    generated: bool = False  # computed by the database, which takes no value for it
+    origin: tuple[str, str] | None = None  # the table and the column behind a query's column
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    sql: str  # the name, quoted
+    schema: str
+    bare_name: str
+    columns: dict[str, Column]
+    unsafe: str | None = None  # why a rollback would not undo a write
+
+    def column(self, name: str) -> Column | None:
+        return self.columns.get(match_name(name, self.columns) or "")
+
+
+@dataclass(frozen=True)
+class Index:
+    columns: tuple[str, ...]
+    unique: bool
+    primary: bool
+
+
+@dataclass(frozen=True)
+class Query:
+    sql: str
+    parameters: Sequence[object] = ()
+
+
+@dataclass(frozen=True)
+class Relation:
+    """A query whose result can be selected from."""
+
+    query: Query
+    columns: tuple[Column, ...]
+    aliases: str = ""  # quoted names for all columns, where the query repeats a name
+    repeated: frozenset[str] = frozenset()
+
+    def select(self, what: str, rest: str = "", *parameters: object) -> Query:
+        if self.aliases:
+            sql = f"with ismstream_q ({self.aliases}) as ({self.query.sql}) select {what} from ismstream_q"
+        else:
+            sql = f"select {what} from ({self.query.sql}) ismstream_q"
+        return Query(f"{sql} {rest}", [*self.query.parameters, *parameters])
+
+    def column(self, name: str) -> Column | None:
+        found = match_name(name, [column.name for column in self.columns])
+        return next((column for column in self.columns if column.name == found), None)
+
+
+def with_unique_names(columns: Sequence[Column], *, fold: bool) -> list[Column]:
+    """Call a second `id` of a join `id_2`. With `fold`, names that differ only in case are the same."""
+    key = str.casefold if fold else str
+    given, taken, unique = {key(column.name) for column in columns}, set(), []
+    for column in columns:
+        name, count = column.name, 1
+        while key(name) in taken or (count > 1 and key(name) in given):
+            count += 1
+            name = f"{column.name}_{count}"
+        taken.add(key(name))
+        unique.append(replace(column, name=name))
+    return unique

@@ -1,0 +1,287 @@
+"""One connection to a database: the contract that every dialect fills."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self, TypeVar, cast
+
+import pyarrow as pa
+
+from ismstream.columns import ColumnType, columns_of, match_name, to_values
+from ismstream.databases.schema import Column, Index, Query, Relation, Table, with_unique_names
+from ismstream.errors import IsmError, Misconfigured, NoSuchTable, Unavailable
+from ismstream.sqltext import PARAM
+
+T = TypeVar("T")
+_CATALOG_SECONDS = 60
+
+
+@dataclass
+class Server:
+    """What the sessions of one system share."""
+
+    name: str
+    timeout: float
+    writing: bool
+    catalog: dict[Hashable, tuple[float, Any]] = field(default_factory=dict)
+
+    @property
+    def lock_timeout(self) -> float:
+        """Shorter than `timeout`, so that the server names the cause before the client gives up."""
+        return self.timeout * 2 / 3
+
+
+class Session(ABC):
+    """Runs in autocommit mode outside `begin`. Every driver error leaves as an `IsmError`."""
+
+    dialect: ClassVar[str]
+    driver_error: ClassVar[type[Exception]]
+    folds_case: ClassVar[bool] = True  # whether two column names may not differ by case alone
+    for_update: ClassVar[str] = " for update"
+    has_two_phase: ClassVar[bool] = False
+    single_writer: ClassVar[bool] = False
+    integer_cast: ClassVar[str] = "decimal(65)"
+    connect_arguments: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, pooled: Any, server: Server) -> None:
+        self.server = server
+        self._pooled = pooled
+        self._driver = pooled.driver_connection
+        self._open = False
+        self._gone = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Give the connection back. An open transaction is rolled back; a prepared one is left alone."""
+        if self._open:
+            with suppress(IsmError):
+                self.rollback()
+        if self._open:
+            self.discard()
+        elif not self._gone:
+            self._gone = True
+            self._pooled.close()
+
+    def discard(self) -> None:
+        """Drop the connection, which makes the server end whatever it is doing."""
+        self._open = False
+        if not self._gone:
+            self._gone = True
+            self._pooled.invalidate()
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        if self._gone:
+            raise Unavailable(f"{self.server.name}: the connection was lost")
+        try:
+            yield
+        except self.driver_error as error:
+            translated = self.translate(error, self.server)
+            if isinstance(translated, Unavailable):
+                self.discard()
+            raise translated from error
+
+    def remembered(self, key: Hashable, look_up: Callable[[], T]) -> T:
+        """A fact from the catalog, which is not asked for again on every poll."""
+        expires, value = self.server.catalog.get(key, (0.0, None))
+        if expires < time.monotonic():
+            value = look_up()
+            self.server.catalog[key] = (time.monotonic() + _CATALOG_SECONDS, value)
+        return cast(T, value)
+
+    def driver_sql(self, sql: str) -> str:
+        return sql.replace("%", "%%").replace(PARAM, "%s")
+
+    @contextmanager
+    def cursor(self, sql: str, parameters: Sequence[object]) -> Iterator[Any]:
+        with self.errors(), closing(self._driver.cursor()) as cursor:
+            cursor.execute(self.driver_sql(sql), tuple(parameters))
+            yield cursor
+
+    def execute(self, sql: str, *parameters: object) -> int:
+        with self.cursor(sql, parameters) as cursor:
+            return int(cursor.rowcount)
+
+    def execute_many(self, sql: str, rows: Sequence[Sequence[object]]) -> int:
+        with self.errors(), closing(self._driver.cursor()) as cursor:
+            cursor.executemany(self.driver_sql(sql), rows)
+            return int(cursor.rowcount)
+
+    def rows(self, sql: str, *parameters: object) -> list[tuple[Any, ...]]:
+        with self.cursor(sql, parameters) as cursor:
+            return list(cursor.fetchall())
+
+    def value(self, sql: str, *parameters: object) -> Any:
+        rows = self.rows(sql, *parameters)
+        return rows[0][0] if rows else None
+
+    def quote(self, name: str) -> str:
+        return '"' + name.replace('"', '""') + '"'
+
+    def names(self, names: Sequence[str]) -> str:
+        return ", ".join(map(self.quote, names))
+
+    # Transactions
+
+    def begin(self, xid: str | None = None) -> None:
+        """Start a transaction. One with an `xid` can be prepared."""
+        self._open = True
+        self.execute("begin")
+
+    def commit(self) -> None:
+        self.execute("commit")
+        self._open = False
+
+    def rollback(self) -> None:
+        self.execute("rollback")
+        self._open = False
+
+    @contextmanager
+    def reading(self, *, uncommitted: bool = False) -> Iterator[None]:
+        """Keep a table's definition still between `describe` and `read`. Only MySQL can read `uncommitted`."""
+        if uncommitted:
+            self.execute("set transaction isolation level read uncommitted")
+        self._open = True
+        self.execute("begin")
+        yield
+        if self._open:
+            self.commit()
+
+    def cannot_prepare(self) -> str | None:
+        """The setting that keeps this server from preparing a transaction, if there is one."""
+        return None
+
+    def prepare(self, xid: str) -> None:
+        """Make the open transaction durable and undecided."""
+        raise Misconfigured(f"{self.dialect} has no two-phase commit")
+
+    def settle(self, xid: str, *, commit: bool) -> None:
+        """Commit or roll back a prepared transaction. Success proves nothing: read the checkpoint."""
+        raise Misconfigured(f"{self.dialect} has no two-phase commit")
+
+    def prepared(self) -> list[str]:
+        """The ids of all prepared transactions, other programs' included."""
+        return []
+
+    # Tables
+
+    def find_table(self, name: str) -> Table | None:
+        """Look up `table` or `schema.table`, exactly or else in another letter case."""
+        for schema, bare in spellings(name):
+            found = {
+                f"{in_schema}.{table}" if schema else table: (in_schema, table)
+                for in_schema, table in self.tables_like(schema, bare)
+            }
+            if match := match_name(f"{schema}.{bare}" if schema else bare, found):
+                return self.load_table(name, *found[match])
+        return None
+
+    def table(self, name: str, remedy: str = "Create it, or correct the name.") -> Table:
+        table = self.find_table(name)
+        if table is None:
+            raise NoSuchTable(f"{self.server.name} has no table {name}", remedy)
+        return table
+
+    def table_definition(self, name: str, columns: Sequence[tuple[str, ColumnType]], key: Sequence[str]) -> str:
+        schema, bare = spellings(name)[0]
+        declared = self.declare([type_ for _, type_ in columns], [column in key for column, _ in columns])
+        lines = [f"{self.quote(column)} {sql}" for (column, _), sql in zip(columns, declared, strict=True)]
+        lines += [f"primary key ({self.names(key)})"] if key else []
+        qualified = f"{self.quote(schema)}.{self.quote(bare)}" if schema else self.quote(bare)
+        return f"create table {qualified} ({', '.join(lines)})"
+
+    def create_table(self, name: str, columns: Sequence[tuple[str, ColumnType]], key: Sequence[str] = ()) -> Table:
+        try:
+            self.execute(self.table_definition(name, columns, key))
+        except IsmError as error:
+            # Several workers may create it at once; the losers get a different error from each database.
+            if isinstance(error, Unavailable) or self.find_table(name) is None:
+                raise
+        return self.table(name)
+
+    def describe(self, query: Query) -> Relation:
+        """Learn a query's columns without running it."""
+        columns = self.result_columns(query)
+        unique = with_unique_names(columns, fold=self.folds_case)
+        repeated = frozenset(old.name for old, new in zip(columns, unique, strict=True) if old.name != new.name)
+        aliases = self.names([column.name for column in unique]) if repeated else ""
+        return Relation(query, tuple(unique), aliases, repeated)
+
+    def insert(self, table: Table, rows: pa.Table) -> None:
+        """Write rows that were fitted to the table's types, by the fastest way that the database has."""
+        marks = ", ".join([PARAM] * rows.num_columns)
+        values = [to_values(self.for_driver(array)) for _, _, array in columns_of(rows)]
+        self.execute_many(
+            f"insert into {table.sql} ({self.names(rows.column_names)}) values ({marks})",
+            list(zip(*values, strict=True)),
+        )
+
+    def for_driver(self, array: pa.Array) -> pa.Array:
+        """A column in the form whose Python values the driver sends unchanged."""
+        return array
+
+    @classmethod
+    @abstractmethod
+    def translate(cls, error: Exception, server: Server) -> IsmError:
+        """Classify a driver's error."""
+
+    @abstractmethod
+    def configure(self) -> None:
+        """Set up a new connection."""
+
+    @abstractmethod
+    def tables_like(self, schema: str | None, name: str) -> list[tuple[str, str]]:
+        """Schema and name of the tables and views that match in any letter case."""
+
+    @abstractmethod
+    def load_table(self, name: str, schema: str, bare_name: str) -> Table: ...
+
+    @abstractmethod
+    def indexes(self, table: Table) -> list[Index]: ...
+
+    @abstractmethod
+    def declare(self, types: Sequence[ColumnType], in_key: Sequence[bool]) -> list[str]:
+        """The column types that hold every value of these source types."""
+
+    @abstractmethod
+    def result_columns(self, query: Query) -> list[Column]: ...
+
+    @abstractmethod
+    def read(self, relation: Relation, rest: str, parameters: Sequence[object], budget: int) -> tuple[pa.Table, bool]:
+        """Select all columns. Stops once it has `budget` bytes, and says whether it did."""
+
+    @classmethod
+    @abstractmethod
+    def refused(cls, array: pa.Array, target: ColumnType) -> Iterator[tuple[pa.Array, str]]:
+        """Masks of the values that this database would lose although their type fits, with the reason."""
+
+
+def spellings(name: str) -> list[tuple[str | None, str]]:
+    """The schema and table that a name can mean, the likelier first. Quotes keep a dot in a name."""
+
+    def bare(part: str) -> str:
+        quote = part[:1]
+        quoted = len(part) > 2 and quote in '"`' and part.endswith(quote)
+        return part[1:-1].replace(quote * 2, quote) if quoted else part
+
+    dots = [at for at, sign in enumerate(name) if sign == "." and not (name[:at].count('"') + name[:at].count("`")) % 2]
+    qualified: list[tuple[str | None, str]] = [(bare(name[:at]), bare(name[at + 1 :])) for at in dots[:1]]
+    return [*qualified, (None, bare(name))]
+
+
+def stream(cursor: Any, budget: int) -> tuple[list[tuple[Any, ...]], bool]:
+    """Take rows from a cursor until they weigh `budget` bytes, and say whether they did."""
+    rows, weight = [], 0
+    for row in cursor:
+        rows.append(row)
+        weight += sum([len(value) for value in row if type(value) in (str, bytes)]) + 4 * len(row)
+        if weight > budget:
+            return rows, True
+    return rows, False
