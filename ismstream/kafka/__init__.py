@@ -1,0 +1,1 @@
+"""Kafka's names, clients and topics."""

@@ -1,0 +1,107 @@
+"""A project's names on a cluster, and clients with the settings that the guarantees need."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
+from confluent_kafka.admin import AdminClient
+
+from ismstream.errors import IsmError, Misconfigured, Unavailable
+
+MAX_MESSAGE = 101 * 2**20  # above any topic's limit
+SESSION_SECONDS = 10
+REQUEST_SECONDS = 10
+_log = logging.getLogger("librdkafka")
+_REFUSALS = {
+    KafkaError.TOPIC_AUTHORIZATION_FAILED: "Grant the project's user access to the topics with its prefix.",
+    KafkaError.GROUP_AUTHORIZATION_FAILED: "Grant the project's user access to the groups with its prefix.",
+    KafkaError.CLUSTER_AUTHORIZATION_FAILED: "Grant the project's user that operation.",
+    KafkaError.MSG_SIZE_TOO_LARGE: "Set max.message.bytes in the service's topic.config to what the topic allows.",
+    KafkaError.INVALID_REPLICATION_FACTOR: "Lower topic.replication.",
+    KafkaError.INVALID_CONFIG: "Correct topic.config.",
+    KafkaError.POLICY_VIOLATION: "Change the service's topic settings to what the cluster allows.",
+    KafkaError._AUTHENTICATION: "Check the sasl properties in ismstream.yaml.",
+    KafkaError._INVALID_ARG: "Check the kafka properties in ismstream.yaml.",
+}
+
+
+def translate(error: KafkaError | KafkaException, about: str = "") -> IsmError:
+    cause = error.args[0] if isinstance(error, KafkaException) else error
+    text = f"Kafka: {about}{': ' * bool(about)}{cause.str()}"
+    return Misconfigured(text, _REFUSALS[cause.code()]) if cause.code() in _REFUSALS else Unavailable(text)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    prefix: str
+    properties: dict[str, str] = field(repr=False)
+
+    @property
+    def address(self) -> str:
+        return self.properties["bootstrap.servers"]
+
+    def source_topic(self, service: str) -> str:
+        return f"{self.prefix}.{service}.source"
+
+    def routed_topic(self, service: str) -> str:
+        return f"{self.prefix}.{service}.routed"
+
+    @property
+    def processor_group(self) -> str:
+        return f"{self.prefix}.processor"
+
+    def sink_group(self, service: str, sinks: Sequence[str] | None) -> str:
+        """The group of a service's sinks, or of those named if they advance alone."""
+        return ".".join([self.prefix, service, "sink", *(sinks or ())])
+
+    def _client(self, make: Callable[[Any], Any], tunable: dict[str, Any], fixed: dict[str, Any]) -> Any:
+        common = {"client.id": self.prefix, "reconnect.backoff.max.ms": 1000, "socket.keepalive.enable": True}
+        ours = {"message.max.bytes": MAX_MESSAGE, "allow.auto.create.topics": False, "logger": _log}
+        try:
+            return make({**common, **tunable, **self.properties, **ours, **fixed})
+        except KafkaException as error:
+            raise translate(error) from error
+
+    def admin(self, on_error: Callable[[KafkaError], None] = lambda _: None) -> AdminClient:
+        client: AdminClient = self._client(AdminClient, {}, {"error_cb": on_error})
+        return client
+
+    def producer(self) -> Producer:
+        # Not transactional: Faust would read an aborted transaction's messages anyway.
+        client: Producer = self._client(
+            Producer,
+            {"linger.ms": 0, "message.timeout.ms": 30_000},
+            {"enable.idempotence": True, "acks": "all"},
+        )
+        return client
+
+    def consumer(self, group: str, instance: str | None = None) -> Consumer:
+        """With an `instance`, a restarted worker takes its place back without waiting for a timeout."""
+        tunable = {
+            "session.timeout.ms": SESSION_SECONDS * 1000,
+            "heartbeat.interval.ms": 1000,
+            "auto.commit.interval.ms": 1000,
+            "queued.max.messages.kbytes": 8192,
+            "fetch.queue.backoff.ms": 10,
+            "fetch.error.backoff.ms": 100,
+            "fetch.max.bytes": MAX_MESSAGE,
+            "receive.message.max.bytes": MAX_MESSAGE + 2**20,
+            "topic.metadata.refresh.interval.ms": 30_000,
+        }
+        fixed = {
+            "group.id": group,
+            "enable.auto.offset.store": False,
+            "auto.offset.reset": "earliest",
+            "enable.partition.eof": True,
+        }
+        client: Consumer = self._client(
+            Consumer, tunable, fixed | ({"group.instance.id": instance} if instance else {})
+        )
+        return client
+
+
+def short_hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]

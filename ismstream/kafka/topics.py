@@ -1,0 +1,144 @@
+"""Creates services' topics, and looks at what they hold."""
+
+import time
+from collections.abc import Collection, Mapping
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeVar
+
+from confluent_kafka import (
+    ConsumerGroupTopicPartitions,
+    KafkaError,
+    KafkaException,
+    TopicCollection,
+    TopicPartition,
+)
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, OffsetSpec
+from confluent_kafka.cimpl import NewPartitions, NewTopic
+
+from ismstream.config.service import Service
+from ismstream.errors import IsmError, Misconfigured
+from ismstream.kafka.cluster import REQUEST_SECONDS, Cluster, translate
+
+T = TypeVar("T")
+
+
+class Layout(NamedTuple):
+    partitions: int
+    ids: str  # which change when a topic is deleted and made again
+
+
+def _answer(future: "Future[T]", about: str = "", *harmless: int) -> T | None:
+    try:
+        return future.result()
+    except KafkaException as error:
+        if error.args[0].code() in harmless:
+            return None
+        raise translate(error, about) from error
+
+
+class Topics:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._last_error: KafkaError | None = None
+        self._admin = cluster.admin(self._note)
+
+    def _note(self, error: KafkaError) -> None:
+        if error.code() != KafkaError._ALL_BROKERS_DOWN:
+            self._last_error = error
+
+    def brokers(self, timeout: float = REQUEST_SECONDS) -> int:
+        """Count the brokers, or say why none answers."""
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                return len(self._admin.list_topics(timeout=min(timeout, 2)).brokers)
+            except KafkaException as error:
+                self._admin.poll(0)
+                failure = translate(self._last_error or error, f"{self._cluster.address} does not answer")
+                if isinstance(failure, Misconfigured) or time.monotonic() >= deadline:
+                    raise failure from error
+
+    def describe(self, names: list[str]) -> dict[str, Any]:
+        """The topics that exist, among these."""
+        self._admin.poll(0)
+        asked = self._admin.describe_topics(TopicCollection(names), request_timeout=REQUEST_SECONDS) if names else {}
+        found = {name: _answer(future, name, KafkaError.UNKNOWN_TOPIC_OR_PART) for name, future in asked.items()}
+        return {name: topic for name, topic in found.items() if topic is not None}
+
+    def names(self, service: str) -> list[str]:
+        return [self._cluster.source_topic(service), self._cluster.routed_topic(service)]
+
+    def layouts(self, services: Collection[str]) -> dict[str, Layout]:
+        """For each service that has both of its topics."""
+        described = self.describe([topic for service in services for topic in self.names(service)])
+        pairs = {service: [described.get(topic) for topic in self.names(service)] for service in services}
+        return {
+            service: Layout(min(len(source.partitions), len(routed.partitions)), f"{source.topic_id} {routed.topic_id}")
+            for service, (source, routed) in pairs.items()
+            if source and routed
+        }
+
+    def ensure(self, services: Mapping[str, Service]) -> dict[str, IsmError]:
+        """Bring the topics in line with their configs. Returns why that failed, for each service where it did."""
+        owners = {topic: name for name in services for topic in self.names(name)}
+        existing = self.describe(list(owners))
+        wanted = {topic: (services[name], _settings(services[name])) for topic, name in owners.items()}
+        new = [
+            NewTopic(topic, service.partitions, service.topic.replication or -1, config=settings)
+            for topic, (service, settings) in wanted.items()
+            if topic not in existing
+        ]
+        grown = [
+            NewPartitions(topic, wanted[topic][0].partitions)
+            for topic, found in existing.items()
+            if len(found.partitions) < wanted[topic][0].partitions
+        ]
+        asked = [
+            *(self._admin.create_topics(new, request_timeout=30).items() if new else ()),
+            *(self._admin.create_partitions(grown, request_timeout=30).items() if grown else ()),
+            *self._reconfigure({topic: wanted[topic][1] for topic in existing}),
+        ]
+        refused = {}
+        for topic, future in asked:
+            try:
+                # Another host may have been first.
+                _answer(future, topic, KafkaError.TOPIC_ALREADY_EXISTS, KafkaError.INVALID_PARTITIONS)
+            except Misconfigured as error:
+                refused[owners[topic]] = error
+        return dict(refused)
+
+    def _reconfigure(self, wanted: dict[str, dict[str, str]]) -> list[tuple[str, "Future[Any]"]]:
+        """Alter only what differs, so that topics which an administrator made need no further rights."""
+        resources = [ConfigResource("topic", topic) for topic in wanted]
+        described = self._admin.describe_configs(resources, request_timeout=REQUEST_SECONDS) if wanted else {}
+        changes = []
+        for resource, future in described.items():
+            actual = _answer(future, resource.name, KafkaError.TOPIC_AUTHORIZATION_FAILED)
+            entries = [
+                ConfigEntry(key, value, incremental_operation=AlterConfigOpType.SET)
+                for key, value in wanted[resource.name].items()
+                if actual is not None and (key not in actual or actual[key].value != value)
+            ]
+            if entries:
+                changes.append(ConfigResource("topic", resource.name, incremental_configs=entries))
+        altered = self._admin.incremental_alter_configs(changes, request_timeout=30) if changes else {}
+        return [(resource.name, future) for resource, future in altered.items()]
+
+    def offset(self, topic: str, partition: int, where: OffsetSpec) -> int:
+        asked = self._admin.list_offsets({TopicPartition(topic, partition): where}, request_timeout=REQUEST_SECONDS)
+        found: Any = _answer(next(iter(asked.values())), topic)
+        return int(found.offset)
+
+    def bounds(self, topic: str, partition: int) -> tuple[int, int]:
+        """The offset of the first message that is still there, and that of the next to be written."""
+        return self.offset(topic, partition, OffsetSpec.earliest()), self.offset(topic, partition, OffsetSpec.latest())
+
+    def committed(self, group: str, topic: str, partition: int) -> int:
+        request = ConsumerGroupTopicPartitions(group, [TopicPartition(topic, partition)])
+        asked = self._admin.list_consumer_group_offsets([request], request_timeout=REQUEST_SECONDS)
+        found: Any = _answer(asked[group], group)
+        return int(found.topic_partitions[0].offset)
+
+
+def _settings(service: Service) -> dict[str, str]:
+    return {"max.message.bytes": str(service.message_limit), **service.topic.config}

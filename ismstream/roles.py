@@ -1,0 +1,219 @@
+"""What the three roles share: their surroundings, and the loop in which an error's type decides."""
+
+import logging
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+from tenacity import Retrying, retry_if_exception_type, stop_when_event_set, wait_exponential
+
+from ismstream.config.loader import load_project
+from ismstream.config.project import Project
+from ismstream.config.service import Service
+from ismstream.errors import IsmError, Misconfigured, Superseded, Unavailable
+from ismstream.handlers import forget_handlers
+from ismstream.kafka.cluster import Cluster
+from ismstream.kafka.topics import Topics
+from ismstream.state.records import CONFIG, Task
+from ismstream.state.store import State
+
+log = logging.getLogger("ismstream")
+TICK = 0.25
+SIGN_OF_LIFE = 3  # seconds after which an idle worker reports again
+_REPEAT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What the supervisor hands to a worker, so that a restart does not read a half-edited file."""
+
+    project: Project
+    cluster: Cluster
+    revisions: dict[str, int]
+    partitions: dict[str, int]  # of each service whose topics exist
+    # Set if no other `run` can serve this project: a restarted worker then replaces its predecessor at
+    # once. It changes with the topics, whose consumers must then be assigned anew.
+    identity: str | None
+
+
+class Context:
+    """One worker process's view of its project."""
+
+    def __init__(self, orders: Orders) -> None:
+        self.cluster = orders.cluster
+        self.identity = orders.identity
+        self.home = orders.project.home
+        self.partitions = orders.partitions
+        self.services = list(orders.partitions)
+        self.state = State(orders.project.settings)
+        self.stop = threading.Event()
+        self.tasks: dict[str, Task] = {}
+        self._projects = {name: (revision, orders.project) for name, revision in orders.revisions.items()}
+        self._lock = threading.Lock()
+
+    @cached_property
+    def topics(self) -> Topics:
+        return Topics(self.cluster)
+
+    def project_for(self, task: Task) -> Project:
+        """The configuration that a task runs on: read again after each of an operator's commands."""
+        with self._lock:
+            revision, project = self._projects[task.service]
+            if task.revision > revision:
+                project = load_project(project.folder)
+                project.service(task.service)
+                forget_handlers(project.folder)
+                self._projects[task.service] = (task.revision, project)
+            return project
+
+
+def keep_trying(action: Callable[[], None], stop: threading.Event, notify: Callable[[IsmError], None]) -> None:
+    """Call `action` until it gets through, with growing pauses. Raises the last error if stopped first."""
+    Retrying(
+        retry=retry_if_exception_type((Unavailable, Superseded)),
+        wait=wait_exponential(multiplier=0.1, max=5),
+        stop=stop_when_event_set(stop),
+        sleep=stop.wait,  # type: ignore[arg-type]
+        before_sleep=lambda attempt: notify(attempt.outcome.exception()),  # type: ignore[arg-type, union-attr]
+        reraise=True,
+    )(action)
+
+
+class Reporter:
+    """Shows one origin's trouble in the log and in `status`, without repeating itself."""
+
+    def __init__(self, context: Context, task: Task, origin: str) -> None:
+        self._context = context
+        self._task = task
+        self._origin = origin
+        self._shown: tuple[str, float] | None = None
+        self.has_reported = origin in task.problems
+
+    def retrying(self, error: IsmError) -> None:
+        if isinstance(error, Superseded):
+            log.info("%s: %s", self._task.service, error)
+            return
+        if self._shown and self._shown[0] == str(error) and time.monotonic() < self._shown[1] + _REPEAT_SECONDS:
+            return
+        log.warning("%s: retrying: %s", self._task.service, error)
+        self._shown, self.has_reported = (str(error), time.monotonic()), True
+        with suppress(Unavailable):
+            self._context.state.tasks.report_problem(self._task, self._origin, error, failed=False)
+
+    def fine(self) -> None:
+        if self.has_reported:
+            self._context.state.tasks.clear_problem(self._task.id, self._origin)
+        if self._shown:
+            log.info("%s: %s is working again", self._task.service, self._origin)
+        self._shown, self.has_reported = None, False
+
+    def failed(self, error: Exception, block: int | None = None) -> None:
+        if not isinstance(error, IsmError):
+            log.error("%s: unexpected error", self._task.service, exc_info=error)
+            error = Misconfigured(f"unexpected {type(error).__name__}: {error}", "The log has the traceback.")
+        service, known, error.block = self._task.service, error, error.block or block
+        log.error("%s: stopped: %s [to go on: ismstream task resume %s]", service, error, service)
+        with suppress(IsmError):
+            keep_trying(
+                lambda: self._context.state.tasks.report_problem(self._task, self._origin, known, failed=True),
+                self._context.stop,
+                lambda cause: log.warning("%s: %s", service, cause),
+            )
+
+
+class Worker(threading.Thread, ABC):
+    """One service's share of a role, in a thread of its own so that it can hold up no other service."""
+
+    def __init__(self, context: Context, task: Task, project: Project, origin: str) -> None:
+        super().__init__(name=f"{task.service} {origin}", daemon=True)
+        self.context = context
+        self.state = context.state
+        self.task = task  # as it was at the start; `current` is newer
+        self.project = project
+        self.service: Service = project.services[task.service]
+        self.origin = origin
+        self.stop = threading.Event()
+        self.reporter = Reporter(context, task, origin)
+
+    @property
+    def current(self) -> Task:
+        """The task as it was at most a moment ago."""
+        return self.context.tasks.get(self.task.service, self.task)
+
+    @abstractmethod
+    def step(self) -> None:
+        """Do one piece of work, or wait briefly for some."""
+
+    @abstractmethod
+    def forget(self) -> None:
+        """Let go of all that an error may have left in doubt. The next step starts from stored facts."""
+
+    def close(self) -> None:
+        self.forget()
+
+    def run(self) -> None:
+        def after_error(error: IsmError) -> None:
+            self.forget()
+            self.reporter.retrying(error)
+
+        failure = None
+        try:
+            while not self.stop.is_set():
+                keep_trying(self.step, self.stop, after_error)
+        except (Unavailable, Superseded):
+            pass
+        except Exception as error:
+            failure = error
+        with suppress(IsmError):
+            self.close()
+        if failure is not None:
+            self.reporter.failed(failure)
+
+
+Shift = tuple[str, str, int]  # service, origin, and the worker's number among that origin's
+
+
+def run_workers(
+    context: Context,
+    shifts: Callable[[Task, Project], Iterable[tuple[str, int]]],
+    make: Callable[[Task, Project, str, int], Worker],
+    tick: Callable[[], None] = lambda: None,
+) -> None:
+    """Keep a worker on every shift that the tasks call for, until the process is told to stop."""
+    workers: dict[Shift, Worker] = {}
+
+    def arrange() -> None:
+        # A worker stores its failure before it ends, so the tasks read next show it.
+        for shift in [shift for shift, worker in workers.items() if not worker.is_alive()]:
+            del workers[shift]
+        context.tasks = context.state.tasks.all()
+        tick()
+        wanted: dict[Shift, tuple[Task, Project]] = {}
+        for task in (context.tasks[name] for name in context.services if name in context.tasks):
+            try:
+                if not task.has_failed(CONFIG):
+                    project = context.project_for(task)
+                    wanted |= {(task.service, *shift): (task, project) for shift in shifts(task, project)}
+            except IsmError as error:
+                Reporter(context, task, CONFIG).failed(error)
+        for shift, worker in workers.items():
+            if shift not in wanted or wanted[shift][0].revision != worker.task.revision:
+                worker.stop.set()
+        leaving = {shift[0] for shift, worker in workers.items() if worker.task.revision != worker.current.revision}
+        for shift in wanted.keys() - workers.keys():
+            if shift[0] not in leaving:
+                workers[shift] = make(*wanted[shift], *shift[1:])
+                workers[shift].start()
+
+    with suppress(Unavailable):
+        while not context.stop.is_set():
+            keep_trying(arrange, context.stop, lambda error: log.warning("retrying: %s", error))
+            context.stop.wait(TICK)
+    for worker in workers.values():
+        worker.stop.set()
+    for worker in workers.values():
+        worker.join()

@@ -1,0 +1,1 @@
+"""The state database: tasks, leases, the ledger, and what the workers report."""

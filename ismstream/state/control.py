@@ -1,0 +1,56 @@
+"""An operator's commands, as changes to the state database that the workers follow."""
+
+from collections.abc import Collection
+
+from sqlalchemy import Connection, delete, update
+
+from ismstream.errors import WrongCall
+from ismstream.state.database import StateDatabase
+from ismstream.state.ledger import begin_resend
+from ismstream.state.records import MAPPING, ResendMode, Task
+from ismstream.state.tables import ledger, problems, progress, tasks
+
+
+class Control:
+    def __init__(self, database: StateDatabase) -> None:
+        self._database = database
+
+    def resume(self, task: Task) -> None:
+        with self._database.writing() as connection:
+            _resume(connection, task)
+
+    def resend(self, task: Task, sinks: Collection[str], mode: ResendMode, refill: str | None = None) -> int:
+        """Send again all that some sink lacks, and let a sink that is behind the others catch up alone.
+
+        The sink `refill` may begin again at block 1, if its target has lost its checkpoint.
+        """
+        first = 1 if refill else min(task.applied(sinks)) + 1
+        with self._database.writing() as connection:
+            emptied = (progress.c.task == task.id, progress.c.sink == refill)
+            connection.execute(update(progress).where(*emptied).values(block=0, serial=None, former=None))
+            _resume(connection, task)
+            connection.execute(update(tasks).where(tasks.c.id == task.id).values(catch_up=True))
+            if generation := begin_resend(connection, task.id, first, mode=mode):
+                pending = (ledger.c.task == task.id, ledger.c.number >= first)
+                connection.execute(update(ledger).where(*pending).values(generation=generation))
+        return first
+
+    def skip(self, task: Task, sinks: Collection[str], number: int) -> None:
+        """Give a block up: it will move the checkpoints and write nothing."""
+        first = min(task.applied(sinks)) + 1
+        if not first <= number <= task.last_block:
+            pending = f"blocks {first} to {task.last_block} are" if first <= task.last_block else "no block is"
+            raise WrongCall(f"block {number} is not waiting to be applied; {pending}")
+        with self._database.writing() as connection:
+            connection.execute(
+                update(ledger).where(ledger.c.task == task.id, ledger.c.number == number).values(void=True)
+            )
+            _resume(connection, task)
+
+
+def _resume(connection: Connection, task: Task) -> None:
+    connection.execute(update(tasks).where(tasks.c.id == task.id).values(revision=tasks.c.revision + 1))
+    connection.execute(delete(problems).where(problems.c.task == task.id))
+    dropped = task.problems.get(MAPPING)
+    if dropped and dropped.block:
+        begin_resend(connection, task.id, dropped.block)

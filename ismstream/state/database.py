@@ -1,0 +1,90 @@
+"""Connections to the state database, and its migrations."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import Connection, Double, Table, event, inspect, literal_column, text
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import DBAPIError
+
+from ismstream.config.project import Settings
+from ismstream.engines import open_engine
+from ismstream.errors import Misconfigured, Unavailable
+from ismstream.state.tables import VERSION, VERSION_TABLE
+
+_MIGRATION_LOCK = 0x69736D73
+
+
+class StateDatabase:
+    def __init__(self, settings: Settings) -> None:
+        self.project = settings.prefix
+        self._url = settings.state.address
+        self._is_sqlite = settings.state.dialect == "sqlite"
+        self._engine = open_engine(self._url, settings.state.timeout, create=True)
+        event.listen(self._engine, "connect", self._configure)
+        # Leases are timed here and not by the hosts, whose clocks may differ.
+        now = "extract(epoch from clock_timestamp())::float8"
+        self.now = literal_column("((julianday('now') - 2440587.5) * 86400)" if self._is_sqlite else now, Double)
+
+    def _configure(self, connection: Any, _record: Any) -> None:
+        if self._is_sqlite:
+            connection.execute("pragma synchronous = full")
+        else:
+            # A frozen worker must not hold a task's row for longer than its lease.
+            connection.execute("set idle_in_transaction_session_timeout = '10s'; set synchronous_commit = on")
+            connection.commit()
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        try:
+            with self._engine.connect() as connection:
+                yield connection
+                connection.commit()  # psycopg forgets its prepared statements on a rollback.
+        except DBAPIError as error:
+            raise Unavailable(f"the state database: {' '.join(str(error.orig).splitlines()[0].split())}") from error
+
+    @contextmanager
+    def writing(self) -> Iterator[Connection]:
+        with self.reading() as connection:
+            if self._is_sqlite:
+                connection.exec_driver_sql("begin immediate")
+            yield connection
+
+    def insert(self, table: Table) -> postgresql.Insert | sqlite.Insert:
+        """An INSERT that can take ON CONFLICT."""
+        return sqlite.insert(table) if self._is_sqlite else postgresql.insert(table)
+
+    def version(self) -> str | None:
+        """The stored format's version, or None before the first run. Creates nothing."""
+        if self._is_sqlite and not Path(str(self._url.database)).exists():
+            return None
+        with self.reading() as connection:
+            if not inspect(connection).has_table(VERSION_TABLE):
+                return None
+            version: str | None = connection.scalar(text(f"select version_num from {VERSION_TABLE}"))
+        if version is not None and int(version) > int(VERSION):
+            raise Misconfigured(
+                f"the state database has format {version}, and this version of ismstream knows up to {VERSION}",
+                "Upgrade ismstream on this host.",
+            )
+        return version
+
+    def migrate(self) -> None:
+        if self.version() == VERSION:
+            return
+        from alembic import command, config
+
+        if self._is_sqlite:
+            with self.reading() as connection:
+                connection.exec_driver_sql("pragma journal_mode = wal")
+        with self.writing() as connection:
+            if not self._is_sqlite:
+                connection.execute(text(f"select pg_advisory_xact_lock({_MIGRATION_LOCK})"))
+            alembic = config.Config(attributes={"connection": connection})
+            alembic.set_main_option("script_location", "ismstream.state:migrations")
+            command.upgrade(alembic, "head")
+
+    def close(self) -> None:
+        self._engine.dispose()

@@ -1,0 +1,168 @@
+"""The ledger: every block is recorded here before it is published, so that it can be sent again."""
+
+import json
+import zlib
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import Any
+
+from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
+
+from ismstream.state.database import StateDatabase
+from ismstream.state.records import Entry, Gap, Position, ResendMode
+from ismstream.state.tables import ledger, tasks
+from ismstream.state.tasks import change_owned
+
+_ONE = select(ledger).where(ledger.c.task == bindparam("task"), ledger.c.number == bindparam("number"))
+
+
+def _pack_gaps(gaps: list[Gap]) -> bytes | None:
+    """As differences, since a filtering query can leave a gap after every row."""
+    bounds = [bound for gap in gaps for bound in gap if bound is not None]
+    return zlib.compress(json.dumps([b - a for a, b in pairwise([0, *bounds])]).encode()) if gaps else None
+
+
+def _entry(row: Row[Any]) -> Entry:
+    stored = row._asdict()
+    del stored["task"]
+    bounds = list(accumulate(json.loads(zlib.decompress(row.gaps)))) if row.gaps else []
+    stored["gaps"] = list(zip(bounds[::2], [*bounds[1::2], None], strict=False))
+    return Entry(**stored)
+
+
+class Ledger:
+    def __init__(self, database: StateDatabase) -> None:
+        self._database = database
+
+    def get(self, task: str, number: int) -> Entry | None:
+        with self._database.reading() as connection:
+            row = connection.execute(_ONE, {"task": task, "number": number}).first()
+        return None if row is None else _entry(row)
+
+    def append(
+        self,
+        task: str,
+        owner: str,
+        entry: Entry,
+        position: Position,
+        *,
+        watched: Entry | None = None,
+        **noted: Any,
+    ) -> None:
+        """Record the next block and the position after it. `watched` is the block in whose gaps it was found."""
+        counted = {name: tasks.c[name] + noted.pop(name, 0) for name in ("late_rows", "end_markers")}
+        with self._database.writing() as connection:
+            change_owned(
+                connection,
+                task,
+                owner,
+                tasks.c.last_block == entry.number - 1,
+                last_block=entry.number,
+                position=position.to_json(),
+                idle_at=None,
+                waiting=None,
+                waiting_since=None,
+                **counted,
+                **noted,
+            )
+            connection.execute(insert(ledger), {**vars(entry), "task": task, "gaps": _pack_gaps(entry.gaps)})
+            if watched is not None:
+                _change(connection, task, watched.number, found=[*watched.found, *(entry.late or ())])
+            if position.rewinding and entry.end_reached:
+                # The next period's rows will fill these gaps, and they are not late.
+                watching = (
+                    ledger.c.task == task,
+                    ledger.c.recheck_at.is_not(None),
+                    ledger.c.period == entry.period,
+                )
+                connection.execute(update(ledger).where(*watching).values(recheck_at=None))
+
+    def move(self, task: str, owner: str, last_block: int, position: Position, **noted: Any) -> None:
+        """Set the position without a block: at the start, and when a table has begun again."""
+        with self._database.writing() as connection:
+            change_owned(
+                connection,
+                task,
+                owner,
+                tasks.c.last_block == last_block,
+                position=position.to_json(),
+                **noted,
+            )
+            watching = (
+                ledger.c.task == task,
+                ledger.c.recheck_at.is_not(None),
+                ledger.c.period == position.period,
+            )
+            connection.execute(update(ledger).where(*watching).values(recheck_at=None))
+
+    def mark_published(self, task: str, owner: str, number: int) -> None:
+        with self._database.writing() as connection:
+            change_owned(connection, task, owner, published=number)
+
+    def watched(self, task: str, due: float, limit: int) -> list[Entry]:
+        """Blocks whose gaps are to be looked at again by `due`, the most overdue first."""
+        query = select(ledger).where(ledger.c.task == task, ledger.c.recheck_at <= due)
+        with self._database.reading() as connection:
+            return [_entry(row) for row in connection.execute(query.order_by(ledger.c.recheck_at).limit(limit))]
+
+    def watch_now(self, task: str) -> None:
+        with self._database.writing() as connection:
+            watching = (ledger.c.task == task, ledger.c.recheck_at.is_not(None))
+            connection.execute(update(ledger).where(*watching).values(recheck_at=0))
+
+    def watch_again(self, task: str, owner: str, times: dict[int, float | None]) -> None:
+        with self._database.writing() as connection:
+            change_owned(connection, task, owner, owner=owner)
+            for number, time in times.items():
+                _change(connection, task, number, recheck_at=time)
+
+    def backlog(self, task: str, applied: int) -> tuple[int, float | None]:
+        """The number of rows in the blocks after `applied`, and when the oldest was fetched."""
+        query = select(func.sum(ledger.c.row_count), func.min(ledger.c.fetched_at))
+        with self._database.reading() as connection:
+            rows, oldest = connection.execute(query.where(ledger.c.task == task, ledger.c.number > applied)).one()
+        return int(rows or 0), oldest
+
+    def prune(self, task: str, applied: int, before: float) -> None:
+        """Forget old blocks that every sink has. A skipped block stays, as the record of that decision."""
+        done = (ledger.c.number < applied, ledger.c.recheck_at.is_(None), ~ledger.c.void)
+        with self._database.writing() as connection:
+            connection.execute(delete(ledger).where(ledger.c.task == task, ledger.c.fetched_at < before, *done))
+
+    def request_resend(self, task: str, first: int, seen: int) -> bool:
+        """Ask for the blocks from `first` on, unless a generation after `seen` already brings them."""
+        with self._database.writing() as connection:
+            return begin_resend(connection, task, first, seen=seen) is not None
+
+    def resent(self, task: str, owner: str, generation: int, number: int, last_block: int) -> None:
+        """Note that a resend has passed a block. A request made meanwhile is left as it is."""
+        done = {"resend_next": None, "resend_mode": None, "published": number}
+        with self._database.writing() as connection:
+            change_owned(connection, task, owner, owner=owner)
+            statement = update(tasks).where(tasks.c.id == task, tasks.c.generation == generation)
+            connection.execute(statement.values(done if number >= last_block else {"resend_next": number + 1}))
+
+    def accept(self, task: str, owner: str, entry: Entry, **changed: Any) -> Entry:
+        """Take a block's rows as the source has them now."""
+        with self._database.writing() as connection:
+            change_owned(connection, task, owner, owner=owner)
+            _change(connection, task, entry.number, **changed)
+        return replace(entry, **changed)
+
+
+def _change(connection: Connection, task: str, number: int, **values: Any) -> None:
+    connection.execute(update(ledger).where(ledger.c.task == task, ledger.c.number == number).values(**values))
+
+
+def begin_resend(
+    connection: Connection, task: str, first: int, *, seen: int | None = None, mode: ResendMode | None = None
+) -> int | None:
+    """Start a new generation at `first` and return it, or return None if none is needed."""
+    now = connection.execute(select(tasks).where(tasks.c.id == task).with_for_update()).one()
+    covered = seen is not None and now.generation > seen and now.resend_from <= first
+    if covered or first > now.last_block:
+        return None
+    first = min(first, now.resend_next or first)
+    values = {"resend_from": first, "resend_next": first, "resend_mode": mode or now.resend_mode or "topic"}
+    connection.execute(update(tasks).where(tasks.c.id == task).values(generation=now.generation + 1, **values))
+    return int(now.generation + 1)

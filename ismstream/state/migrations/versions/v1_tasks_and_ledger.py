@@ -1,0 +1,59 @@
+"""Tasks, the ledger, sinks' progress and problems."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "1"
+down_revision = None
+
+
+def _columns(type_: Any, names: str, **options: Any) -> list[sa.Column[Any]]:
+    return [sa.Column(name, type_, **options) for name in names.split()]
+
+
+def upgrade() -> None:
+    op.create_table(
+        "ismstream_tasks",
+        sa.Column("id", sa.Text, primary_key=True),
+        *_columns(sa.Text, "project service", nullable=False),
+        *_columns(sa.Text, "origin resend_mode owner waiting"),
+        *_columns(sa.JSON, "position plan"),
+        *_columns(sa.BigInteger, "last_block published generation revision late_rows end_markers", nullable=False),
+        *_columns(sa.BigInteger, "resend_from resend_next unread"),
+        *_columns(sa.Double, "idle_at waiting_since"),
+        sa.Column("lease_until", sa.Double, nullable=False),
+        sa.Column("catch_up", sa.Boolean, nullable=False),
+        sa.UniqueConstraint("project", "service"),
+    )
+    op.create_table(
+        "ismstream_ledger",
+        sa.Column("task", sa.Text, primary_key=True),
+        sa.Column("number", sa.BigInteger, primary_key=True),
+        *_columns(sa.BigInteger, "generation period row_count", nullable=False),
+        sa.Column("date", sa.Date, nullable=False),
+        *_columns(sa.Text, "after upto digest", nullable=False),
+        *_columns(sa.Text, "table first_serial last_serial"),
+        sa.Column("fetched_at", sa.Double, nullable=False),
+        *_columns(sa.Boolean, "end_reached void", nullable=False),
+        *_columns(sa.JSON, "late found"),
+        sa.Column("gaps", sa.LargeBinary),
+        sa.Column("recheck_at", sa.Double),
+    )
+    op.create_index("ismstream_ledger_recheck", "ismstream_ledger", ["task", "recheck_at"])
+    op.create_table(
+        "ismstream_progress",
+        *_columns(sa.Text, "task sink", primary_key=True),
+        *_columns(sa.BigInteger, "block rows unmatched", nullable=False),
+        *_columns(sa.Text, "serial former"),
+        sa.Column("seen_at", sa.Double),
+    )
+    op.create_table(
+        "ismstream_problems",
+        *_columns(sa.Text, "task origin", primary_key=True),
+        sa.Column("failed", sa.Boolean, nullable=False),
+        sa.Column("message", sa.Text, nullable=False),
+        sa.Column("block", sa.BigInteger),
+        sa.Column("since", sa.Double, nullable=False),
+    )

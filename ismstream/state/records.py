@@ -1,0 +1,129 @@
+"""What the state database holds, as values."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import date
+from typing import Any, Literal
+
+# Where a problem arises. A lane of sinks has an origin of its own, `lane_origin`.
+CONFIG, SOURCE, MAPPING = "config", "source", "mapping"
+ResendMode = Literal["topic", "source", "accept"]
+Gap = tuple[int, int | None]  # The lowest and highest missing serial; None is open-ended.
+Plan = list[tuple[str, list[str]]]  # Each target's system and sinks, the decider first.
+
+
+def lane_origin(sinks: Iterable[str]) -> str:
+    return "sink " + ",".join(sorted(sinks))
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far the source has been read."""
+
+    period: int
+    date: date
+    serial: int
+    ended: bool = False  # The period's end marker was read.
+    # Where a reset keeps the table: the serial goes back to 0 once the last rows read are gone from it.
+    rewinding: bool = False
+    witnesses: tuple[tuple[int, str], ...] = ()  # Serial and digest of those rows.
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "date": self.date.isoformat()}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Position":
+        witnesses = tuple((serial, digest) for serial, digest in stored["witnesses"])
+        return cls(**{**stored, "date": date.fromisoformat(stored["date"]), "witnesses": witnesses})
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A block in the ledger: enough to read the same rows again."""
+
+    number: int
+    generation: int  # A copy of an earlier generation is out of date.
+    period: int
+    date: date
+    table: str | None
+    after: int
+    upto: int
+    first_serial: int | None
+    last_serial: int | None
+    row_count: int
+    digest: str
+    fetched_at: float
+    end_reached: bool = False
+    void: bool = False
+    late: list[int] | None = None  # The serials of a block of rows that turned up behind the position.
+    gaps: list[Gap] = field(default_factory=list)  # The serials that were missing when it was read.
+    found: list[int] = field(default_factory=list)  # Those of them that a late block has delivered since.
+    recheck_at: float | None = None
+
+    @property
+    def serials(self) -> str:
+        if self.first_serial is None:
+            return "no serials"
+        one = self.first_serial == self.last_serial
+        return f"serial {self.first_serial}" if one else f"serials {self.first_serial} to {self.last_serial}"
+
+    @property
+    def bounds(self) -> str:
+        """Kept in the checkpoint, where it shows up a ledger that was restored from a backup."""
+        return f"{self.period}:{self.after}:{self.upto}"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A sink's checkpoint as last reported. The target's own is the truth."""
+
+    block: int
+    serial: int | None
+    rows: int = 0
+    unmatched: int = 0
+    seen_at: float | None = None  # None until it has found or made its checkpoint in the target.
+    former: str | None = None  # The name that it had before.
+
+
+@dataclass(frozen=True)
+class Problem:
+    failed: bool  # Else it is being retried.
+    message: str
+    block: int | None
+    since: float
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    project: str
+    service: str
+    origin: str | None  # The settings from which the first position was taken.
+    position: Position | None
+    last_block: int
+    published: int
+    generation: int
+    resend_from: int | None
+    resend_next: int | None  # None unless a resend is under way.
+    resend_mode: ResendMode | None
+    owner: str | None
+    lease_until: float
+    plan: Plan | None
+    catch_up: bool  # Sinks that are behind the others may take their blocks alone.
+    revision: int  # Raised by an operator's command; workers then read the configuration again.
+    idle_at: float | None
+    unread: int | None
+    waiting: str | None
+    waiting_since: float | None
+    late_rows: int
+    end_markers: int
+    now: float
+    sinks: dict[str, Progress]
+    problems: dict[str, Problem]
+
+    def has_failed(self, *origins: str) -> bool:
+        return any(origin in self.problems and self.problems[origin].failed for origin in origins)
+
+    def applied(self, sinks: Iterable[str]) -> list[int]:
+        """The last block of each of these sinks; 0 for one that has not started."""
+        return [self.sinks[sink].block if sink in self.sinks else 0 for sink in sinks]

@@ -1,0 +1,26 @@
+from ismstream.config.project import Settings
+from ismstream.state.control import Control
+from ismstream.state.database import StateDatabase
+from ismstream.state.ledger import Ledger
+from ismstream.state.records import Task
+from ismstream.state.tasks import Tasks
+
+
+class State:
+    """A project's view of the state database."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.database = StateDatabase(settings)
+        self.tasks = Tasks(self.database)
+        self.ledger = Ledger(self.database)
+        self.control = Control(self.database)
+
+    def __enter__(self) -> "State":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.database.close()
+
+    def existing_tasks(self) -> dict[str, Task]:
+        """For commands that only look: a project that has never run gets no state database."""
+        return {} if self.database.version() is None else self.tasks.all()

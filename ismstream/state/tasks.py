@@ -1,0 +1,161 @@
+"""Tasks: who holds them, how far their sinks are, and what is wrong with them."""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, delete, func, insert, or_, select, update
+
+from ismstream.errors import IsmError, Superseded
+from ismstream.state.database import StateDatabase
+from ismstream.state.records import Plan, Position, Problem, Progress, Task
+from ismstream.state.tables import problems, progress, tasks
+
+LEASE_SECONDS = 10
+
+
+class Tasks:
+    def __init__(self, database: StateDatabase) -> None:
+        self._database = database
+        chosen = [tasks.c.project == database.project]
+        self._queries = {
+            one: (
+                select(tasks, database.now.label("now")).where(*where),
+                select(progress).join(tasks, tasks.c.id == progress.c.task).where(*where),
+                select(problems).join(tasks, tasks.c.id == problems.c.task).where(*where),
+            )
+            for one, where in ((False, chosen), (True, [*chosen, tasks.c.service == bindparam("service")]))
+        }
+
+    def start(self, service: str, sinks: Collection[str]) -> None:
+        """Give a service its task if it has none, and fix where each new sink begins.
+
+        That is where the furthest sink stands now, even if the new one's target is down for a while.
+        """
+        names = {"project": self._database.project, "service": service}
+        with self._database.writing() as connection:
+            connection.execute(self._database.insert(tasks).on_conflict_do_nothing(), {"id": uuid.uuid4().hex, **names})
+            task = connection.scalar(select(tasks.c.id).filter_by(**names).with_for_update())
+            known = {row.sink: row for row in connection.execute(select(progress).where(progress.c.task == task))}
+            new, gone = (
+                [sink for sink in sinks if sink not in known],
+                [sink for sink in known if sink not in sinks],
+            )
+            former = gone[0] if len(new) == len(gone) == 1 else None
+            model = known[former] if former else max(known.values(), key=lambda row: row.block, default=None)
+            start = {"block": model.block, "serial": model.serial} if model else {}
+            for sink in new:
+                connection.execute(insert(progress).values(task=task, sink=sink, former=former, **start))
+            if gone:
+                connection.execute(delete(progress).where(progress.c.task == task, progress.c.sink.in_(gone)))
+
+    def all(self) -> dict[str, Task]:
+        return self._read({})
+
+    def get(self, service: str) -> Task:
+        found = self._read({"service": service})
+        if not found:
+            raise Superseded(f"the service {service} has no task")
+        return found[service]
+
+    def _read(self, choice: dict[str, str]) -> dict[str, Task]:
+        with self._database.reading() as connection:
+            rows, reported, troubles = (
+                connection.execute(query, choice).all() for query in self._queries[bool(choice)]
+            )
+        sinks: dict[str, dict[str, Progress]] = defaultdict(dict)
+        wrong: dict[str, dict[str, Problem]] = defaultdict(dict)
+        for task, sink, *values in reported:
+            sinks[task][sink] = Progress(*values)
+        for task, origin, *values in troubles:
+            wrong[task][origin] = Problem(*values)
+        found = {}
+        for row in rows:
+            stored = row._asdict()
+            stored["position"] = row.position and Position.from_json(row.position)
+            stored["plan"] = row.plan and [tuple(target) for target in row.plan]
+            found[row.service] = Task(**stored, sinks=sinks[row.id], problems=wrong[row.id])
+        return found
+
+    def lease(self, owner: str, task_ids: Collection[str], *, force: bool = False) -> set[str]:
+        """Renew this owner's leases and take those that have run out. Returns the tasks that it holds."""
+        free = or_(tasks.c.owner == owner, tasks.c.lease_until < self._database.now)
+        with self._database.writing() as connection:
+            return set(
+                connection.scalars(
+                    update(tasks)
+                    .where(tasks.c.id.in_(task_ids), *([] if force else [free]))
+                    .values(owner=owner, lease_until=self._database.now + LEASE_SECONDS)
+                    .returning(tasks.c.id)
+                )
+            )
+
+    def release(self, owner: str) -> None:
+        with self._database.writing() as connection:
+            connection.execute(update(tasks).where(tasks.c.owner == owner).values(owner=None, lease_until=0))
+
+    def report_source(self, task: str, owner: str, *, idle: bool, unread: int | None, waiting: str | None) -> None:
+        """Record what the last poll found. `idle` means that all there is to deliver is in the ledger."""
+        now = self._database.now
+        since = None if waiting is None else func.coalesce(tasks.c.waiting_since, now)
+        with self._database.writing() as connection:
+            change_owned(
+                connection,
+                task,
+                owner,
+                idle_at=now if idle else None,
+                unread=unread,
+                waiting=waiting,
+                waiting_since=since,
+            )
+
+    def report_progress(self, task: str, sinks: Mapping[str, Progress], *, back: bool = False) -> None:
+        """Add to the sinks' counts. The furthest checkpoint that any worker reports stands, unless `back`."""
+        with self._database.writing() as connection:
+            for sink, new in sinks.items():
+                row = update(progress).where(progress.c.task == task, progress.c.sink == sink)
+                counts = {
+                    "rows": progress.c.rows + new.rows,
+                    "unmatched": progress.c.unmatched + new.unmatched,
+                }
+                connection.execute(row.values(seen_at=self._database.now, **counts))
+                further = row if back else row.where(progress.c.block < new.block)
+                connection.execute(further.values(block=new.block, serial=new.serial))
+
+    def store_plan(self, task: str, plan: Plan | None, *, catch_up: bool) -> None:
+        with self._database.writing() as connection:
+            connection.execute(update(tasks).where(tasks.c.id == task).values(plan=plan, catch_up=catch_up))
+
+    def end_catch_up(self, task: Task) -> None:
+        """From now on a difference between the targets is an error again."""
+        with self._database.writing() as connection:
+            same = (tasks.c.id == task.id, tasks.c.revision == task.revision, tasks.c.catch_up)
+            connection.execute(update(tasks).where(*same).values(catch_up=False))
+
+    def report_problem(self, task: Task, origin: str, error: IsmError, *, failed: bool) -> None:
+        """Only an operator lifts a failure, and a worker that predates the operator's command cannot renew it."""
+        values = {"failed": failed, "message": str(error).replace("\0", "\\0"), "block": error.block}
+        with self._database.writing() as connection:
+            if (
+                connection.scalar(select(tasks.c.revision).where(tasks.c.id == task.id).with_for_update())
+                == task.revision
+            ):
+                connection.execute(
+                    self._database.insert(problems)
+                    .values(task=task.id, origin=origin, since=self._database.now, **values)
+                    .on_conflict_do_update(index_elements=["task", "origin"], set_=values, where=~problems.c.failed)
+                )
+
+    def clear_problem(self, task: str, origin: str) -> None:
+        with self._database.writing() as connection:
+            connection.execute(
+                delete(problems).where(problems.c.task == task, problems.c.origin == origin, ~problems.c.failed)
+            )
+
+
+def change_owned(connection: Connection, task: str, owner: str, /, *conditions: Any, **values: Any) -> None:
+    """Change a task, unless another producer has taken it."""
+    statement = update(tasks).where(tasks.c.id == task, tasks.c.owner == owner, *conditions).values(**values)
+    if connection.execute(statement).rowcount != 1:
+        raise Superseded("another producer has taken the service")
