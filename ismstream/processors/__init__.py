@@ -1,0 +1,1 @@
+"""Maps and routes each block for its sinks, in a Faust app."""

@@ -1,0 +1,93 @@
+"""Every place at which we reach into Faust or work against its defaults."""
+
+import ssl
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import faust
+from faust.transport.drivers import aiokafka as driver
+from faust.types import TP, TransportT
+
+from ismstream.config.kafka import sasl_mechanism
+from ismstream.kafka.cluster import MAX_MESSAGE, SESSION_SECONDS, Cluster
+
+
+class _Forgetful(dict[TP, int | None]):
+    def __getitem__(self, _: TP) -> None:
+        return None
+
+
+class Consumer(driver.Consumer):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        # Faust drops a message below the highest offset that it knows, and commits nothing after a jump.
+        # Offsets do both when a topic is made again or its messages expire; the sinks drop the repeats.
+        self._read_offset, self._committed_offset = _Forgetful(), _Forgetful()
+
+    def on_buffer_full(self, tp: TP) -> None:
+        """Faust would pause the partition, which costs a second each time. A full buffer blocks anyway."""
+
+
+class Transport(driver.Transport):
+    Consumer = Consumer
+
+
+class App(faust.App):
+    def _new_transport(self) -> TransportT:
+        return Transport(self.conf.broker_consumer, self, loop=self.loop)
+
+
+def credentials(properties: Mapping[str, str]) -> Any:
+    """librdkafka's security properties as Faust takes them."""
+    protocol = properties.get("security.protocol", "plaintext").lower()
+    context = None
+    if protocol.endswith("ssl"):
+        authority = properties.get("ssl.ca.location", "probe")
+        place = {} if authority == "probe" else {"capath" if Path(authority).is_dir() else "cafile": authority}
+        context = ssl.create_default_context(cadata=properties.get("ssl.ca.pem"), **place)  # type: ignore[arg-type]
+        verifies = properties.get("enable.ssl.certificate.verification", "true").lower() != "false"
+        context.check_hostname = verifies and properties.get("ssl.endpoint.identification.algorithm") != "none"
+        context.verify_mode = ssl.CERT_REQUIRED if verifies else ssl.CERT_NONE
+        if certificate := properties.get("ssl.certificate.location"):
+            context.load_cert_chain(certificate, properties.get("ssl.key.location"), properties.get("ssl.key.password"))
+    if protocol.startswith("sasl"):
+        # Only here does the context count: beside SASL credentials it is ignored, and the password travels in clear.
+        return faust.SASLCredentials(
+            username=properties["sasl.username"],
+            password=properties["sasl.password"],
+            mechanism=sasl_mechanism(properties),
+            ssl_context=context,
+        )
+    return faust.SSLCredentials(context) if context else None
+
+
+def make_app(cluster: Cluster, identity: str | None, datadir: str) -> App:
+    servers = [server.strip().rpartition("://")[2] for server in cluster.address.split(",")]
+    return App(
+        cluster.processor_group,
+        broker=[f"kafka://{server}" for server in servers],
+        broker_credentials=credentials(cluster.properties),
+        broker_client_id=cluster.properties.get("client.id", cluster.prefix),
+        datadir=datadir,
+        env_prefix="ISMSTREAM_FAUST_",  # Else variables such as BROKER_URL would win over these arguments.
+        key_serializer="raw",
+        value_serializer="raw",
+        web_enabled=False,
+        topic_allow_declare=False,
+        topic_disable_leader=True,
+        table_standby_replicas=0,
+        stream_recovery_delay=0,
+        # Both count messages, and a message is a whole block.
+        stream_buffer_maxsize=2,
+        broker_max_poll_records=4,
+        consumer_max_fetch_size=4 * 2**20,
+        producer_max_request_size=MAX_MESSAGE,
+        producer_request_timeout=30,
+        consumer_group_instance_id=identity,
+        broker_commit_interval=1,
+        broker_heartbeat_interval=1,
+        broker_session_timeout=SESSION_SECONDS,
+        broker_rebalance_timeout=SESSION_SECONDS * 2,
+        broker_request_timeout=SESSION_SECONDS * 3,
+    )

@@ -1,0 +1,135 @@
+"""The processor role: a Faust agent for each service.
+
+Faust acknowledges an event even when the agent raises, and `send` only enqueues. So an agent takes its
+events without acknowledgement, one at a time, waits for the broker's answer, and acknowledges last.
+"""
+
+import asyncio
+import logging
+import time
+from typing import Any
+
+from aiokafka import errors as kafka_errors
+from faust.exceptions import ProducerSendError
+
+from ismstream import faults
+from ismstream.block import Block, NotABlock
+from ismstream.errors import IsmError, Misconfigured, Unavailable
+from ismstream.processors.overrides import App, make_app
+from ismstream.processors.routing import Router
+from ismstream.roles import TICK, Context, Reporter, keep_trying
+from ismstream.state.records import CONFIG, MAPPING, Task
+
+log = logging.getLogger("ismstream")
+_STUCK_SECONDS = 60
+_REFUSALS = (kafka_errors.MessageSizeTooLargeError, kafka_errors.TopicAuthorizationFailedError)
+
+
+class ServiceProcessor:
+    def __init__(self, context: Context, app: App, service: str) -> None:
+        self._context = context
+        self._app = app
+        self._service = service
+        self._routed = app.topic(context.cluster.routed_topic(service))
+        self._router: Router | None = None
+        self._task: Task | None = None
+        self._reporter: Reporter | None = None
+
+    async def process(self, stream: Any) -> None:
+        async for event in stream.noack().events():
+            try:
+                await self._forward(event.message.value)
+            except Exception as error:
+                await self._app.crash(error)
+                return
+            event.ack()
+
+    async def _forward(self, message: bytes) -> None:
+        parts = await asyncio.to_thread(self._route, message)
+        for part in parts:
+            faults.reach(faults.Point.MAPPED)
+            if not await self._send(part):
+                return
+            faults.reach(faults.Point.ROUTED)
+
+    def _load_task(self) -> None:
+        task = self._context.state.tasks.get(self._service)
+        if self._task is None or self._task.revision != task.revision:
+            self._reporter = Reporter(self._context, task, MAPPING)
+        self._task = task
+
+    def _route(self, message: bytes) -> list[Block]:
+        """The routed block's parts. There are none for a block that is dropped, which a resend repairs."""
+        keep_trying(self._load_task, self._context.stop, lambda error: log.warning("retrying: %s", error))
+        task, reporter, number = self._task, self._reporter, None
+        assert task is not None and reporter is not None
+        try:
+            block = Block.decode(message)
+            number, failure = block.number, task.problems.get(MAPPING)
+            stopped = failure is not None and failure.failed and number >= (failure.block or 0)
+            if stopped or block.task != task.id or task.has_failed(CONFIG):
+                return []
+            service = self._context.project_for(task).services[self._service]
+            if self._router is None or self._router.service is not service:
+                self._router = Router(service)
+            parts = self._router.route(block).split(service.message_limit)
+        except NotABlock as error:
+            log.warning("%s: a message on the source topic is passed over, because %s", self._service, error)
+            return []
+        except Exception as error:
+            reporter.failed(error, number)
+            return []
+        return parts
+
+    async def _send(self, part: Block) -> bool:
+        reporter, partitions = self._reporter, self._context.partitions[self._service]
+        assert reporter is not None
+        while True:
+            try:
+                sending = await self._routed.send(
+                    value=part.encode(), partition=part.number % partitions, headers=part.headers()
+                )
+                await sending
+            except (kafka_errors.KafkaError, ProducerSendError) as error:
+                cause = error.__cause__ or error
+                text = f"Kafka refuses the routed block: {type(cause).__name__}"
+                if isinstance(cause, _REFUSALS):
+                    refusal = Misconfigured(text, "Check the routed topic's access rights and max.message.bytes.")
+                    await asyncio.to_thread(reporter.failed, refusal, part.number)
+                    return False
+                await asyncio.to_thread(reporter.retrying, Unavailable(text, block=part.number))
+                await asyncio.sleep(1)
+            else:
+                if reporter.has_reported:
+                    await asyncio.to_thread(reporter.fine)
+                return True
+
+
+async def _serve(context: Context) -> None:
+    app = make_app(context.cluster, context.identity, str(context.home / "faust"))
+    for service in context.services:
+        topic = app.topic(context.cluster.source_topic(service))
+        app.agent(topic, name=service, concurrency=1)(ServiceProcessor(context, app, service).process)
+    starting = asyncio.ensure_future(app.start())
+    working = time.monotonic()
+    while not context.stop.is_set():
+        await asyncio.sleep(TICK)
+        cause = (starting.done() and starting.exception()) or app.crash_reason
+        if cause:
+            raise cause if isinstance(cause, IsmError) else Unavailable(f"Faust has stopped: {cause!r}")
+        # After a fatal error of the group, Faust stays alive and does nothing.
+        working = time.monotonic() if starting.done() and not app.rebalancing else working
+        if time.monotonic() > working + _STUCK_SECONDS:
+            raise Unavailable(f"Faust has not joined its consumer group in {_STUCK_SECONDS} s")
+    if starting.done():
+        await app.consumer.commit()
+        if context.identity is None:  # Leaving the group lets another host take over at once.
+            await app.stop()
+
+
+def run_processor(context: Context) -> None:
+    """Returns without unwinding Faust's tasks and threads, so the caller must end the process."""
+    if not context.services:
+        context.stop.wait()
+        return
+    asyncio.new_event_loop().run_until_complete(_serve(context))

@@ -1,0 +1,1 @@
+"""Reads the sources, records each block in the ledger, and publishes it."""

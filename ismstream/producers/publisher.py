@@ -1,0 +1,149 @@
+"""Puts one service's blocks on its source topic, and finds them there again."""
+
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
+from confluent_kafka.admin import OffsetSpec
+
+from ismstream.block import Block, NotABlock, pack
+from ismstream.errors import Misconfigured, Unavailable
+from ismstream.kafka.cluster import REQUEST_SECONDS, translate
+from ismstream.producers.batch import Batch
+from ismstream.roles import Context, Worker
+from ismstream.state.records import Entry, Task
+
+_SILENCE_SECONDS = 3
+_CLOCK_SKEW = 300
+
+
+def make_block(task: Task, entry: Entry, batch: Batch | None, generation: int) -> Block:
+    return Block(
+        service=task.service,
+        task=task.id,
+        number=entry.number,
+        generation=generation,
+        period=entry.period,
+        date=entry.date,
+        table=entry.table,
+        serial_column=batch.column if batch else "",
+        first_serial=entry.first_serial,
+        last_serial=entry.last_serial,
+        row_count=entry.row_count,
+        digest=entry.digest,
+        fetched_at=entry.fetched_at,
+        sent_at=time.time(),
+        end_reached=entry.end_reached,
+        body=pack([batch.table()]) if batch else b"",
+    )
+
+
+class Publisher:
+    """Has one block in flight, so that the next is fetched meanwhile and none overtakes another."""
+
+    def __init__(self, worker: Worker, producer: Producer) -> None:
+        self._worker = worker
+        self._producer = producer
+        self._topic = worker.context.cluster.source_topic(worker.task.service)
+        self._partitions = worker.context.partitions[worker.task.service]
+        self._flying: tuple[Block, Future[KafkaError | None]] | None = None
+        self.acknowledged = 0
+
+    def send(self, block: Block) -> None:
+        self.wait()
+        self._produce(block)
+
+    def _produce(self, block: Block) -> None:
+        report: Future[KafkaError | None] = Future()
+        self._flying = (block, report)
+        try:
+            self._producer.produce(
+                self._topic,
+                block.encode(),
+                partition=block.number % self._partitions,
+                headers=[*block.headers()],
+                on_delivery=lambda error, _: report.set_result(error),
+            )
+        except KafkaException as error:
+            report.set_result(error.args[0])
+        except BufferError:
+            report.set_result(KafkaError(KafkaError._QUEUE_FULL))
+
+    def wait(self) -> None:
+        """Return once Kafka has the block. It is retried from memory, since the source may change meanwhile."""
+        while self._flying is not None:
+            block, report = self._flying
+            try:
+                refusal = report.result(_SILENCE_SECONDS)
+            except TimeoutError:
+                error = Unavailable(f"Kafka at {self._worker.context.cluster.address} has not acknowledged it")
+            else:
+                if refusal is None:
+                    self._flying, self.acknowledged = None, max(self.acknowledged, block.number)
+                    return
+                if isinstance(failure := translate(refusal, self._topic), Misconfigured):
+                    self._flying, failure.block = None, block.number
+                    raise failure
+                error = Unavailable(failure.cause)
+                self._worker.stop.wait(0.5)
+                self._produce(block)
+            error.block = block.number
+            if self._worker.stop.is_set():
+                raise error
+            self._worker.reporter.retrying(error)
+
+
+class Archive:
+    """The copies of blocks that the source topic still holds."""
+
+    def __init__(self, context: Context, task: Task, first: Entry) -> None:
+        self._task = task
+        self._topic = context.cluster.source_topic(task.service)
+        self._consumer: Consumer = context.cluster.consumer(f"{context.cluster.prefix}.{task.service}.resend")
+        self._places: dict[tuple[int, str], tuple[int, int]] = {}
+        self._next: tuple[int, int] | None = None
+        self.last_block = task.last_block
+        try:
+            since = OffsetSpec.for_timestamp(max(0, int((first.fetched_at - _CLOCK_SKEW) * 1000)))
+            for partition in range(context.partitions[task.service]):
+                if (start := context.topics.offset(self._topic, partition, since)) >= 0:
+                    self._index(partition, start, first.number)
+        except BaseException:
+            self.close()
+            raise
+
+    def _index(self, partition: int, offset: int, first: int) -> None:
+        while message := self._read(partition, offset):
+            offset = int(message.offset() or 0) + 1
+            with suppress(NotABlock):
+                block = Block.decode(message.value())
+                if block.task == self._task.id and block.number >= first:
+                    self._places[block.number, block.digest] = (partition, offset - 1)
+
+    def _read(self, partition: int, offset: int) -> Message | None:
+        if self._next != (partition, offset):
+            self._consumer.assign([TopicPartition(self._topic, partition, offset)])
+        self._next = None
+        message = self._consumer.poll(REQUEST_SECONDS)
+        if message is None:
+            raise Unavailable(f"Kafka does not answer a read of {self._topic}")
+        if (error := message.error()) is not None:
+            if error.code() == KafkaError._PARTITION_EOF:
+                return None
+            raise translate(error, self._topic)
+        self._next = (partition, int(message.offset() or 0) + 1)
+        return message
+
+    def copy(self, entry: Entry, generation: int) -> Block | None:
+        place = self._places.get((entry.number, entry.digest))
+        message = self._read(*place) if place else None
+        if place is None or message is None or message.offset() != place[1]:
+            return None
+        block = Block.decode(message.value())
+        same = (block.task, block.number, block.digest) == (self._task.id, entry.number, entry.digest)
+        return replace(block, generation=generation, sent_at=time.time()) if same else None
+
+    def close(self) -> None:
+        self._consumer.close()

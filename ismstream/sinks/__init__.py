@@ -1,0 +1,1 @@
+"""Applies routed blocks to their targets, exactly once."""

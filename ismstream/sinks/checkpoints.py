@@ -1,0 +1,94 @@
+"""The checkpoint table in a target database."""
+
+import json
+from collections.abc import Collection
+
+from ismstream.columns import ColumnType
+from ismstream.databases.schema import Table
+from ismstream.databases.session import Session
+from ismstream.errors import BadRow, Misconfigured
+from ismstream.sinks.target import Checkpoint, Checkpoints, Mark
+from ismstream.sqltext import PARAM
+
+FORMAT = 1
+_NAME, _NUMBER, _TEXT = ColumnType("text", 100), ColumnType("integer", 64), ColumnType("text")
+KEY = ("project", "service", "job", "sink")
+_VALUES = {
+    "format": _NUMBER, "task": _NAME, "last_block": _NUMBER, "last_serial": _NAME, "bounds": _TEXT,
+    "epoch": _NUMBER, "decided_by": _NUMBER, "ahead": _TEXT,
+}  # fmt: skip
+COLUMNS = [*((name, _NAME) for name in KEY), *_VALUES.items()]
+
+
+class CheckpointTable:
+    """One service's rows in it: one for each sink. `job` is empty for a deferred service."""
+
+    def __init__(self, name: str, project: str, service: str) -> None:
+        self._name = name
+        self._key = (project, service, "")
+        self._table: Table | None = None
+
+    def exists(self, session: Session) -> bool:
+        self._table = self._table or session.find_table(self._name)
+        if self._table and self._table.unsafe:
+            raise Misconfigured(f"the table {self._name} cannot hold checkpoints: {self._table.unsafe}")
+        return self._table is not None
+
+    def _rows(self, session: Session) -> str:
+        return " and ".join(f"{session.quote(name)} = {PARAM}" for name in KEY[:3])
+
+    def read(self, session: Session, lock: Collection[str] = ()) -> Checkpoints:
+        """All of the service's rows, or just those of the sinks to `lock`."""
+        if not self.exists(session):
+            return {}
+        assert self._table is not None
+        sql = f"select {session.names(['sink', *_VALUES])} from {self._table.sql} where {self._rows(session)}"
+        if lock:
+            sql += f" and sink in ({', '.join([PARAM] * len(lock))}) order by sink{session.for_update}"
+        found = {}
+        for sink, version, task, block, serial, bounds, epoch, decided_by, ahead in session.rows(
+            sql, *self._key, *lock
+        ):
+            if version > FORMAT:
+                raise Misconfigured(f"{self._name} was written in format {version}", "Upgrade ismstream on this host.")
+            marks = {int(number): Mark(*mark) for number, mark in json.loads(ahead).items()}
+            found[sink] = Checkpoint(
+                task, block, None if serial is None else int(serial), bounds, epoch, decided_by, marks
+            )
+        return found
+
+    def add(self, session: Session, sink: str, checkpoint: Checkpoint) -> None:
+        if not self.exists(session):
+            try:
+                self._table = session.create_table(self._name, COLUMNS, KEY)
+            except Misconfigured as error:
+                ddl = session.table_definition(self._name, COLUMNS, KEY)
+                raise Misconfigured(error.cause, f"Have an administrator run: {ddl}") from error
+        assert self._table is not None
+        names, marks = session.names([name for name, _ in COLUMNS]), ", ".join([PARAM] * len(COLUMNS))
+        try:
+            session.execute(
+                f"insert into {self._table.sql} ({names}) values ({marks})",
+                *self._key,
+                sink,
+                *_values(checkpoint),
+            )
+        except BadRow:
+            if sink not in self.read(session):  # Else another worker was first.
+                raise
+
+    def write(self, session: Session, checkpoints: Checkpoints) -> None:
+        """Replace rows that this transaction has locked."""
+        assert self._table is not None
+        settings = ", ".join(f"{session.quote(name)} = {PARAM}" for name in _VALUES)
+        for sink, checkpoint in checkpoints.items():
+            sql = f"update {self._table.sql} set {settings} where {self._rows(session)} and sink = {PARAM}"
+            session.execute(sql, *_values(checkpoint), *self._key, sink)
+
+
+def _values(checkpoint: Checkpoint) -> tuple[object, ...]:
+    serial = None if checkpoint.serial is None else str(checkpoint.serial)
+    return (
+        *(FORMAT, checkpoint.task, checkpoint.block, serial, checkpoint.bounds),
+        *(checkpoint.epoch, checkpoint.decided_by, json.dumps(checkpoint.ahead)),
+    )

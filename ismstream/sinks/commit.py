@@ -1,0 +1,149 @@
+"""Two-phase commit with a last resource: the order of the steps, and recovery.
+
+The first target is the decider. It never prepares: its own commit is the decision, and its checkpoint
+is the record of it. The others are branches.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from typing import Any
+
+from ismstream.errors import Diverged, Superseded, Unavailable
+from ismstream.faults import Point, reach
+from ismstream.kafka.cluster import short_hash
+from ismstream.sinks.target import Checkpoints, Parcel, Target
+
+log = logging.getLogger("ismstream")
+
+
+class Coordinator:
+    def __init__(self, project: str, service: str, task: str, targets: Sequence[Target]) -> None:
+        self.targets = list(targets)
+        self.epoch = 0
+        self._service = service
+        self._names = (project, task)
+        self._pool = ThreadPoolExecutor(max(1, len(targets) - 1), f"{service} branch")
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+    def _prefix(self, target: Target) -> str:
+        return f"ismstream-{short_hash(*self._names, target.name)}-"
+
+    def _on_all(self, action: Callable[[Target], Any], targets: Sequence[Target]) -> list[Any]:
+        """Work on the targets side by side. Returns or raises only when all have finished."""
+        others = [self._pool.submit(action, target) for target in targets[1:]]
+        try:
+            first = [action(target) for target in targets[:1]]
+        finally:
+            wait(others)
+        return first + [other.result() for other in others]
+
+    def commit(self, parcel: Parcel) -> Checkpoints:
+        """Apply a block to all targets or to none. After an error, call `recover` before anything else."""
+        targets = [target for target in self.targets if parcel.sinks.intersection(target.sinks)]
+        if targets[0] is not self.targets[0]:
+            # Targets that catch up without the decider have nobody to agree with.
+            return {k: v for target in targets for k, v in self._commit(parcel, target, []).items()}
+        return self._commit(parcel, targets[0], targets[1:])
+
+    def _commit(self, parcel: Parcel, decider: Target, branches: list[Target]) -> Checkpoints:
+        targets = [decider, *branches]
+        rendered = dict(zip(targets, self._on_all(lambda target: target.render(parcel), targets), strict=True))
+        reach(Point.RENDERED)
+
+        def stage(target: Target) -> None:
+            if target is decider:
+                target.stage(rendered[target])
+                reach(Point.DECIDER_STAGED)
+                return
+            target.begin(f"{self._prefix(target)}{self.epoch}-{parcel.number}")
+            checkpoints.update(target.claim(parcel, self.epoch))
+            target.stage(rendered[target])
+            reach(Point.BRANCH_STAGED)
+            target.prepare()
+            reach(Point.BRANCH_PREPARED)
+
+        def finish(branch: Target) -> None:
+            branch.commit()
+            reach(Point.BRANCH_COMMITTED)
+
+        with ExitStack() as undo:
+            for target in targets:
+                undo.callback(target.abort)
+            # 1. Hold the decider's checkpoint, so that no recovery can pass until this block is decided.
+            decider.begin(None)
+            checkpoints = decider.claim(parcel, self.epoch)
+            # 2. Write everywhere, and prepare the branches.
+            self._on_all(stage, targets)
+            reach(Point.BEFORE_DECISION)
+            undo.pop_all()
+        try:
+            # 3. Decide. If the reply is lost the outcome is unknown, so the branches must stay prepared.
+            decider.commit()
+            reach(Point.DECIDED)
+            # 4. Commit every branch before the next block begins.
+            self._on_all(finish, branches)
+        finally:
+            for branch in branches:
+                branch.release()
+        return checkpoints
+
+    def recover(self, at_least: int = 0) -> Checkpoints:
+        """Shut out earlier workers, settle what they left in doubt, and return the checkpoints."""
+        decider, *branches = self.targets
+        # 1. From here on no earlier epoch can decide, so what the decider says now is final.
+        decided = decider.fence(at_least)
+        self.epoch = max((checkpoint.epoch for checkpoint in decided.values()), default=at_least)
+        reach(Point.FENCED)
+
+        def settle(branch: Target) -> Checkpoints:
+            # 2. Only now list the branch's transactions: a list made earlier could miss the decided one.
+            for xid in self._in_doubt(branch):
+                reach(Point.LISTED)
+                self._settle(branch, xid, decided)
+                reach(Point.SETTLED)
+            if left := self._in_doubt(branch):
+                raise Unavailable(f"{branch.name} still holds {left[0]} for the worker that prepared it")
+            # 3. Raise the branch's epoch too, so that a frozen worker cannot even prepare when it wakes.
+            return branch.fence(self.epoch)
+
+        checkpoints = dict(decided)
+        for found in self._on_all(settle, branches):
+            checkpoints |= found
+        highest = max((checkpoint.epoch for checkpoint in checkpoints.values()), default=self.epoch)
+        if highest > self.epoch:
+            if at_least:
+                raise Superseded("another worker is recovering the targets")
+            return self.recover(highest + 1)  # A target that used to advance alone has counted further.
+        reach(Point.VERIFIED)
+        return checkpoints
+
+    def _in_doubt(self, branch: Target) -> list[str]:
+        return [xid for xid in branch.in_doubt() if xid.startswith(self._prefix(branch))]
+
+    def _settle(self, branch: Target, xid: str, decided: Checkpoints) -> None:
+        epoch, number = map(int, xid.removeprefix(self._prefix(branch)).split("-"))
+        if not decided:
+            raise undecidable(branch, xid, self.targets[0].name)
+        if epoch >= self.epoch:
+            raise Superseded("another worker has taken over the targets")
+        commit = any(c.decided_by == epoch and c.has(number) for c in decided.values())
+        branch.recover(xid, commit=commit)
+        outcome = "committing" if commit else "rolling back"
+        log.info("%s: block %d was in doubt in %s; %s", self._service, number, branch.name, outcome)
+
+    def check_settled(self, lost_decider: str) -> None:
+        """For branches whose decider is gone: raise if any of them still needs it."""
+        for branch in self.targets:
+            for xid in self._in_doubt(branch):
+                raise undecidable(branch, xid, lost_decider)
+
+
+def undecidable(branch: Target, xid: str, decider: str) -> Diverged:
+    return Diverged(
+        f"{branch.name} holds the prepared transaction {xid}, and the checkpoint in {decider} that decides it is gone",
+        f"Bring {decider} back, or settle the transaction by hand as docs/guarantees.md describes.",
+    )

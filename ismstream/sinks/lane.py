@@ -1,0 +1,228 @@
+"""A lane: sinks that advance together. It skips what they have, applies the next block, and never jumps a gap."""
+
+import logging
+import time
+from collections.abc import Sequence
+from functools import cached_property
+
+from ismstream.block import Block, Routed
+from ismstream.config.project import Project
+from ismstream.databases.pool import Databases
+from ismstream.errors import Diverged, IsmError, Superseded, Unavailable
+from ismstream.faults import Point, reach
+from ismstream.kafka.cluster import short_hash
+from ismstream.roles import Context, Worker
+from ismstream.sinks.commit import Coordinator
+from ismstream.sinks.gate import Gate, ParallelCommit
+from ismstream.sinks.inbox import Inbox
+from ismstream.sinks.plan import Opening
+from ismstream.sinks.tally import Tally
+from ismstream.sinks.target import Checkpoints, Mark, Parcel
+from ismstream.state.records import MAPPING, SOURCE, Entry, Task, lane_origin
+
+log = logging.getLogger("ismstream")
+_WAIT_SECONDS = 0.1
+_STALL_SECONDS = 2.0
+
+
+class Lane(Worker):
+    def __init__(
+        self,
+        context: Context,
+        task: Task,
+        project: Project,
+        sinks: Sequence[str],
+        number: int,
+        databases: Databases,
+        gate: Gate,
+    ) -> None:
+        super().__init__(context, task, project, lane_origin(sinks))
+        self._sinks = sinks
+        self._number = number
+        self._databases = databases
+        self._gate = gate
+        self._routing = self.service.routing
+        self._partitions = context.partitions[task.service]
+        self._tally = Tally(self.state, task)
+        self._coordinator: Coordinator | None = None
+        self._checkpoints: Checkpoints = {}
+        self._assignment = 0
+        self._entry: Entry | None = None
+        self._catching_up = False
+        self._asked: tuple[int, int] | None = None  # the block and the generation of the last request
+        self._other_routing: tuple[int, int] | None = None  # a block, and how often it came with another hash
+        self._looked_at = time.monotonic()
+
+    @cached_property
+    def _inbox(self) -> Inbox:
+        cluster, name, identity = self.context.cluster, self.task.service, self.context.identity
+        group = cluster.sink_group(name, None if self.service.commit.two_phase else self._sinks)
+        consumer = cluster.consumer(group, identity and short_hash(identity, self._number))
+        return Inbox(consumer, cluster.routed_topic(name), self._partitions, merged=self.service.parallel is None)
+
+    def forget(self) -> None:
+        if self._coordinator is not None:
+            self._coordinator.close()
+        self._coordinator, self._entry = None, None
+
+    def close(self) -> None:
+        self.forget()
+        try:
+            self._tally.flush(now=True)
+        finally:
+            if "_inbox" in vars(self):
+                self._inbox.close()
+
+    def step(self) -> None:
+        inbox = self._inbox
+        ready = self._coordinator is not None and inbox.peek(self._due() % self._partitions) is not None
+        inbox.poll(0 if ready else _WAIT_SECONDS)
+        if inbox.assignments != self._assignment:
+            self.forget()
+            self._assignment = inbox.assignments
+        if inbox.partitions:
+            coordinator = self._coordinator or self._open()
+            parcel = self._next_parcel()
+            if parcel is not None:
+                self._apply(coordinator, parcel)
+            if parcel is not None or self._other_routing is None:
+                self.reporter.fine()
+            self._tally.keep_alive(self._checkpoints)
+        self._tally.flush()
+
+    def _open(self) -> Coordinator:
+        self.state.tasks.start(self.task.service, self.service.sinks)
+        task = self.state.tasks.get(self.task.service)
+        self._coordinator, self._checkpoints = Opening(
+            self.project, self.state, task, self._sinks, self._databases
+        ).open()
+        self._catching_up, self._looked_at = self.service.commit.two_phase, time.monotonic()
+        self._note_caught_up()
+        return self._coordinator
+
+    def _note_caught_up(self) -> None:
+        if self._catching_up and len({checkpoint.block for checkpoint in self._checkpoints.values()}) == 1:
+            self.state.tasks.end_catch_up(self.task)
+            self._catching_up = False
+
+    def _lacking(self, number: int) -> frozenset[str]:
+        return frozenset(sink for sink, checkpoint in self._checkpoints.items() if not checkpoint.has(number))
+
+    def _due(self) -> int:
+        """The first block that a sink lacks, among those of this worker's partitions."""
+        number, mine = (
+            min(checkpoint.block for checkpoint in self._checkpoints.values()) + 1,
+            self._inbox.partitions,
+        )
+        while mine and (number % self._partitions not in mine or not self._lacking(number)):
+            number += 1
+        return number
+
+    def _ledger_entry(self, number: int) -> Entry:
+        if self._entry is None or self._entry.number != number:
+            self._entry = self.state.ledger.get(self.task.id, number)
+        if self._entry is None:
+            raise Diverged(
+                "a target needs it, and the ledger does not have it: it is older than ledger_retention, or the "
+                "state database was restored from a backup",
+                "Begin a new task as docs/guarantees.md describes.",
+                block=number,
+            )
+        return self._entry
+
+    def _next_parcel(self) -> Parcel | None:
+        inbox, due = self._inbox, self._due()
+        for partition in inbox.partitions:
+            while (old := inbox.peek(partition)) and (
+                old.task != self.task.id or not self._lacking(old.number) or old.number % self._partitions != partition
+            ):
+                inbox.done(partition)
+        partition = due % self._partitions
+        block = inbox.peek(partition)
+        if block is None and due > self.current.last_block:
+            self._looked_at = time.monotonic()
+            return None
+        entry = self._ledger_entry(due)
+        if entry.void:
+            return Parcel(due, Mark(None, entry.bounds), self._lacking(due), None, Routed.read(b""))
+        if block is None:
+            self._look_for_loss(due)
+        elif block.number == due and block.generation >= entry.generation and block.routing == self._routing:
+            serial = block.last_serial if entry.late is None else None
+            return Parcel(due, Mark(serial, entry.bounds), self._lacking(due), block, Routed.read(block.body))
+        else:
+            self._pass_over(block, due)
+            inbox.done(partition)
+        return None
+
+    def _pass_over(self, block: Block, due: int) -> None:
+        if block.number != due:
+            self._ask_again(due, block.generation, "it is missing from the topic")
+        elif block.routing == self._routing:
+            self._ask_again(due, block.generation, "its copy is out of date")
+        else:
+            times = self._other_routing[1] + 1 if self._other_routing and self._other_routing[0] == due else 1
+            self._other_routing = (due, times)
+            if times > 2:
+                error = Unavailable(
+                    "the processor maps it by other `where` and `columns` than this sink has",
+                    "Give every host the same topic config, and restart it.",
+                    block=due,
+                )
+                self.reporter.retrying(error)
+                self.stop.wait(min(times, 5))
+            self._ask_again(due, block.generation, "it was mapped by another configuration")
+
+    def _ask_again(self, number: int, seen: int, reason: str) -> None:
+        if self._asked != (number, seen) and not self.current.has_failed(MAPPING):
+            if self.state.ledger.request_resend(self.task.id, number, seen):
+                log.warning("%s: asking for block %d again, because %s", self.task.service, number, reason)
+            self._asked = (number, seen)
+        self._looked_at = time.monotonic()
+
+    def _look_for_loss(self, due: int) -> None:
+        """When the last blocks are lost, no later one shows the gap. Drained topics do."""
+        if time.monotonic() < self._looked_at + _STALL_SECONDS:
+            return
+        self._looked_at = time.monotonic()
+        task = self.state.tasks.get(self.task.service)
+        if task.published < due or task.resend_next is not None or task.has_failed(SOURCE, MAPPING):
+            return
+        # In the order in which a block travels, so that it cannot slip between two looks.
+        cluster, topics, partition = self.context.cluster, self.context.topics, due % self._partitions
+        source = cluster.source_topic(task.service)
+        low, high = topics.bounds(source, partition)
+        if low < high and topics.committed(cluster.processor_group, source, partition) < high:
+            return
+        low, high = topics.bounds(cluster.routed_topic(task.service), partition)
+        if low == high or self._inbox.position(partition) >= high:
+            self._asked = None
+            self._ask_again(due, task.generation, "the topics are drained and it has not come")
+
+    def _apply(self, coordinator: Coordinator, parcel: Parcel) -> None:
+        try:
+            if (parallel := self.service.parallel) is None:
+                moved = coordinator.commit(parcel)
+            else:
+                committer = ParallelCommit(
+                    coordinator.targets[0], coordinator.epoch, parallel, self._gate, self._keep_alive
+                )
+                moved = committer.commit(parcel)
+        except IsmError as error:
+            error.block = parcel.number
+            raise
+        self._checkpoints |= moved
+        self._tally.add(parcel, moved)
+        self._other_routing, self._looked_at = None, time.monotonic()
+        reach(Point.BEFORE_OFFSET)
+        if parcel.block is None:
+            log.warning("%s: block %d was given up, and nothing of it is written", self.task.service, parcel.number)
+        else:
+            self._inbox.done(parcel.number % self._partitions)
+        self._note_caught_up()
+
+    def _keep_alive(self) -> None:
+        self._inbox.poll(0)
+        self._tally.flush()
+        if self.stop.is_set() or self._inbox.assignments != self._assignment:
+            raise Superseded("its wait ended, because the worker stops or the partitions were shared out anew")

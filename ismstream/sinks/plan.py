@@ -1,0 +1,154 @@
+"""Opens a lane's targets: chooses the decider, recovers, and checks the checkpoints against the ledger."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+
+from ismstream.config.project import Project
+from ismstream.databases.pool import Databases
+from ismstream.errors import Diverged, Misconfigured
+from ismstream.sinks.commit import Coordinator
+from ismstream.sinks.table import TableTarget
+from ismstream.sinks.target import Checkpoint, Checkpoints, Target
+from ismstream.state.records import Plan, Progress, Task
+from ismstream.state.store import State
+
+log = logging.getLogger("ismstream")
+
+
+def make_targets(project: Project, service: str, sinks: Sequence[str], databases: Databases) -> list[TableTarget]:
+    """Sinks in one database share one target, and so one transaction."""
+    groups: dict[object, tuple[str, list[str]]] = {}
+    for sink in sinks:
+        name = project.services[service].sinks[sink].system
+        system = project.settings.systems[name]
+        groups.setdefault((system.address, system.checkpoint_table), (name, []))[1].append(sink)
+    return [TableTarget(project, service, system, members, databases) for system, members in groups.values()]
+
+
+def decider_first(targets: Sequence[Target]) -> list[Target]:
+    """The decider is the one target that cannot prepare, or else the first."""
+    reasons = {target: target.cannot_prepare() for target in targets} if len(targets) > 1 else {}
+    unable = [reason for reason in reasons.values() if reason]
+    if len(unable) > 1:
+        raise Misconfigured(
+            f"the targets cannot commit together: {'; '.join(unable)}",
+            "All but one must be able to prepare. Or set commit: {two_phase: false}, and each advances alone.",
+        )
+    return sorted(targets, key=lambda target: not reasons.get(target))
+
+
+def check_owner(task: Task | None, service: str, target: Target, sink: str, checkpoint: Checkpoint) -> None:
+    if task is None or checkpoint.task != task.id:
+        raise Diverged(
+            f"{target.name} holds the checkpoint of another task for {service}, sink {sink}, at serial "
+            f"{checkpoint.serial}: the state database was lost or replaced, or two projects share a prefix",
+            f"Restore the state database. Or set start_after: {checkpoint.serial or 0} and delete the rows with "
+            f"service = '{service}' from the target's checkpoint table.",
+        )
+
+
+class Opening:
+    def __init__(self, project: Project, state: State, task: Task, sinks: Sequence[str], databases: Databases) -> None:
+        self._project = project
+        self._state = state
+        self._task = task
+        self._sinks = sinks
+        self._databases = databases
+        self._service = project.services[task.service]
+
+    def _coordinator(self, targets: Sequence[Target]) -> Coordinator:
+        return Coordinator(self._project.settings.prefix, self._task.service, self._task.id, targets)
+
+    def open(self) -> tuple[Coordinator, Checkpoints]:
+        task, two_phase = self._task, self._service.commit.two_phase
+        # What is in doubt is settled first, as far as the targets are up, and by the decider that it had.
+        if task.plan and len(task.plan) > 1:
+            self._settle(task.plan)
+        targets = decider_first(make_targets(self._project, task.service, self._sinks, self._databases))
+        plan = [(target.name, list(target.sinks)) for target in targets] if two_phase else None
+        found = {target: target.checkpoints() for target in targets}
+        for target, checkpoints in found.items():
+            for sink, checkpoint in checkpoints.items():
+                check_owner(task, task.service, target, sink, checkpoint)
+        for target in targets:
+            for sink in target.sinks:
+                if sink not in found[target]:
+                    target.join(sink, self._first_checkpoint(target, sink, found[target]))
+        catch_up = task.catch_up or plan != task.plan
+        if plan != task.plan:
+            self._state.tasks.store_plan(task.id, plan, catch_up=catch_up)
+        coordinator = self._coordinator(targets)
+        try:
+            checkpoints = self._recover(coordinator)
+            self._check(checkpoints, catch_up)
+        except BaseException:
+            coordinator.close()
+            raise
+        return coordinator, checkpoints
+
+    def _recover(self, coordinator: Coordinator) -> Checkpoints:
+        if self._service.parallel is None:
+            return coordinator.recover()
+        # Parallel workers share an epoch. With one target, nothing can be in doubt.
+        checkpoint = coordinator.targets[0].checkpoints()[self._sinks[0]]
+        coordinator.epoch = checkpoint.epoch
+        return {self._sinks[0]: checkpoint}
+
+    def _settle(self, plan: Plan) -> None:
+        systems = self._project.settings.systems
+        for system in (system for system, _ in plan if system not in systems):
+            log.warning(
+                "%s: the former target %s is not checked for prepared transactions",
+                self._task.service,
+                system,
+            )
+        targets = [
+            TableTarget(self._project, self._task.service, system, sinks, self._databases)
+            for system, sinks in plan
+            if system in systems
+        ]
+        with closing(self._coordinator(targets)) as coordinator:
+            coordinator.recover() if plan[0][0] in systems else coordinator.check_settled(plan[0][0])
+
+    def _first_checkpoint(self, target: Target, sink: str, others: Checkpoints) -> Checkpoint:
+        task, progress = self._task, self._task.sinks[sink]
+        if progress.seen_at and progress.block:
+            raise Diverged(
+                f"{target.name} has lost the checkpoint of the sink {sink}, which was at serial {progress.serial}",
+                "Restore it or correct the system's URL. If the table is empty too, fill it again with "
+                f"`ismstream task resend {task.service} --refill {sink}`.",
+            )
+        if progress.former in others:
+            return others[str(progress.former)]
+        if progress.block:
+            log.warning(
+                "%s: the new sink %s begins after serial %s, where the others are",
+                task.service,
+                sink,
+                progress.serial,
+            )
+        return Checkpoint(task.id, progress.block, progress.serial)
+
+    def _check(self, checkpoints: Checkpoints, catch_up: bool) -> None:
+        task = self._task
+        for sink, checkpoint in checkpoints.items():
+            entry = self._state.ledger.get(task.id, checkpoint.block)
+            unknown = entry is None and checkpoint.block > self._state.tasks.get(task.service).last_block
+            if unknown or (entry is not None and checkpoint.bounds not in ("", entry.bounds)):
+                raise Diverged(
+                    f"the sink {sink} has applied a block {checkpoint.block}, up to serial {checkpoint.serial}, that "
+                    "the ledger does not have: the state database is older than the target",
+                    "Restore a newer one, or begin a new task as docs/guarantees.md describes.",
+                )
+        progress = {sink: Progress(checkpoint.block, checkpoint.serial) for sink, checkpoint in checkpoints.items()}
+        # The task was read before the checkpoints, so only a target that has gone back can be behind it.
+        restored = any(task.sinks[sink].block > now.block for sink, now in progress.items())
+        self._state.tasks.report_progress(task.id, progress, back=restored)
+        if len({checkpoint.block for checkpoint in checkpoints.values()}) > 1 and not catch_up:
+            stands = ", ".join(f"{sink} at block {checkpoint.block}" for sink, checkpoint in checkpoints.items())
+            raise Diverged(
+                f"the targets disagree ({stands}): a decided transaction was rolled back by hand, or a target was "
+                "restored from a backup",
+                f"`ismstream task resend {task.service}` lets those that are behind catch up.",
+            )

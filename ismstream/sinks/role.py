@@ -1,0 +1,26 @@
+"""The sink role: a worker for each lane of each service, or several in parallel mode."""
+
+from collections import defaultdict
+
+from ismstream.config.project import Project
+from ismstream.databases.pool import Databases
+from ismstream.roles import Context, Worker, run_workers
+from ismstream.sinks.gate import Gate
+from ismstream.sinks.lane import Lane
+from ismstream.state.records import Task, lane_origin
+
+
+def run_sinks(context: Context) -> None:
+    databases = Databases(writing=True)
+    gates: dict[str, Gate] = defaultdict(Gate)
+
+    def shifts(task: Task, project: Project) -> list[tuple[str, int]]:
+        service = project.services[task.service]
+        origins = [origin for origin in map(lane_origin, service.lanes) if not task.has_failed(origin)]
+        return [(origin, number) for origin in origins for number in range(service.workers)]
+
+    def make(task: Task, project: Project, origin: str, number: int) -> Worker:
+        sinks = next(lane for lane in project.services[task.service].lanes if lane_origin(lane) == origin)
+        return Lane(context, task, project, sinks, number, databases, gates[task.service])
+
+    run_workers(context, shifts, make)

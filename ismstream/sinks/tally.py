@@ -1,0 +1,56 @@
+"""Tells the state database and the log how far a lane is, without a write for every block."""
+
+import logging
+import time
+from collections import Counter
+
+from ismstream.roles import SIGN_OF_LIFE
+from ismstream.sinks.target import Checkpoints, Parcel
+from ismstream.state.records import Progress, Task
+from ismstream.state.store import State
+
+log = logging.getLogger("ismstream")
+_REPORT_SECONDS = 0.1
+_LOG_SECONDS = 2.0
+
+
+class Tally:
+    def __init__(self, state: State, task: Task) -> None:
+        self._state = state
+        self._task = task
+        self._unreported: dict[str, Progress] = {}
+        self._unlogged: list[int] = []
+        self._rows: Counter[str] = Counter()
+        self._serial: int | None = None
+        self._reported_at = self._logged_at = 0.0
+
+    def add(self, parcel: Parcel, checkpoints: Checkpoints) -> None:
+        unmatched = parcel.routed.unmatched()
+        for sink, checkpoint in checkpoints.items():
+            rows, earlier = parcel.routed.count(sink), self._unreported.get(sink, Progress(0, None))
+            self._unreported[sink] = Progress(
+                checkpoint.block, checkpoint.serial, earlier.rows + rows, earlier.unmatched + unmatched
+            )
+            self._rows[sink] += rows
+        self._unlogged.append(parcel.number)
+        self._serial = self._serial if parcel.mark.serial is None else parcel.mark.serial
+
+    def keep_alive(self, checkpoints: Checkpoints) -> None:
+        if not self._unreported and time.monotonic() > self._reported_at + SIGN_OF_LIFE:
+            self._unreported = {sink: Progress(at.block, at.serial) for sink, at in checkpoints.items()}
+
+    def flush(self, *, now: bool = False) -> None:
+        moment = time.monotonic()
+        if self._unlogged and (now or moment > self._logged_at + _LOG_SECONDS):
+            first, last = self._unlogged[0], self._unlogged[-1]
+            log.info(
+                "%s: applied %s, up to serial %s: %s",
+                self._task.service,
+                f"block {first}" if first == last else f"{len(self._unlogged)} blocks, {first} to {last}",
+                self._serial,
+                ", ".join(f"{rows:,} rows to {sink}" for sink, rows in self._rows.items()),
+            )
+            self._unlogged, self._rows, self._logged_at = [], Counter(), moment
+        if self._unreported and (now or moment > self._reported_at + _REPORT_SECONDS):
+            self._state.tasks.report_progress(self._task.id, self._unreported)
+            self._unreported, self._reported_at = {}, moment
