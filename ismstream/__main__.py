@@ -1,0 +1,3 @@
+from ismstream.cli.main import main
+
+main()

@@ -1,0 +1,143 @@
+import signal
+import sys
+import time
+from enum import StrEnum
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ismstream.cli import reports, task
+from ismstream.cli.common import Services, folder_of, printable, project_of
+from ismstream.errors import IsmError, WrongCall
+from ismstream.runtime.logs import set_up_logging
+
+app = typer.Typer(
+    help="Move rows from a table to other databases through Kafka, exactly once and in serial order.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+class Role(StrEnum):
+    producer = "producer"
+    processor = "processor"
+    sink = "sink"
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ismstream {version('ismstream')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Option("-C", metavar="DIR", help="The project's folder.")] = Path(),
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    context.obj = folder
+
+
+@app.command()
+def demo(
+    duration: Annotated[
+        str | None, typer.Option("--for", metavar="20s", help="Then compare source and targets.")
+    ] = None,
+) -> None:
+    """Run a sample project with a live writer, in a scratch folder."""
+    from ismstream.config.values import read_duration
+    from ismstream.runtime.demo import run_demo
+
+    try:
+        seconds = None if duration is None else read_duration(duration)
+    except ValueError as error:
+        raise WrongCall(f"--for: {error}") from None
+    raise typer.Exit(0 if run_demo(seconds) else 1)
+
+
+@app.command()
+def init(
+    context: typer.Context,
+    source: Annotated[str | None, typer.Argument(help="A URL such as postgresql://user@host/shop.")] = None,
+    target: Annotated[str | None, typer.Argument(help="A URL such as mysql://user@host/ledger.")] = None,
+    tables: Annotated[list[str] | None, typer.Option("--table", help="Only this table; repeatable.")] = None,
+    serial: Annotated[str | None, typer.Option(help="The serial column, if not the primary key.")] = None,
+) -> None:
+    """Write a starter project: a copy of the source's tables, or without URLs a SQLite sample."""
+    from ismstream.runtime.starter import write_starter
+
+    print(printable("\n".join(write_starter(folder_of(context), source, target, tables or [], serial))))
+    print("Next: ismstream check, then ismstream run")
+
+
+app.command()(reports.check)
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    roles: Annotated[list[Role] | None, typer.Option("--role", help="Only this role; repeatable.")] = None,
+    services: Services = None,
+    until_idle: Annotated[bool, typer.Option("--until-idle", help="Exit once all is delivered.")] = False,
+) -> None:
+    """Create the topics and run the services. Ctrl-C or SIGTERM drains and stops."""
+    from ismstream.runtime.supervisor import ROLES, Supervisor
+
+    project = project_of(context, services)
+    if roles and project.local_parts:
+        raise WrongCall(
+            f"--role needs a {' and a '.join(project.local_parts)} that other hosts can reach",
+            "In ismstream.yaml set kafka: {bootstrap.servers: ...} and state: postgresql://...",
+        )
+    if not project.services:
+        raise WrongCall("there is no service to run", "Add a topic config such as topics/orders.yaml.")
+    raise typer.Exit(0 if Supervisor(project, roles or ROLES).run(lambda: until_idle) else 1)
+
+
+app.command()(reports.status)
+app.add_typer(task.app, name="task")
+
+
+@app.command()
+def broker(
+    context: typer.Context,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="A free one by default.")] = None,
+) -> None:
+    """Run the local Kafka alone. A `run` in the same folder uses it."""
+    from ismstream.runtime.broker import Broker
+    from ismstream.runtime.supervisor import stop_signals
+
+    kafka = Broker(folder_of(context).resolve() / ".ismstream" / "kafka", port)
+    if running := kafka.claim():
+        raise WrongCall(f"this project's broker is already running on {running}")
+    try:
+        kafka.start()
+        kafka.wait()
+        with stop_signals() as signals:
+            print(f"bootstrap.servers: {kafka.address}", flush=True)
+            while not signals:
+                kafka.keep_alive()
+                time.sleep(0.2)
+    finally:
+        kafka.stop()
+
+
+def main() -> None:
+    set_up_logging("run")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # during the start, which then cleans up
+    arguments = sys.argv[1:]
+    if "-C" in arguments[:-1]:  # It may stand after the command too.
+        at = arguments.index("-C")
+        arguments = [*arguments[at : at + 2], *arguments[:at], *arguments[at + 2 :]]
+    try:
+        app(arguments, prog_name="ismstream")
+    except (IsmError, OSError) as error:
+        print(printable(str(error)), file=sys.stderr)
+        sys.exit(2 if isinstance(error, WrongCall) else 1)

@@ -1,0 +1,1 @@
+"""Starts and supervises the roles and the local broker, and reports on them."""

@@ -1,0 +1,249 @@
+"""`ismstream check`: tries all that a run will need, and changes nothing."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import pyarrow as pa
+
+from ismstream.block import Routed
+from ismstream.clock import wall_clock
+from ismstream.columns import make_table, type_of
+from ismstream.config.project import Project
+from ismstream.databases.fit import target_columns
+from ismstream.databases.pool import Databases
+from ismstream.databases.schema import Table
+from ismstream.errors import IsmError, NoSuchTable
+from ismstream.handlers import Period, load_handler
+from ismstream.kafka.topics import Topics
+from ismstream.processors.routing import Router
+from ismstream.producers.exact_guards import choose_guard, table_behind
+from ismstream.producers.numbering import Numbering
+from ismstream.producers.periods import Periods
+from ismstream.producers.source import Source, View
+from ismstream.runtime.supervisor import configured_cluster
+from ismstream.sinks.plan import check_owner, decider_first, make_targets
+from ismstream.sinks.table import TableTarget
+from ismstream.sqltext import PARAM
+from ismstream.state.records import Task
+from ismstream.state.store import State
+
+Level = Literal["ok", "warning", "error"]
+Notes = Iterator[tuple[Level, str]]
+
+
+@dataclass(frozen=True)
+class Result:
+    service: str | None
+    subject: str
+    level: Level
+    text: str
+
+
+def _run(service: str | None, subject: str, notes: Callable[[], Notes]) -> Iterator[Result]:
+    try:
+        yield from (Result(service, subject, level, text) for level, text in notes())
+    except IsmError as error:
+        yield Result(service, subject, "error", str(error))
+
+
+def check_project(project: Project) -> Iterator[Result]:
+    tasks: dict[str, Task] = {}
+
+    def kafka() -> Notes:
+        if project.settings.kafka is None:
+            yield "ok", "local; `run` starts it"
+            return
+        cluster = configured_cluster(project)
+        brokers = Topics(cluster).brokers()
+        yield "ok", f"{cluster.address} answers; brokers: {brokers}"
+        for name, service in project.services.items():
+            if (service.topic.replication or 1) > brokers:
+                yield (
+                    "error",
+                    f"{name} asks for {service.topic.replication} replicas. Lower topic.replication.",
+                )
+
+    def state() -> Notes:
+        with State(project.settings) as opened:
+            tasks.update(opened.existing_tasks())
+        yield "ok", f"{project.settings.state.dialect}; tasks: {len(tasks)}"
+
+    yield from _run(None, "kafka", kafka)
+    yield from _run(None, "state", state)
+    if not project.services:
+        yield Result(None, "topics", "warning", "there is no service. Add a topic config such as topics/orders.yaml")
+    with closing(Databases()) as databases:
+        for name in project.services:
+            yield from _ServiceCheck(project, name, tasks.get(name), databases).results()
+
+
+class _ServiceCheck:
+    def __init__(self, project: Project, name: str, task: Task | None, databases: Databases) -> None:
+        self._project = project
+        self._name = name
+        self._service = project.services[name]
+        self._task = task
+        self._databases = databases
+        self._view: View | None = None
+        self._rows: pa.Table | None = None  # none of them: the source's columns
+
+    def results(self) -> Iterator[Result]:
+        yield from _run(self._name, "source", self._source)
+        if self._rows is not None:
+            yield from _run(self._name, "guard", self._guard)
+            yield from _run(self._name, "serial", self._serial)
+        reachable = True
+        for lane in self._service.lanes:
+            targets = make_targets(self._project, self._name, lane, self._databases)
+            for target in targets:
+                for sink in target.sinks:
+                    results = list(_run(self._name, f"sink {sink}", partial(self._sink, target, sink)))
+                    reachable &= all(result.level != "error" for result in results)
+                    yield from results
+            if len(targets) > 1 and reachable:
+                yield from _run(self._name, "commit", partial(self._commit, targets))
+
+    def _source(self) -> Notes:
+        self._reader = source = Source(self._name, self._project, self._databases)
+        config, periods = source.config, Periods(source, wall_clock)
+        position = self._task.position if self._task else None
+        today = periods.today()
+        self._view = view = source.view(
+            *((position.period, position.date) if position else (1, config.start_date or today))
+        )
+        if self._service.parallel and self._service.parallel.handler:
+            load_handler(self._service.parallel.handler, self._project.folder)
+        try:
+            if config.auto_serial and (missing := Numbering(source, view).missing_indexes):
+                yield "warning", f"numbering scans the whole table until you run: {' '.join(missing)}"
+            with source.open(view, None) as reading:
+                columns = reading.relation.columns
+                if config.reset.field:
+                    source.column(reading.relation, config.reset.field, "reset.field")
+        except NoSuchTable:
+            if not source.table_changes:
+                raise
+            yield "warning", f"the table {view.table} does not exist yet, and will be waited for"
+            return
+        self._rows = make_table((column.name, column.type, pa.array([], column.type.arrow)) for column in columns)
+        yield (
+            "ok",
+            f"{config.system}: {'a query' if config.query else view.table} with {len(columns)} columns",
+        )
+        final = periods.final_serial(view)
+        if config.reset.withholds_marker:
+            marker = (
+                f"{config.reset.field} = {config.reset.value}"
+                if config.reset.field
+                else f"serial {final or 'at the final value'}"
+            )
+            yield (
+                "warning",
+                f"the row with {marker} is an end marker and is not delivered. If it is data, set send_final: true",
+            )
+
+    def _guard(self) -> Notes:
+        assert self._view is not None
+        source = self._reader
+        guard = (
+            Numbering(source, self._view) if source.config.auto_serial else choose_guard(source, self._view, wall_clock)
+        )
+        yield "ok" if guard.guarantee.startswith("exact") else "warning", guard.guarantee
+
+    def _serial(self) -> Notes:
+        assert self._view is not None
+        source, view, config = self._reader, self._view, self._service.source
+        with source.open(view, None) as reading:
+            if reading.key.startswith("cast"):
+                yield (
+                    "warning",
+                    "it is text that is not padded with zeros to one width, so no index can serve a fetch",
+                )
+            query = reading.relation.select("1", f"where {reading.session.quote(reading.serial.name)} is null limit 1")
+            if not config.auto_serial and reading.session.rows(query.sql, *query.parameters):
+                yield (
+                    "warning",
+                    f"some rows have NULL in {config.serial}, and are not delivered while they do",
+                )
+        if not config.auto_serial and (behind := table_behind(source, view)):
+            yield from self._index(*behind)
+        highest, position = source.highest(view), self._task.position if self._task else None
+        if position and not position.rewinding and position.serial > (highest or 0):
+            yield (
+                "warning",
+                (
+                    f"the source's highest serial is {highest}, below the checkpoint's {position.serial}. "
+                    "If the source was restored, truncated or reset, its new rows up to there are not delivered"
+                ),
+            )
+        else:
+            yield "ok", "the source has no rows" if highest is None else f"the highest is {highest}"
+
+    def _index(self, table: Table, column: str) -> Notes:
+        dated = table.column(self._service.source.date_column or "")
+        with self._reader.database.session() as session:
+            keys = [index.columns for index in session.indexes(table)]
+            leading = [key[0] for key in keys] + [
+                key[1] for key in keys if len(key) > 1 and self._reader.filters_by_date
+            ]
+            if column not in leading:
+                wanted = session.names([dated.name, column] if dated else [column])
+                statement = f"create index {session.quote(f'{table.bare_name[:50]}_serial')} on {table.sql} ({wanted});"
+                yield (
+                    "warning",
+                    f"{table.bare_name}.{column} has no index, so every fetch scans the table. Run: {statement}",
+                )
+            if session.dialect == "sqlite" and (column,) in keys and table.columns[column].has_default:
+                ddl = session.value(f"select sql from sqlite_master where name = {PARAM}", table.bare_name)
+                if "autoincrement" not in ddl.lower():
+                    yield (
+                        "warning",
+                        "without AUTOINCREMENT, a row that reuses the serial of a deleted last row is missed",
+                    )
+
+    def _sink(self, target: TableTarget, sink: str) -> Notes:
+        config, written = self._service.sinks[sink], None
+        if self._rows is not None:
+            written = Routed(self._rows, {sink: Router(self._service).route_rows(sink, config, self._rows)}).rows(sink)
+        address = target.database.system.address
+        if config.create and target.database.system.dialect == "sqlite" and not Path(str(address.database)).exists():
+            yield "ok", f"{target.name}: the file and the table will be created"
+            return
+        if checkpoint := target.checkpoints().get(sink):
+            check_owner(self._task, self._name, target, sink, checkpoint)
+        if self._view is None:
+            yield "ok", f"{target.name} answers"
+            return
+        name = target.table_name(sink, Period(self._name, self._view.date, self._view.period), self._view.table)
+        with target.database.session() as session:
+            table = target.usable_table(session, sink, name)
+        if table is not None and written is not None:
+            yield from _columns(written, table)
+        yield "ok", f"{target.name}: {name}{'' if table else ' will be created'}"
+
+    def _commit(self, targets: list[TableTarget]) -> Notes:
+        decider, *branches = decider_first(targets)
+        yield (
+            "ok",
+            f"two-phase: {decider.name} decides; prepared in {', '.join(branch.name for branch in branches)}",
+        )
+
+
+def _columns(written: pa.Table, table: Table) -> Notes:
+    columns = target_columns(written.column_names, table)
+    for column in table.columns.values():
+        if not (column in columns or column.nullable or column.has_default or column.generated):
+            yield (
+                "error",
+                f"{table.name}.{column.name} is NOT NULL without a default, and nothing fills it. Add it to `columns`.",
+            )
+    for field, target in zip(written.schema, columns, strict=True):
+        if target and {type_of(field).kind, target.type.kind} == {"timestamp", "timestamptz"}:
+            yield (
+                "warning",
+                f"only one side of {target.name} has a time zone; the other's wall time is taken as UTC",
+            )

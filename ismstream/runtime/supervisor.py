@@ -1,0 +1,152 @@
+"""`ismstream run`: keeps the broker and the roles' processes alive, and drains them at the end."""
+
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from filelock import FileLock, Timeout
+
+from ismstream.config.project import Project
+from ismstream.errors import WrongCall
+from ismstream.kafka.cluster import Cluster
+from ismstream.runtime.broker import Broker
+from ismstream.runtime.child import Child
+from ismstream.runtime.keeper import Keeper
+from ismstream.runtime.status import is_delivered, is_settled
+
+log = logging.getLogger("ismstream")
+ROLES = ("producer", "processor", "sink")
+_TICK = 0.1
+_DRAIN_SECONDS = 20
+_DRAIN_PATIENCE = 5  # without any sink moving
+
+
+@contextmanager
+def stop_signals() -> Iterator[list[int]]:
+    """Collects the signals that ask for an end."""
+    received: list[int] = []
+    earlier = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield received
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def configured_cluster(project: Project, local_address: str = "") -> Cluster:
+    given = {key: value.get_secret_value() for key, value in (project.settings.kafka or {}).items()}
+    return Cluster(project.settings.prefix, given or {"bootstrap.servers": local_address})
+
+
+class Supervisor:
+    def __init__(self, project: Project, roles: Sequence[str] = ROLES) -> None:
+        self._project = project
+        self._children = {role: Child(role) for role in roles}
+        self._broker: Broker | None = None
+        self._since: float | None = None
+
+    def run(self, finish: Callable[[], bool] = lambda: False) -> bool:
+        """Run until a signal, or until `finish` holds and all is delivered. Returns whether all went well."""
+        with ExitStack() as stack:
+            self._lock(stack)
+            address = self._start_broker(stack)
+            stack.callback(self._stop_children)
+            for child in self._children.values():
+                child.start()
+            if self._broker is not None:
+                self._broker.wait()
+            self._keeper = Keeper(self._project, configured_cluster(self._project, address))
+            self._keeper.start()
+            stack.callback(self._keeper.stop.set)
+            signals = stack.enter_context(stop_signals())
+            while not signals:
+                self._tend()
+                if self._keeper.orders is not None and finish() and self._is_idle():
+                    return not self._report_failures()
+            self._drain(signals)
+        return self._since is None
+
+    def _lock(self, stack: ExitStack) -> None:
+        if not self._project.local_parts:
+            return
+        home = self._project.home
+        home.mkdir(exist_ok=True)
+        try:
+            # A run that was just killed needs a moment to let go.
+            stack.enter_context(FileLock(home / "run.lock", timeout=1))
+        except Timeout:
+            raise WrongCall(
+                f"this project is already running (process {(home / 'run.pid').read_text()})",
+                "Stop that one first. Several runs need a Kafka cluster and a state database that they share.",
+            ) from None
+        (home / "run.pid").write_text(str(os.getpid()))
+
+    def _start_broker(self, stack: ExitStack) -> str:
+        if self._project.settings.kafka is not None:
+            return ""
+        broker = Broker(self._project.home / "kafka")
+        if running := broker.claim():
+            log.info("using the project's broker on %s", running)
+            return running
+        stack.callback(broker.stop)
+        broker.start()
+        self._broker = broker
+        return broker.address
+
+    def _tend(self) -> None:
+        time.sleep(_TICK)
+        if self._keeper.failure is not None:
+            raise self._keeper.failure
+        if self._broker is not None:
+            self._broker.keep_alive()
+        if (orders := self._keeper.orders) is not None:
+            for child in self._children.values():
+                child.keep_alive(orders)
+
+    def _is_idle(self) -> bool:
+        keeper = self._keeper
+        if self._since is None:
+            # By the state database's clock, from tasks that were read a moment ago.
+            self._since = max(task.now for task in keeper.tasks.values()) + time.monotonic() - keeper.read_at
+        return all(
+            is_settled(task, keeper.services[name], keeper.started, self._since) for name, task in keeper.tasks.items()
+        )
+
+    def _report_failures(self) -> bool:
+        failed = [name for name, task in self._keeper.tasks.items() if task.has_failed(*task.problems)]
+        if failed:
+            log.error("stopped on an error: %s. `ismstream status` has the cause", ", ".join(failed))
+        else:
+            log.info("all is delivered")
+        return bool(failed)
+
+    def _drain(self, signals: list[int]) -> None:
+        """Stop reading, and let the blocks that are under way arrive."""
+        if len(self._children) < len(ROLES) or self._keeper.orders is None:
+            return
+        log.info("stopping once the blocks under way have arrived; a second signal stops at once")
+        self._children.pop("producer").stop()
+        started = moved = time.monotonic()
+        progress = None
+        while len(signals) < 2 and time.monotonic() < min(started + _DRAIN_SECONDS, moved + _DRAIN_PATIENCE):
+            self._tend()
+            tasks, services = self._keeper.tasks, self._keeper.services
+            # A task that has an owner still is in another run's hands.
+            ours = [task for task in tasks.values() if task.owner is None or self._project.local_parts]
+            if self._keeper.read_at > started and all(is_delivered(task, services[task.service]) for task in ours):
+                return
+            if progress != (progress := [task.applied(task.sinks) for task in tasks.values()]):
+                moved = time.monotonic()
+        log.info("some blocks are still under way, and will arrive after the next start")
+
+    def _stop_children(self) -> None:
+        for child in self._children.values():
+            child.ask_to_stop()
+        for child in self._children.values():
+            child.stop()

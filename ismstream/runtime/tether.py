@@ -1,0 +1,20 @@
+"""Runs a command that dies with its parent, even if that is killed: tether.py PARENT_ID COMMAND..."""
+
+import ctypes
+import os
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+
+
+def tethered(*command: str) -> list[str]:
+    """Start the result from the main thread: Linux takes the starting thread for the parent."""
+    return [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
+
+
+if __name__ == "__main__":
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() == int(sys.argv[1]):
+        os.execvp(sys.argv[2], sys.argv[2:])
