@@ -46,7 +46,6 @@ class Context:
     def __init__(self, orders: Orders) -> None:
         self.cluster = orders.cluster
         self.identity = orders.identity
-        self.home = orders.project.home
         self.partitions = orders.partitions
         self.services = list(orders.partitions)
         self.state = State(orders.project.settings)

@@ -51,7 +51,7 @@ def bind(text: str, dialect: str, values: Mapping[str, object]) -> tuple[str, li
         whole = _PLACEHOLDER.fullmatch(token.strip("'"))
         if whole and (name := whole[1].upper()) in values and name not in SPLICED:
             pieces.append(PARAM)
-            parameters.append(str(values[name]) if token.startswith("'") else values[name])
+            parameters.append(values[name])
         else:
             pieces.append(_PLACEHOLDER.sub(splice, token))
     return "".join(pieces).rstrip("; \t\r\n"), parameters
@@ -76,14 +76,16 @@ def without_tail(query: str, dialect: str) -> tuple[str, bool]:
     while tokens and (tokens[-1].isspace() or tokens[-1] == ";"):
         tokens.pop()
     words = [(at, token.lower()) for at, token in enumerate(tokens) if not token.isspace()]
-    depth, cut, limited = 0, len(tokens), False
+    depth, cut, limited, order_matters = 0, len(tokens), False, False
     for (at, word), (_, following) in zip(words, [*words[1:], (0, "")], strict=False):
         depth += (word == "(") - (word == ")")
         if word in (";", PARAM):
             raise ValueError("the query must be a single SELECT statement")
-        limits = (word == "limit" and re.match(r"\d|all$", following) is not None) or (
-            word == "fetch" and following in ("first", "next")
-        )
-        if depth == 0 and (limits or (word, following) == ("order", "by")):
+        if depth:
+            continue
+        order_matters |= (word, following) == ("distinct", "on")
+        counted = word in ("limit", "offset") and re.match(r"\d|all$", following) is not None
+        limits = counted or (word == "fetch" and following in ("first", "next"))
+        if limits or ((word, following) == ("order", "by") and not order_matters):
             cut, limited = min(cut, at), limited or limits
     return "".join(tokens[:cut]), limited

@@ -37,6 +37,9 @@ class App(faust.App):
     def _new_transport(self) -> TransportT:
         return Transport(self.conf.broker_consumer, self, loop=self.loop)
 
+    def _create_directories(self) -> None:
+        """They are for tables, of which we have none, and the project's folder may be read-only."""
+
 
 def credentials(properties: Mapping[str, str]) -> Any:
     """librdkafka's security properties as Faust takes them."""
@@ -62,14 +65,13 @@ def credentials(properties: Mapping[str, str]) -> Any:
     return faust.SSLCredentials(context) if context else None
 
 
-def make_app(cluster: Cluster, identity: str | None, datadir: str) -> App:
+def make_app(cluster: Cluster, identity: str | None) -> App:
     servers = [server.strip().rpartition("://")[2] for server in cluster.address.split(",")]
     return App(
         cluster.processor_group,
         broker=[f"kafka://{server}" for server in servers],
         broker_credentials=credentials(cluster.properties),
         broker_client_id=cluster.properties.get("client.id", cluster.prefix),
-        datadir=datadir,
         env_prefix="ISMSTREAM_FAUST_",  # Else variables such as BROKER_URL would win over these arguments.
         key_serializer="raw",
         value_serializer="raw",

@@ -106,7 +106,7 @@ class ServiceProcessor:
 
 
 async def _serve(context: Context) -> None:
-    app = make_app(context.cluster, context.identity, str(context.home / "faust"))
+    app = make_app(context.cluster, context.identity)
     for service in context.services:
         topic = app.topic(context.cluster.source_topic(service))
         app.agent(topic, name=service, concurrency=1)(ServiceProcessor(context, app, service).process)

@@ -117,7 +117,7 @@ class Source:
     def _start(self, view: View, after: int | None) -> tuple[object, int | None]:
         """#STARTSEQ#, and the width at which text serials can be compared as text, which an index can serve."""
         if not self._is_text:
-            return -(2**63) if after is None else after, None
+            return after or 0, None
         width = self._widths.get(view)
         # Near the end of the width a longer serial may follow, which as text would sort too low.
         if width and (after or 0) >= 0 and (width < 0 or (after or 0) < 9 * 10 ** (width - 1)):

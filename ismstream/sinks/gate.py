@@ -19,6 +19,7 @@ class Gate:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._commits = 0
+        self.in_turn_until = 0.0  # Blocks that contend for locks are likely to be followed by more.
 
     def announce(self) -> None:
         with self._changed:
@@ -47,8 +48,8 @@ class ParallelCommit:
         self._target = target
         self._epoch = epoch
         self._timeout = settings.commit_timeout
-        # Where a transaction shuts all others out, a worker that wrote before its turn would always have to yield.
-        self._level = 2 if settings.checkpoint == 3 and target.single_writer else settings.checkpoint
+        would_yield = target.single_writer or time.monotonic() < gate.in_turn_until
+        self._level = 2 if settings.checkpoint == 3 and would_yield else settings.checkpoint
         self._gate = gate
         self._keep_alive = keep_alive
         self._applied = 0
@@ -74,7 +75,10 @@ class ParallelCommit:
             # The earlier block may be waiting for a lock that this transaction holds, and no database
             # can see that deadlock. So wait only about as long as a write takes.
             patience = min(self._timeout, max(_SHORTEST_PATIENCE, 2 * (time.monotonic() - started)))
-            return self._level == 0 or self._gate.wait(lambda: self._is_due(parcel), patience)
+            if self._level == 0 or self._gate.wait(lambda: self._is_due(parcel), patience):
+                return True
+            self._gate.in_turn_until = time.monotonic() + 10 * patience
+            return False
 
         try:
             return self._transaction(parcel, rendered, may_commit)

@@ -1,0 +1,86 @@
+"""Usage: python -m benchmarks [NAME...]. Every figure is a ratio within one run, since machines differ."""
+
+import os
+import sys
+
+from benchmarks.bench import Bench, compare
+from benchmarks.flights import flights
+
+MILLION = 1_000_000
+
+
+def speed(bench):
+    """A million order rows with one mapped column, beside psql COPY TO | psql COPY FROM"""
+    source = bench.orders(MILLION)
+    pipe, ours, default = compare(
+        MILLION,
+        3,
+        pipe=lambda: bench.pipe(source),
+        ismstream=lambda: bench.copy(source),
+        blocks_of_1000=lambda: bench.copy(source, read={"fetch_count": 1000}),
+    )
+    print(f"  {ours / pipe:.2f} of the pipe; {default / pipe:.2f} with the default fetch_count")
+
+
+def memory(bench):
+    """Start-up and peak memory at one million and at ten million rows, with kafka: local"""
+    totals = []
+    for rows in (MILLION, 10 * MILLION):
+        source = bench.orders(rows)
+        result = bench.copy(source, local=True)
+        bench.drop(source)
+        totals.append((total := sum(result.megabytes.values()), total - result.megabytes["kafka.Kafka"]))
+        parts = ", ".join(f"{name} {size:.0f}" for name, size in result.megabytes.items())
+        print(f"  {rows:,} rows: start-up {result.start_up:.1f} s, transfer {result.seconds:.1f} s, MB: {parts}")
+    print(f"  {totals[1][0] / totals[0][0]:.2f} times the memory; {totals[1][1] / totals[0][1]:.2f} without Kafka")
+
+
+def two_phase(bench):
+    """Two PostgreSQL targets, committed together and apart"""
+    source = bench.orders(MILLION)
+    together, apart = compare(
+        MILLION,
+        3,
+        two_phase=lambda: bench.copy(source, 2),
+        apart=lambda: bench.copy(source, 2, commit={"two_phase": False}),
+    )
+    print(f"  {together / apart:.2f} of the speed apart")
+
+
+def parallel(bench):
+    """A target that waits 20 ms for each block of 100 rows, at checkpoint 0"""
+    source = bench.orders(40_000)
+    slow = (
+        "create function pause() returns trigger language plpgsql as "
+        "$$ begin perform pg_sleep(0.02); return null; end $$",
+        "create trigger pause after insert on copy execute function pause()",
+    )
+
+    def workers(count):
+        return bench.copy(source, setup=slow, read={"fetch_count": 100}, parallel={"workers": count, "checkpoint": 0})
+
+    one, four = compare(40_000, 3, one_worker=lambda: workers(1), four_workers=lambda: workers(4))
+    print(f"  {four / one:.2f} times one worker")
+
+
+def guard(bench):
+    """The late-commit guard on and off, over a backlog in which one serial in a hundred is missing"""
+    source = bench.orders(MILLION, gaps=True)
+    on, off = compare(
+        MILLION, 7, guard_on=lambda: bench.copy(source), guard_off=lambda: bench.copy(source, read={"guard": False})
+    )
+    print(f"  {on / off:.2f} of the speed without it")
+
+
+def main(names):
+    known = {case.__name__: case for case in (speed, memory, two_phase, parallel, guard, flights)}
+    if set(names) - set(known):
+        sys.exit(f"The benchmarks are: {', '.join(known)}")
+    print(f"{os.cpu_count()} cores")
+    with Bench() as bench:
+        for name in names or known:
+            print(f"{name}: {known[name].__doc__}", flush=True)
+            known[name](bench)
+
+
+main(sys.argv[1:])

@@ -1,0 +1,146 @@
+"""Real servers with their default durability, and one timed transfer through the real command."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from tests.rig import Rig
+from tests.scratch import Scratch
+from tests.servers import Kafka, MariaDb, Postgres, program
+
+COLUMNS = (
+    "seq bigint primary key, customer_id integer, product_id integer, qty integer, amount numeric(12, 2), "
+    "region text, note text, ordered_at timestamptz"
+)
+NAMES = ["seq", "customer_id", "product_id", "qty", "amount", "region", "note", "ordered_at"]
+MAPPING = {name: name for name in NAMES} | {"amount": "amount * qty"}
+FINGERPRINT = "select count(*), sum(hashtext(row({})::text)::bigint) from {}"
+
+
+@dataclass
+class Result:
+    seconds: float
+    start_up: float
+    megabytes: dict[str, float]
+
+
+class Bench(ExitStack):
+    @cached_property
+    def postgres(self):
+        # Without this, a checkpoint or a vacuum would fall into some runs and not into others.
+        return self.enter_context(Postgres(max_wal_size="16GB", checkpoint_timeout="1h", autovacuum="off"))
+
+    @cached_property
+    def mariadb(self):
+        return self.enter_context(MariaDb())
+
+    @cached_property
+    def kafka(self):
+        return self.enter_context(Kafka())
+
+    def orders(self, rows, *, gaps=False):
+        """With `gaps`, one serial in a hundred is missing, as after rollbacks."""
+        source = Scratch(self.postgres)
+        source.run(
+            f"create table orders ({COLUMNS.replace('bigint', 'bigserial')})",
+            f"insert into orders select n + {'n / 99' if gaps else 0}, n % 50000, n % 997, 1 + n % 9, "
+            "n % 99999 / 100.0, (array['eu', 'us', 'asia'])[1 + n % 3], 'order ' || md5(n::text), "
+            f"timestamptz '2024-01-01' + n * interval '1.234 s' from generate_series(1, {rows}) n",
+            "vacuum analyze orders",
+        )
+        return source
+
+    def target(self, *setup):
+        target = Scratch(self.postgres)
+        target.run(f"create table copy ({COLUMNS})", *setup, "checkpoint")
+        return target
+
+    def drop(self, *databases):
+        for database in databases:
+            with closing(self.postgres.connect()) as connection:
+                connection.execute(f"drop database {database.name} with (force)")
+
+    def pipe(self, source):
+        """`psql COPY TO | psql COPY FROM`."""
+        target, started = self.target(), time.monotonic()
+        psql = [program("psql"), "--no-psqlrc", "--quiet", "--command"]
+        with subprocess.Popen([*psql, "copy orders to stdout", source.url], stdout=subprocess.PIPE) as reader:
+            subprocess.run([*psql, "copy copy from stdin", target.url], stdin=reader.stdout, check=True)
+        seconds = time.monotonic() - started
+        assert target.count("copy") == source.count("orders")
+        self.drop(target)
+        return seconds
+
+    def transfer(self, source, targets, *, local=False, sink=None, read=None, **sections):
+        """Time the table `orders`, from the moment its lock is released to the last commit.
+
+        Until then it is locked, and a second service of one row shows when all roles are up.
+        """
+        folder = Path(tempfile.mkdtemp(prefix="ismstream-benchmark-"))
+        rig = Rig(folder, None if local else self.kafka)
+        rig.environment = dict(os.environ)  # Fault points off.
+        systems = {f"target{n}": target for n, target in enumerate(targets)}
+        rig.systems(source=source, first=Scratch(folder=folder).make_orders(1), **systems)
+        rig.service("first", source={"system": "first"}, sinks={"copy": {"system": "first", "create": True}})
+        sinks = {name: {"system": name, **({"columns": MAPPING} if sink is None else sink)} for name in systems}
+        rig.service(source={"fetch_count": 10000, "interval": "1s", **(read or {})}, sinks=sinks, **sections)
+        [last] = source.column("select max(seq) from orders")
+        lock, launched = source.begin("lock table orders"), time.monotonic()
+        run = rig.start()
+        try:
+            rig.applied(1, "first")
+            start_up = time.monotonic() - launched
+            time.sleep(1)
+            lock.execute("commit")
+            started = time.monotonic()
+            for target in targets:
+                with closing(target.connect()) as connection:
+                    cursor, serial = connection.cursor(), None
+                    while serial != (str(last),):
+                        assert "stopped" not in run.log, run.log
+                        time.sleep(0.02)
+                        cursor.execute("select last_serial from ismstream_checkpoint")
+                        serial = cursor.fetchone()
+            seconds = time.monotonic() - started
+            roles = ["producer", "processor", "sink", *["kafka.Kafka"] * local]
+            peaks = {"run": peak(run.process.pid)} | {role: peak(run.child(role).pid) for role in roles}
+            return Result(seconds, start_up, peaks)
+        finally:
+            run.kill()
+            lock.connection.close()
+            shutil.rmtree(folder)
+
+    def copy(self, source, count=1, setup=(), **options):
+        """A transfer into new PostgreSQL tables, which are compared with the source and dropped."""
+        targets = [self.target(*setup) for _ in range(count)]
+        result = self.transfer(source, targets, **options)
+        expected = source.run(FINGERPRINT.format(", ".join(MAPPING.values()), "orders"))
+        for target in targets:
+            assert target.run(FINGERPRINT.format(", ".join(NAMES), "copy")) == expected
+        self.drop(*targets)
+        return result
+
+
+def peak(pid):
+    """The most memory that a process has had resident, in MB. Linux only."""
+    fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return int(fields["VmHWM"].split()[0]) / 1024
+
+
+def compare(rows, rounds, **contenders):
+    """Run the contenders in turn, print each one's median and range, and return the medians in rows a second."""
+    speeds = {name: [] for name in contenders}
+    for round_ in range(rounds):
+        for name in sorted(contenders, reverse=bool(round_ % 2)):
+            outcome = contenders[name]()
+            speeds[name].append(rows / getattr(outcome, "seconds", outcome))
+    for name, found in speeds.items():
+        print(f"  {name:<14}{statistics.median(found):>10,.0f} rows/s  ({min(found):,.0f} to {max(found):,.0f})")
+    return [statistics.median(found) for found in speeds.values()]

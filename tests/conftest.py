@@ -1,0 +1,110 @@
+import logging
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from ismstream.clock import wall_clock
+from tests.direct import Direct
+from tests.proxy import Proxy
+from tests.rig import Rig
+from tests.scratch import Scratch
+from tests.servers import Kafka, MariaDb, Postgres
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+logging.getLogger("librdkafka").setLevel(logging.CRITICAL)
+
+DIALECTS = ("postgresql", "mysql", "sqlite")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    # A killed process loses nothing that it has handed to the operating system.
+    with Postgres(fsync="off", timezone="America/New_York") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    # As lenient as a server can be, since exactness must not depend on its mode.
+    lenient = {"sql_mode": "", "default_time_zone": "+09:00"}
+    locks = {"performance_schema": "ON", "performance_schema_instrument": "wait/lock/metadata/sql/mdl=ON"}
+    with MariaDb(innodb_flush_log_at_trx_commit=2, **lenient, **locks) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def kafka():
+    with Kafka() as server:
+        yield server
+
+
+@pytest.fixture
+def scratch(request, tmp_path):
+    """Makes an empty database of a dialect."""
+
+    def make(dialect="sqlite"):
+        fixture = {"postgresql": "postgres", "mysql": "mariadb"}.get(dialect)
+        return Scratch(fixture and request.getfixturevalue(fixture), tmp_path)
+
+    return make
+
+
+@pytest.fixture(params=DIALECTS)
+def db(request, scratch):
+    return scratch(request.param)
+
+
+@pytest.fixture(params=DIALECTS[:2])
+def server_db(request, scratch):
+    return scratch(request.param)
+
+
+@pytest.fixture
+def rig(tmp_path, kafka):
+    made = Rig(tmp_path / "project", kafka)
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def local_rig(tmp_path):
+    """A project with `kafka: local`, which is also the one for tests that start nothing."""
+    made = Rig(tmp_path / "project")
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def proxy():
+    made = []
+
+    def make(server):
+        made.append(Proxy(server.port))
+        return made[-1]
+
+    yield make
+    for one in made:
+        one.close()
+
+
+@pytest.fixture
+def direct(tmp_path):
+    """Makes a project of one service, to be driven step by step. Options are those of `Rig.service`."""
+    made = []
+
+    def make(origin, target=None, clock=wall_clock, systems=None, modules=None, **service):
+        rig = Rig(tmp_path / f"direct{len(made)}-{uuid.uuid4().hex[:6]}")
+        rig.systems(source=origin, target=target or "sqlite:///unused.db", **(systems or {}))
+        rig.service(**service)
+        for name, code in (modules or {}).items():
+            (rig.folder / f"{name}.py").write_text(code)
+        made.append(Direct(rig, clock))
+        return made[-1]
+
+    yield make
+    for one in made:
+        one.close()

@@ -1,0 +1,60 @@
+"""Each place at which we work against Faust's defaults."""
+
+import asyncio
+import ssl
+
+from faust.transport.drivers.aiokafka import credentials_to_aiokafka_auth
+from faust.types import TP
+
+from ismstream.kafka.cluster import Cluster
+from ismstream.processors.overrides import credentials, make_app
+
+PARTITION = TP("topic", 0)
+
+
+def with_app(look):
+    async def go():
+        return look(make_app(Cluster("p", {"bootstrap.servers": "127.0.0.1:1, SSL://127.0.0.1:2"}), "me"))
+
+    return asyncio.run(go())
+
+
+def test_a_full_buffer_does_not_pause_the_partition():
+    def look(app):
+        app.consumer._active_partitions = {PARTITION}
+        app.consumer.on_buffer_full(PARTITION)
+        return app.consumer._active_partitions
+
+    assert with_app(look) == {PARTITION}
+
+
+def test_offsets_may_jump_and_go_back():
+    def look(app):
+        consumer = app.consumer
+        consumer._read_offset[PARTITION] = consumer._committed_offset[PARTITION] = 500
+        committable = []
+        for offset in (3, 900):
+            consumer._acked[PARTITION].append(offset)
+            committable.append(consumer._filter_committable_offsets([PARTITION]))
+        return consumer._read_offset[PARTITION], committable
+
+    assert with_app(look) == (None, [{PARTITION: 4}, {PARTITION: 901}])
+
+
+def test_the_environment_does_not_redirect_faust(monkeypatch):
+    monkeypatch.setenv("BROKER_URL", "kafka://127.0.0.1:3")
+    assert with_app(lambda app: [url.port for url in app.conf.broker]) == [1, 2]
+
+
+def test_a_password_travels_inside_tls_when_that_is_asked_for():
+    given = {"sasl.mechanism": "SCRAM-SHA-512", "sasl.username": "u", "sasl.password": "p"}
+    auth = credentials_to_aiokafka_auth(credentials({"security.protocol": "SASL_SSL", **given}))
+    assert (auth["security_protocol"], auth["sasl_mechanism"]) == ("SASL_SSL", "SCRAM-SHA-512")
+    assert (auth["ssl_context"].verify_mode, auth["ssl_context"].check_hostname) == (ssl.CERT_REQUIRED, True)
+    assert credentials({}) is None
+
+
+def test_faust_makes_no_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with_app(lambda app: app._create_directories())
+    assert list(tmp_path.iterdir()) == []

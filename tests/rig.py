@@ -1,0 +1,154 @@
+"""A project in a folder, and the real `ismstream` processes that run it."""
+
+import io
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from contextlib import suppress
+from dataclasses import asdict
+
+import psutil
+from ruamel.yaml import YAML
+
+from ismstream.config.loader import load_project
+from ismstream.runtime.status import project_status
+from tests.servers import is_alive, until
+
+
+def write_yaml(path, content):
+    text = io.StringIO()
+    YAML().dump(content, text)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text.getvalue(), encoding="utf-8")
+
+
+class Run:
+    def __init__(self, rig, arguments, environment):
+        self.log_file = rig.folder / f"run{len(rig.runs)}.log"
+        with self.log_file.open("wb") as log:
+            self.process = subprocess.Popen(
+                rig.command(*arguments), stdout=log, stderr=log, env={**rig.environment, **environment}
+            )
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    def children(self):
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.process.pid).children(recursive=True)
+        return []
+
+    def child(self, role):
+        """The process of a role, or of the broker as `kafka.Kafka`."""
+
+        def find():
+            with suppress(psutil.NoSuchProcess):
+                return next((child for child in self.children() if role in child.cmdline()), None)
+
+        return until(find, what=f"the {role}")
+
+    def logged(self, text, seconds=60):
+        until(lambda: text in self.log, seconds, f"{text!r} in the log")
+
+    def stop(self):
+        self.process.send_signal(signal.SIGTERM)
+        return self.process.wait(60)
+
+    def kill(self):
+        """kill -9 of the supervisor alone, which must take all the others with it."""
+        children = self.children() if self.process.poll() is None else []
+        self.process.kill()
+        self.process.wait()
+        until(lambda: not any(map(is_alive, children)), 10, "the orphans to end")
+
+
+class Rig:
+    def __init__(self, folder, kafka=None):
+        self.folder = folder
+        self.faults = folder / "faults"
+        self.faults.mkdir(parents=True)
+        self.prefix = f"p{uuid.uuid4().hex[:8]}"
+        cluster = {"bootstrap.servers": kafka.address} if kafka else "local"
+        self.settings = {"kafka": cluster, "prefix": self.prefix, "systems": {}}
+        self.environment = {**os.environ, "ISMSTREAM_FAULTS": str(self.faults)}
+        self.runs = []
+
+    def configure(self, **settings):
+        self.settings |= settings
+        write_yaml(self.folder / "ismstream.yaml", self.settings)
+
+    def systems(self, **systems):
+        """Each is a scratch database, a URL or a map."""
+        self.configure(systems=self.settings["systems"] | {k: getattr(v, "url", v) for k, v in systems.items()})
+
+    def service(self, name="orders", source=None, sinks=None, **sections):
+        """By default, `orders` in the system `source` goes to `copy` in the system `target`."""
+        given = source or {}
+        table = {} if "query" in given or "table_handler" in given else {"table": "orders"}
+        source = {"system": "source", **table, "serial": "seq", "interval": "50ms", **given}
+        sinks = {
+            sink: {"system": "target", **({} if "table_handler" in options else {"table": "copy"}), **options}
+            for sink, options in (sinks or {"copy": {}}).items()
+        }
+        write_yaml(self.folder / "topics" / f"{name}.yaml", {"source": source, "sinks": sinks, **sections})
+
+    @property
+    def project(self):
+        return load_project(self.folder)
+
+    def command(self, *arguments):
+        return [sys.executable, "-m", "ismstream", "-C", str(self.folder), *map(str, arguments)]
+
+    def cli(self, *arguments, status=0):
+        done = subprocess.run(
+            self.command(*arguments),
+            capture_output=True,
+            text=True,
+            env=self.environment,
+            timeout=200,
+            stdin=subprocess.DEVNULL,
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr, done.stderr
+        return done.stdout + done.stderr
+
+    def deliver(self, status=0):
+        return self.cli("run", "--until-idle", status=status)
+
+    def start(self, *arguments, command="run", **environment):
+        self.runs.append(Run(self, [command, *arguments], environment))
+        return self.runs[-1]
+
+    def status(self, name="orders"):
+        return next(asdict(service) for service in project_status(self.project) if service.name == name)
+
+    def reaches(self, state, name="orders", seconds=60):
+        return until(lambda: (now := self.status(name))["state"] == state and now, seconds, f"{name} to be {state}")
+
+    def applied(self, serial, name="orders", seconds=90):
+        until(lambda: self.status(name)["serial"] == serial, seconds, f"{name} to reach serial {serial}")
+
+    def arm(self, point, action="kill"):
+        (self.faults / f"{point}.fired").unlink(missing_ok=True)
+        self._place(str(point), action)
+
+    def fired(self, point):
+        """Waits for a point to fire, and returns the process id."""
+        file = self.faults / f"{point}.fired"
+        return int(until(lambda: file.exists() and file.read_text(), what=f"{point} to fire"))
+
+    def set_clock(self, moment):
+        self._place("clock", moment)
+
+    def _place(self, name, text):
+        (self.faults / "new").write_text(text)
+        (self.faults / "new").replace(self.faults / name)
+
+    def close(self):
+        for run in self.runs:
+            run.kill()
+            print(f"--- {run.log_file.name}\n{run.log}")
+        assert not any("Traceback" in run.log for run in self.runs)

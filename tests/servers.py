@@ -1,0 +1,211 @@
+"""Real servers on loopback: containers where a Docker engine answers, else local processes."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+import psycopg
+import pymysql
+
+from ismstream.kafka.cluster import Cluster
+from ismstream.kafka.topics import Topics
+from ismstream.runtime.broker import Broker, free_port
+from ismstream.runtime.jars import KAFKA_VERSION
+
+
+def until(condition, seconds=60, what=None):
+    """Wait for a true value and return it."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what or condition.__code__}"
+        time.sleep(0.05)
+    return value
+
+
+@cache
+def has_docker():
+    return bool(shutil.which("docker")) and subprocess.run(["docker", "info"], capture_output=True).returncode == 0
+
+
+def program(name):
+    folders = [*sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True), os.environ["PATH"], "/usr/sbin"]
+    found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
+    assert found, f"{name} is not installed; run tests/install-servers"
+    return found
+
+
+class Container:
+    """Keeps its port across a crash, as a restarted server does."""
+
+    def __init__(self, image, ports, command, environment):
+        from testcontainers.core.container import DockerContainer
+
+        self.container = DockerContainer(image, command=command, env=environment)
+        self.container.with_bind_ports(ports[0], ("127.0.0.1", ports[1]))
+        self.made = False
+
+    def start(self):
+        (self.container.get_wrapped_container() if self.made else self.container).start()
+        self.made = True
+
+    def crash(self):
+        self.container.get_wrapped_container().kill()
+        self.container.get_wrapped_container().wait()
+
+    def stop(self):
+        self.container.stop()
+
+
+class Process:
+    def __init__(self, user):
+        self.folder = Path(tempfile.mkdtemp(prefix="ismstream-test-"))
+        self.user = user if os.geteuid() == 0 else None  # Neither server runs as root.
+        if self.user:
+            shutil.chown(self.folder, self.user)
+        self.command, self.process = [], None
+
+    def run(self, *command):
+        with (self.folder / "log").open("ab") as log:
+            return subprocess.Popen(command, user=self.user, cwd=self.folder, stdout=log, stderr=log)
+
+    def set_up(self, *command):
+        assert self.run(*command).wait() == 0, (self.folder / "log").read_text()
+
+    def start(self):
+        self.process = self.run(*self.command)
+
+    def crash(self):
+        with suppress(psutil.NoSuchProcess):
+            main = psutil.Process(self.process.pid)
+            main.suspend()
+            for process in (children := main.children(recursive=True)):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            main.kill()
+            self.process.wait()
+            until(lambda: not any(map(is_alive, children)))
+
+    def stop(self):
+        self.crash()
+        shutil.rmtree(self.folder)
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Server:
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.host.stop()
+
+    def start(self):
+        self.host.start()
+        until(self.answers, 120, f"{type(self).__name__} to start")
+
+    def crash(self):
+        self.host.crash()
+
+    def answers(self):
+        with suppress(psycopg.OperationalError, pymysql.OperationalError):
+            self.connect().close()
+            return True
+        return False
+
+
+class Postgres(Server):
+    dialect, user = "postgresql", "postgres"
+
+    def __init__(self, **settings):
+        self.port = free_port()
+        settings = {"max_prepared_transactions": 50, "max_connections": 200, **settings}
+        options = [f"--{name}={value}" for name, value in settings.items()]
+        if has_docker():
+            self.host = Container("postgres:15", (5432, self.port), options, {"POSTGRES_HOST_AUTH_METHOD": "trust"})
+            return
+        self.host = Process("postgres")
+        self.host.set_up(program("initdb"), "-D", "data", "-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync")
+        place = [f"--port={self.port}", "--listen_addresses=127.0.0.1", "--unix_socket_directories="]
+        self.host.command = [program("postgres"), "-D", "data", *place, *options]
+
+    def connect(self, database="postgres"):
+        return psycopg.connect(host="127.0.0.1", port=self.port, user=self.user, dbname=database, autocommit=True)
+
+
+class MariaDb(Server):
+    dialect, user = "mysql", "root"
+
+    def __init__(self, **settings):
+        self.port = free_port()
+        settings = {"character_set_server": "utf8mb4", "max_allowed_packet": "64M", **settings}
+        options = [f"--{name}={value}" for name, value in settings.items()]
+        if has_docker():
+            environment = {"MARIADB_ALLOW_EMPTY_ROOT_PASSWORD": "1"}
+            self.host = Container("mariadb:10.11", (3306, self.port), options, environment)
+            return
+        self.host = Process("mysql")
+        data = ["--no-defaults", f"--datadir={self.host.folder}/data", f"--tmpdir={self.host.folder}"]
+        self.host.set_up(
+            program("mariadb-install-db"), *data, "--auth-root-authentication-method=normal", "--skip-test-db"
+        )
+        place = [f"--port={self.port}", "--bind-address=127.0.0.1", f"--socket={self.host.folder}/socket"]
+        self.host.command = [program("mariadbd"), *data, *place, *options]
+
+    def connect(self, database=None):
+        return pymysql.connect(host="127.0.0.1", port=self.port, user=self.user, database=database, autocommit=True)
+
+
+class LocalKafka:
+    def __init__(self, port, settings):
+        self.broker = Broker(Path(tempfile.mkdtemp(prefix="ismstream-test-")), port, settings)
+
+    def start(self):
+        self.broker.start()
+        self.broker.wait()
+
+    def crash(self):
+        self.broker.process.kill()
+        self.broker.process.wait()
+
+    def stop(self):
+        self.crash()
+        shutil.rmtree(self.broker.folder)
+
+
+class Kafka(Server):
+    def __init__(self):
+        self.port = free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        self.cluster = Cluster("tests", {"bootstrap.servers": self.address})
+        if not has_docker():
+            self.host = LocalKafka(self.port, {"broker.session.timeout.ms": 6000})
+            return
+        settings = {
+            "NODE_ID": "1",
+            "PROCESS_ROLES": "broker,controller",
+            "LISTENERS": f"PLAINTEXT://:{self.port},CONTROLLER://:9093",
+            "ADVERTISED_LISTENERS": f"PLAINTEXT://{self.address}",
+            "CONTROLLER_LISTENER_NAMES": "CONTROLLER",
+            "CONTROLLER_QUORUM_VOTERS": "1@localhost:9093",
+            "OFFSETS_TOPIC_REPLICATION_FACTOR": "1",
+            "TRANSACTION_STATE_LOG_REPLICATION_FACTOR": "1",
+            "TRANSACTION_STATE_LOG_MIN_ISR": "1",
+            "GROUP_INITIAL_REBALANCE_DELAY_MS": "0",
+            "AUTO_CREATE_TOPICS_ENABLE": "false",
+        }
+        environment = {f"KAFKA_{name}": value for name, value in settings.items()}
+        self.host = Container(f"apache/kafka:{KAFKA_VERSION}", (self.port, self.port), None, environment)
+
+    def answers(self):
+        return Topics(self.cluster).brokers(timeout=120)

@@ -1,0 +1,109 @@
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from ismstream.config.project import Settings
+from ismstream.errors import Misconfigured, Unavailable
+from ismstream.state import tables
+from ismstream.state.records import Entry, Position, Progress
+from ismstream.state.store import State
+
+DAY = date(2024, 1, 31)
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store(request, scratch):
+    return scratch(request.param)
+
+
+@pytest.fixture
+def state(store):
+    with State(Settings(state=store.url)) as opened:
+        opened.database.migrate()
+        opened.tasks.start("orders", ["copy"])
+        yield opened
+
+
+def append(state, count, **fields):
+    task = state.tasks.get("orders")
+    state.tasks.lease("me", [task.id])
+    for n in range(task.last_block + 1, task.last_block + count + 1):
+        entry = Entry(n, 0, 1, DAY, None, n - 1, n, n, n, 1, "d", float(n), **fields)
+        state.ledger.append(task.id, "me", entry, Position(1, DAY, n))
+    return task.id
+
+
+def test_the_migrations_make_the_tables_that_the_code_uses(state):
+    with state.database.reading() as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": tables.VERSION_TABLE})
+        assert compare_metadata(context, tables.metadata) == []
+        assert context.get_current_revision() == tables.VERSION
+
+
+def test_a_later_format_is_refused(state, store):
+    store.run("update ismstream_version set version_num = '999'")
+    with pytest.raises(Misconfigured, match="Upgrade"):
+        state.database.migrate()
+
+
+def test_projects_with_different_prefixes_share_a_database(state, store):
+    with State(Settings(state=store.url, prefix="other")) as other:
+        assert other.tasks.all() == {}
+        other.tasks.start("orders", ["copy"])
+        assert other.tasks.get("orders").id != state.tasks.get("orders").id
+
+
+def test_a_lease_has_one_holder_until_it_runs_out(state, store):
+    ids = [state.tasks.get("orders").id]
+    with ThreadPoolExecutor(4) as pool:
+        assert sum(map(len, pool.map(lambda owner: state.tasks.lease(owner, ids), "abcd"))) == 1
+    store.run("update ismstream_tasks set lease_until = lease_until - 11")
+    assert state.tasks.lease("e", ids) == set(ids)
+
+
+def test_a_request_that_a_later_generation_covers_starts_no_other(state):
+    task = append(state, 9)
+    asked = [state.ledger.request_resend(task, *request) for request in ((5, 0), (6, 0), (4, 0), (7, 2), (10, 3))]
+    assert asked == [True, False, True, True, False]
+    assert (state.tasks.get("orders").generation, state.tasks.get("orders").resend_next) == (3, 4)
+
+
+def test_gaps_are_stored_whole(state):
+    gaps = [(-5, -1), (3, 3), (10**30, None)]
+    assert state.ledger.get(append(state, 1, gaps=gaps), 1).gaps == gaps
+
+
+def test_pruning_keeps_what_is_recent_unapplied_or_watched(state):
+    append(state, 1, gaps=[(0, 0)], recheck_at=1.0)
+    task = append(state, 8)
+
+    def kept():
+        return [n for n in range(1, 10) if state.ledger.get(task, n)]
+
+    state.ledger.prune(task, applied=8, before=4.0)
+    assert kept() == [1, 4, 5, 6, 7, 8, 9]
+    state.ledger.prune(task, applied=8, before=99.0)
+    assert kept() == [1, 8, 9]
+
+
+def test_only_an_operator_lifts_a_failure_and_an_old_worker_cannot_renew_it(state):
+    task = state.tasks.get("orders")
+    state.tasks.report_problem(task, "source", Misconfigured("wrong"), failed=True)
+    state.tasks.report_problem(task, "source", Unavailable("down"), failed=False)
+    state.tasks.clear_problem(task.id, "source")
+    assert state.tasks.get("orders").problems["source"].message == "wrong"
+    state.control.resume(task)
+    state.tasks.report_problem(task, "source", Misconfigured("wrong"), failed=True)
+    assert state.tasks.get("orders").problems == {}
+
+
+def test_a_new_sinks_start_is_fixed_when_it_is_first_configured(state):
+    task = state.tasks.get("orders").id
+    state.tasks.report_progress(task, {"copy": Progress(5, 50)})
+    state.tasks.start("orders", ["copy", "new"])
+    state.tasks.report_progress(task, {"copy": Progress(9, 90)})
+    state.tasks.start("orders", ["copy", "new"])
+    assert state.tasks.get("orders").applied(["copy", "new"]) == [9, 5]
