@@ -9,12 +9,11 @@ from ismstream.databases.schema import Table
 from ismstream.databases.session import Session
 from ismstream.dates import fill_date
 from ismstream.errors import Misconfigured, Unavailable
-from ismstream.producers.guard import Guard, Pending, TimedGuard, listed
+from ismstream.producers.guard import NAMELESS, Guard, Pending, TimedGuard, listed
 from ismstream.producers.source import Source, View
 from ismstream.sqltext import PARAM
 
 _UNKNOWN_TABLE = "the table behind the serial is not known; name it in guard.table"
-_RECOVERED = "a prepared transaction from before the server's restart"
 
 
 def choose_guard(source: Source, view: View, clock: Clock) -> Guard:
@@ -99,8 +98,7 @@ class PostgresGuard(ExactGuard):
                 f"and relation in ({relations})",
                 *parameters,
             )
-        # A transaction keeps its name when it is prepared, but not when the server restarts after that.
-        return {_RECOVERED if name.startswith("-1/") else f"transaction {name}" for name, _ in locks}
+        return {NAMELESS if name.startswith("-1/") else f"transaction {name}" for name, _ in locks}
 
     def advance(self, after: int) -> None:
         highest = self.source.highest(self.view, after)

@@ -30,6 +30,14 @@ class Guard:
         return set()
 
 
+# A prepared transaction loses its name when PostgreSQL restarts, so it may be any earlier writer.
+NAMELESS = "a prepared transaction from before the server's restart"
+
+
+def still_open(earlier: set[str], now: set[str]) -> set[str]:
+    return (earlier | {NAMELESS}) & now if earlier else set()
+
+
 class Pending:
     """Serials that become final once the writers that were open when they were seen have ended.
 
@@ -45,10 +53,11 @@ class Pending:
             self._queue.append((highest, set(writers)))
         final = None
         while self._queue:
-            self._queue[0][1].intersection_update(writers)
-            if self._queue[0][1]:
+            serial, earlier = self._queue.popleft()
+            if left := still_open(earlier, writers):
+                self._queue.appendleft((serial, left))
                 break
-            final = self._queue.popleft()[0]
+            final = serial
         return final
 
     @property

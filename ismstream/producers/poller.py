@@ -12,7 +12,7 @@ from ismstream.errors import Diverged, Misconfigured, NoSuchTable, Superseded
 from ismstream.handlers import load_handler
 from ismstream.producers.batch import Batch, in_gaps
 from ismstream.producers.exact_guards import choose_guard
-from ismstream.producers.guard import Guard, listed
+from ismstream.producers.guard import Guard, listed, still_open
 from ismstream.producers.numbering import Numbering
 from ismstream.producers.periods import Periods
 from ismstream.producers.source import Source, View
@@ -20,7 +20,7 @@ from ismstream.state.records import Entry, Gap, Position, Task
 from ismstream.state.store import State
 
 log = logging.getLogger("ismstream")
-_WITNESSES = 3
+_WITNESSES = 5
 _RECHECKS_AT_ONCE = 20
 _LATE_SERIALS_AT_ONCE = 500
 _RECHECK_WHEN_BUSY = 60
@@ -228,7 +228,7 @@ class Poller:
         if self._closing_writers == set():  # And that was so before the fetch that found nothing.
             return self._close()
         writers = self.guard.writers(self.position.serial)
-        self._closing_writers = writers if self._closing_writers is None else writers & self._closing_writers
+        self._closing_writers = writers if self._closing_writers is None else still_open(self._closing_writers, writers)
         if self._closing_writers:
             return Poll(waiting=f"{listed(self._closing_writers)} to end, {ending}", held=True)
         return Poll(again=True)
@@ -276,7 +276,8 @@ class Poller:
             return self.source.highest(self.view, self.position.serial - 1) is None
         serials = [serial for serial, _ in self.position.witnesses]
         now = self.source.between(self.view, min(serials) - 1, max(serials), serials)
-        return all(now.only(serial).digest() != digest for serial, digest in self.position.witnesses)
+        # By majority, since an old row may be updated and a new one may look like its predecessor.
+        return 2 * sum(now.only(serial).digest() == digest for serial, digest in self.position.witnesses) < len(serials)
 
     # Rows behind the position
 
