@@ -2,8 +2,9 @@
 
 import os
 import sys
+from functools import partial
 
-from benchmarks.bench import Bench, compare
+from benchmarks.bench import MAPPING, Bench, compare
 from benchmarks.flights import flights
 
 MILLION = 1_000_000
@@ -56,11 +57,13 @@ def parallel(bench):
         "create trigger pause after insert on copy execute function pause()",
     )
 
-    def workers(count):
-        return bench.copy(source, setup=slow, read={"fetch_count": 100}, parallel={"workers": count, "checkpoint": 0})
+    def workers(count, sink):
+        parallel = {"workers": count, "checkpoint": 0}
+        return bench.copy(source, setup=slow, sink=sink, read={"fetch_count": 100}, parallel=parallel)
 
-    one, four = compare(40_000, 3, one_worker=lambda: workers(1), four_workers=lambda: workers(4))
-    print(f"  {four / one:.2f} times one worker")
+    for title, sink in (("copied as they are", {}), ("with one mapped column", {"columns": MAPPING})):
+        one, four = compare(40_000, 3, one_worker=partial(workers, 1, sink), four_workers=partial(workers, 4, sink))
+        print(f"  {four / one:.2f} times one worker, {title}")
 
 
 def guard(bench):

@@ -121,7 +121,8 @@ class Bench(ExitStack):
         """A transfer into new PostgreSQL tables, which are compared with the source and dropped."""
         targets = [self.target(*setup) for _ in range(count)]
         result = self.transfer(source, targets, **options)
-        expected = source.run(FINGERPRINT.format(", ".join(MAPPING.values()), "orders"))
+        columns = NAMES if options.get("sink") == {} else MAPPING.values()
+        expected = source.run(FINGERPRINT.format(", ".join(columns), "orders"))
         for target in targets:
             assert target.run(FINGERPRINT.format(", ".join(NAMES), "copy")) == expected
         self.drop(*targets)

@@ -6,9 +6,9 @@ of several storage classes travels as `MIXED`.
 """
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -42,7 +42,7 @@ class ColumnType:
     def __str__(self) -> str:
         return self.native or self.kind
 
-    @property
+    @cached_property
     def arrow(self) -> pa.DataType:
         """The native Arrow type."""
         match self.kind:
@@ -64,8 +64,9 @@ class ColumnType:
 
 
 @lru_cache(maxsize=4096)
-def _to_json(type_: ColumnType) -> bytes:
-    return json.dumps({key: value for key, value in asdict(type_).items() if value not in (None, "")}).encode()
+def _field(name: str, type_: ColumnType, arrow: pa.DataType) -> pa.Field:
+    stored = {key: value for key, value in asdict(type_).items() if value not in (None, "")}
+    return pa.field(name, arrow, metadata={_TYPE_KEY: json.dumps(stored)})
 
 
 @lru_cache(maxsize=4096)
@@ -81,7 +82,7 @@ def type_of(field: pa.Field) -> ColumnType:
 def make_table(columns: Iterable[tuple[str, ColumnType, pa.Array]]) -> pa.Table:
     fields, arrays = [], []
     for name, type_, array in columns:
-        fields.append(pa.field(name, array.type, metadata={_TYPE_KEY: _to_json(type_)}))
+        fields.append(_field(name, type_, array.type))
         arrays.append(array)
     return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 
@@ -95,6 +96,8 @@ def columns_of(rows: pa.Table) -> list[tuple[str, ColumnType, pa.Array]]:
 
 def from_text(text: pa.Array, type_: ColumnType) -> pa.Array:
     """Parse a database's text into the native type, or keep it where that cannot hold every value."""
+    if type_.arrow == text.type:
+        return text
     try:
         parsed = text.cast(type_.arrow)
     except pa.ArrowInvalid:
@@ -158,14 +161,16 @@ def tighten(rows: pa.Table) -> pa.Table:
             return from_values(to_values(array), type_) if loose else array
         return from_text(array, type_) if array.type == pa.string() != type_.arrow else array
 
+    if all(field.type == type_of(field).arrow for field in rows.schema):
+        return rows
     return make_table((name, type_, form(type_, array)) for name, type_, array in columns_of(rows))
 
 
-def match_name(wanted: str, names: Iterable[str]) -> str | None:
+def match_name(wanted: str, names: Collection[str]) -> str | None:
     """Find a name exactly, or else in another letter case if that leaves no doubt."""
-    alike = [name for name in names if name.casefold() == wanted.casefold()]
-    if wanted in alike:
+    if wanted in names:
         return wanted
+    alike = [name for name in names if name.casefold() == wanted.casefold()]
     if len(alike) > 1:
         raise Misconfigured(f"the name {wanted} could mean {' or '.join(alike)}", "Spell it exactly.")
     return alike[0] if alike else None

@@ -23,7 +23,7 @@ class Rejection:
 
 def target_columns(names: list[str], table: Table) -> list[Column | None]:
     """The table's column for each name; None where the database computes the value itself."""
-    columns: list[Column | None] = []
+    columns: dict[str, Column | None] = {}
     for name in names:
         column = table.column(name)
         if column is None:
@@ -31,10 +31,10 @@ def target_columns(names: list[str], table: Table) -> list[Column | None]:
                 f"the table {table.name} has no column {name}; it has {', '.join(table.columns)}",
                 "Add the column, or choose what to write with the sink's `columns`.",
             )
-        if column in columns:
+        if column.name in columns:
             raise Misconfigured(f"two columns are written to {table.name}.{column.name}", "Rename one in `columns`.")
-        columns.append(None if column.generated else column)
-    return columns
+        columns[column.name] = None if column.generated else column
+    return list(columns.values())
 
 
 def fit(rows: pa.Table, table: Table, kind: type[Session]) -> tuple[pa.Table, dict[int, Rejection]]:

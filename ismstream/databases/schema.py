@@ -73,5 +73,5 @@ def with_unique_names(columns: Sequence[Column], *, fold: bool) -> list[Column]:
             count += 1
             name = f"{column.name}_{count}"
         taken.add(key(name))
-        unique.append(replace(column, name=name))
+        unique.append(column if count == 1 else replace(column, name=name))
     return unique

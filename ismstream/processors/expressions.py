@@ -91,6 +91,7 @@ class Expression:
 class Evaluator:
     def __init__(self, zone: str | None) -> None:
         self._connection = _database(zone or "UTC").cursor()
+        self._forms: dict[tuple[object, ...], list[tuple[str, Kind]]] = {}
 
     def parse(self, setting: str, text: str) -> Expression:
         try:
@@ -126,14 +127,20 @@ class Evaluator:
         if len({name.casefold() for name, _, _ in inputs}) < len(inputs):
             raise Misconfigured("the expressions use columns whose names differ only by case", "Rename one in a query.")
         arrays = {name: _for_duckdb(name, type_, array) for name, type_, array in inputs}
-        casts = [f"{_parsed(name, type_, arrays[name])} as {_quote(name)}" for name, type_, _ in inputs]
+        casts = [_parsed(name, type_, arrays[name]) for name, type_, _ in inputs]
         # Its precision was taken from this block's values, so it says nothing about the next block's.
         unbounded = {name for name, type_, _ in inputs if type_.kind == "decimal" and type_.arrow == pa.string()}
         try:
-            relation = self._connection.from_arrow(pa.table({**arrays, _ROW: pa.arange(0, rows.num_rows)}))
-            relation = relation.project(", ".join([*casts, _ROW]))
-            chosen = self._bound(relation, where, "filter") if where else relation
-            forms = [_output(e.sql, self._bound(chosen, e, "project").types[0]) for e in outputs.values()]
+            table = pa.table({**arrays, _ROW: pa.arange(0, rows.num_rows)})
+            chosen = self._connection.from_arrow(table)
+            if casts != list(map(_quote, arrays)):
+                chosen = chosen.project(", ".join([*map("{} as {}".format, casts, map(_quote, arrays)), _ROW]))
+            chosen = self._bound(chosen, where, "filter") if where else chosen
+            # Each step binds the whole plan again, at a cost that a small block notices.
+            if (shape := (*outputs.values(), *casts, *table.schema.types)) not in self._forms:
+                types = [self._bound(chosen, expression, "project").types[0] for expression in outputs.values()]
+                self._forms[shape] = list(map(_output, (expression.sql for expression in outputs.values()), types))
+            forms = self._forms[shape]
             result = chosen.project(", ".join([_ROW, *(f"{sql} as c{at}" for at, (sql, _) in enumerate(forms))]))
             positions, *computed = (column.combine_chunks() for column in result.to_arrow_table().columns)
         except _ROW_ERRORS as error:

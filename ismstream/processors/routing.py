@@ -40,13 +40,14 @@ class Router:
 
     def route_rows(self, name: str, sink: Sink, rows: pa.Table) -> Route:
         """A column that is only copied or renamed does not pass through DuckDB."""
+        names = rows.column_names
         columns: dict[str, str | None] = {}
         outputs: dict[str, Expression] = {}
-        for target, text in (sink.columns or {column: column for column in rows.column_names}).items():
-            columns[target] = match_name(text, rows.column_names)
+        for target, text in (sink.columns or {column: column for column in names}).items():
+            columns[target] = match_name(text, names)
             if columns[target] is None:
                 expression = self._parse(f"sinks.{name}.columns.{target}", text)
-                columns[target] = match_name(expression.names[0], rows.column_names) if expression.is_column else None
+                columns[target] = match_name(expression.names[0], names) if expression.is_column else None
                 outputs |= {} if columns[target] else {target: expression}
         where = self._parse(f"sinks.{name}.where", sink.where) if sink.where else None
         if where is None and not outputs:
@@ -55,7 +56,7 @@ class Router:
             positions, computed = self._evaluator.run(rows, where, outputs)
         except Misconfigured as error:
             if "Referenced column" in error.cause:
-                error.remedy = f"The source's columns are {', '.join(rows.column_names)}; text takes single quotes."
+                error.remedy = f"The source's columns are {', '.join(names)}; text takes single quotes."
             raise
         return Route(positions if len(positions) < rows.num_rows else None, columns, computed)
 

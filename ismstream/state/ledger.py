@@ -13,6 +13,7 @@ from ismstream.state.records import Entry, Gap, Position, ResendMode
 from ismstream.state.tables import ledger, tasks
 from ismstream.state.tasks import change_owned
 
+_INSERT = insert(ledger)
 _ONE = select(ledger).where(ledger.c.task == bindparam("task"), ledger.c.number == bindparam("number"))
 
 
@@ -50,22 +51,23 @@ class Ledger:
         **noted: Any,
     ) -> None:
         """Record the next block and the position after it. `watched` is the block in whose gaps it was found."""
-        counted = {name: tasks.c[name] + noted.pop(name, 0) for name in ("late_rows", "end_markers")}
+        counts = {name: noted.pop(name, 0) for name in ("late_rows", "end_markers")}
         with self._database.writing() as connection:
             change_owned(
                 connection,
                 task,
                 owner,
-                tasks.c.last_block == entry.number - 1,
+                entry.number - 1,
                 last_block=entry.number,
                 position=position.to_json(),
                 idle_at=None,
                 waiting=None,
                 waiting_since=None,
-                **counted,
                 **noted,
             )
-            connection.execute(insert(ledger), {**vars(entry), "task": task, "gaps": _pack_gaps(entry.gaps)})
+            connection.execute(_INSERT, {**vars(entry), "task": task, "gaps": _pack_gaps(entry.gaps)})
+            if added := {name: tasks.c[name] + count for name, count in counts.items() if count}:
+                connection.execute(update(tasks).where(tasks.c.id == task).values(added))
             if watched is not None:
                 _change(connection, task, watched.number, found=[*watched.found, *(entry.late or ())])
             if position.rewinding and entry.end_reached:
@@ -84,7 +86,7 @@ class Ledger:
                 connection,
                 task,
                 owner,
-                tasks.c.last_block == last_block,
+                last_block,
                 position=position.to_json(),
                 **noted,
             )

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, func, insert, or_, select, update
+from sqlalchemy import Connection, bindparam, delete, insert, or_, select, update
 
 from ismstream.errors import IsmError, Superseded
 from ismstream.state.database import StateDatabase
@@ -13,11 +13,18 @@ from ismstream.state.records import Plan, Position, Problem, Progress, Task
 from ismstream.state.tables import problems, progress, tasks
 
 LEASE_SECONDS = 10
+# Built once: making a statement costs more than running it.
+_OWNED = update(tasks).where(tasks.c.id == bindparam("task"), tasks.c.owner == bindparam("by"))
+_OWNED_AT = _OWNED.where(tasks.c.last_block == bindparam("at"))
+_MOVE = update(progress).where(progress.c.task == bindparam("of"), progress.c.sink == bindparam("name"))
+_MOVE_ON = _MOVE.where(progress.c.block < bindparam("to"))
 
 
 class Tasks:
     def __init__(self, database: StateDatabase) -> None:
         self._database = database
+        counts = {name: progress.c[name] + bindparam(f"more_{name}") for name in ("rows", "unmatched")}
+        self._add_counts = _MOVE.values(seen_at=database.now, **counts)
         chosen = [tasks.c.project == database.project]
         self._queries = {
             one: (
@@ -97,31 +104,20 @@ class Tasks:
 
     def report_source(self, task: str, owner: str, *, idle: bool, unread: int | None, waiting: str | None) -> None:
         """Record what the last poll found. `idle` means that all there is to deliver is in the ledger."""
-        now = self._database.now
-        since = None if waiting is None else func.coalesce(tasks.c.waiting_since, now)
         with self._database.writing() as connection:
-            change_owned(
-                connection,
-                task,
-                owner,
-                idle_at=now if idle else None,
-                unread=unread,
-                waiting=waiting,
-                waiting_since=since,
-            )
+            clock = select(self._database.now, tasks.c.waiting_since).where(tasks.c.id == task)
+            now, since = connection.execute(clock).one()
+            times = {"idle_at": now if idle else None, "waiting_since": (since or now) if waiting else None}
+            change_owned(connection, task, owner, unread=unread, waiting=waiting, **times)
 
     def report_progress(self, task: str, sinks: Mapping[str, Progress], *, back: bool = False) -> None:
         """Add to the sinks' counts. The furthest checkpoint that any worker reports stands, unless `back`."""
         with self._database.writing() as connection:
             for sink, new in sinks.items():
-                row = update(progress).where(progress.c.task == task, progress.c.sink == sink)
-                counts = {
-                    "rows": progress.c.rows + new.rows,
-                    "unmatched": progress.c.unmatched + new.unmatched,
-                }
-                connection.execute(row.values(seen_at=self._database.now, **counts))
-                further = row if back else row.where(progress.c.block < new.block)
-                connection.execute(further.values(block=new.block, serial=new.serial))
+                row = {"of": task, "name": sink}
+                connection.execute(self._add_counts, {**row, "more_rows": new.rows, "more_unmatched": new.unmatched})
+                move, condition = (_MOVE, {}) if back else (_MOVE_ON, {"to": new.block})
+                connection.execute(move, {**row, **condition, "block": new.block, "serial": new.serial})
 
     def store_plan(self, task: str, plan: Plan | None, *, catch_up: bool) -> None:
         with self._database.writing() as connection:
@@ -154,8 +150,10 @@ class Tasks:
             )
 
 
-def change_owned(connection: Connection, task: str, owner: str, /, *conditions: Any, **values: Any) -> None:
-    """Change a task, unless another producer has taken it."""
-    statement = update(tasks).where(tasks.c.id == task, tasks.c.owner == owner, *conditions).values(**values)
-    if connection.execute(statement).rowcount != 1:
+def change_owned(
+    connection: Connection, task: str, owner: str, last_block: int | None = None, /, **values: Any
+) -> None:
+    """Change a task, unless another producer has taken it or has added a block since `last_block`."""
+    statement, expected = (_OWNED, {}) if last_block is None else (_OWNED_AT, {"at": last_block})
+    if connection.execute(statement, {"task": task, "by": owner, **expected, **values}).rowcount != 1:
         raise Superseded("another producer has taken the service")
