@@ -55,7 +55,7 @@ def status(context: typer.Context, services: Services = None, as_json: AsJson = 
             table.add_row(f"  {sink.name}", "", "-" if sink.serial is None else str(sink.serial))
         remarks = [
             *dict.fromkeys([service.error, *(sink.error for sink in service.sinks)]),
-            service.waiting and f"waiting since {service.waiting_seconds:g} s for {service.waiting}",
+            service.waiting and f"has waited {service.waiting_seconds:g} s for {service.waiting}",
             service.late_rows and f"rows that turned up late and were delivered out of order: {service.late_rows}",
             service.unmatched_rows and f"rows that matched no sink: {service.unmatched_rows}",
             service.end_markers and f"end markers that were not delivered: {service.end_markers}",

@@ -261,7 +261,7 @@ class Poller:
             )
         if self.periods.reset.when != "none" and self.periods.has_begun_later(self.position, today):
             if self.position.serial == 0:
-                return self._close()
+                return self._finish(today)
             return Poll(waiting=f"the end of the period of {self.position.date}, although a later day has rows")
         return Poll()
 

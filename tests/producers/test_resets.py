@@ -203,6 +203,16 @@ def test_a_day_without_rows_needs_no_marker_and_one_with_rows_does(direct, db):
     assert delivered(run) == [(DAYS[1], 1), (DAYS[2], 1)]
 
 
+def test_a_day_that_looks_empty_is_not_passed_while_its_first_row_is_open(direct, server_db):
+    daily(server_db).run(row(DAYS[1], 1))
+    late = server_db.begin(row(DAYS[0], 1))
+    run = direct(server_db, source={"date_column": "day", "start_date": DAYS[0], "reset": RESETS["end_marker"]})
+    assert run.drain().held
+    late.execute("commit")
+    run.drain()
+    assert (delivered(run), run.task.late_rows) == ([(DAYS[0], 1)], 0)
+
+
 def test_handlers_give_the_business_date_and_the_final_serial(direct, scratch, tmp_path):
     source, answer = daily(scratch()), tmp_path / "answer"
     source.run(row(DAYS[0], 1), row(DAYS[0], 2), row(DAYS[1], 1))
