@@ -65,9 +65,8 @@ class ServiceProcessor:
         assert task is not None and reporter is not None
         try:
             block = Block.decode(message)
-            number, failure = block.number, task.problems.get(MAPPING)
-            stopped = failure is not None and failure.failed and number >= (failure.block or 0)
-            if stopped or block.task != task.id or task.has_failed(CONFIG):
+            number = block.number
+            if not task.can_map(number) or block.task != task.id or task.has_failed(CONFIG):
                 return []
             service = self._context.project_for(task).services[self._service]
             if self._router is None or self._router.service is not service:

@@ -28,6 +28,7 @@ class Periods:
         self._zone = ZoneInfo(source.config.timezone) if source.config.timezone else None
         self._handler = load_handler(reset.handler, source.folder) if reset.handler else None
         self._dated = source.filters_by_date or source.table_changes
+        self.in_place = reset.when != "none" and not self._dated  # Nothing tells one period's rows from the next's.
         default_grace = _DATE_GRACE if reset.by_date and not source.config.auto_serial else 0.0
         self._grace = default_grace if reset.grace is None else reset.grace
         self._noticed: tuple[object, float] | None = None

@@ -76,8 +76,8 @@ class Poller:
             serial = (self.source.highest(view) or 0) if start == "latest" else start
             resets = serial > 0 and self.periods.reset.when != "none"
             witnesses = _witnesses(self.source.between(view, serial - _WITNESSES, serial)) if resets else ()
-        except NoSuchTable:
-            if not self.source.table_changes:
+        except NoSuchTable as error:
+            if not self.source.is_still_to_come(view, error):
                 raise
             serial, witnesses = 0 if start == "latest" else start, ()
         return Position(1, day, serial, witnesses=witnesses)
@@ -104,15 +104,17 @@ class Poller:
     def poll(self, generation: int = 0, **noted: Any) -> Poll:
         """Take one step. `noted` is stored on the task with the block, if there is one."""
         self._generation, self._noted = generation, noted
+        today = self.periods.today(self.view)
+        if self.periods.in_place and not self._is_over(today, None) and not self.position.rewinding:
+            self._refresh_witnesses()
         if self._busy_since is None or self._clock() > self._busy_since + _RECHECK_WHEN_BUSY:
             self._busy_since = None
             if late := self._recheck():
                 return late
-        today = self.periods.today(self.view)
         try:
             outcome = self._follow(today)
-        except NoSuchTable:
-            if not self.source.table_changes:
+        except NoSuchTable as error:
+            if not self.source.is_still_to_come(self.view, error):
                 raise
             outcome = self._without_table(today)
         self._busy_since = (self._busy_since or self._clock()) if outcome.again else None
@@ -271,13 +273,26 @@ class Poller:
             return self._close()
         return Poll(waiting=f"the table {self.view.table}, which does not exist yet")
 
-    def _old_rows_are_gone(self) -> bool:
-        if not self.position.witnesses:
-            return self.source.highest(self.view, self.position.serial - 1) is None
+    def _witnesses_now(self) -> tuple[tuple[int, str], ...]:
+        """The digest is empty where a row is gone."""
         serials = [serial for serial, _ in self.position.witnesses]
-        now = self.source.between(self.view, min(serials) - 1, max(serials), serials)
+        now = self.source.between(self.view, min(serials) - 1, max(serials), serials) if serials else None
+        return tuple((serial, now.only(serial).digest()) for serial in serials) if now is not None else ()
+
+    def _refresh_witnesses(self) -> None:
+        """While the period lasts, a row that differs was updated, and must not later pass for a new one."""
+        now = self._witnesses_now()
+        if now != self.position.witnesses and all(digest for _, digest in now):
+            position = replace(self.position, witnesses=now)
+            self._state.ledger.amend(self._task.id, self._owner, self.last_block, position)
+            self.position = position
+
+    def _old_rows_are_gone(self) -> bool:
+        witnesses = self.position.witnesses
+        if not witnesses:
+            return self.source.highest(self.view, self.position.serial - 1) is None
         # By majority, since an old row may be updated and a new one may look like its predecessor.
-        return 2 * sum(now.only(serial).digest() == digest for serial, digest in self.position.witnesses) < len(serials)
+        return 2 * len(set(witnesses) & set(self._witnesses_now())) < len(witnesses)
 
     # Rows behind the position
 
@@ -308,8 +323,7 @@ class Poller:
             return None
         serials = sorted({serial for serial in present if missing(serial) and serial not in found})
         batch = self.source.some_of(view, serials[:_LATE_SERIALS_AT_ONCE]) if serials else None
-        shared = not (self.source.filters_by_date or self.source.table_changes) and self.periods.reset.when != "none"
-        if not batch or (shared and self._old_rows_are_gone()):
+        if not batch or (self.periods.in_place and self._old_rows_are_gone()):
             return None
         late, position, sent = sorted(set(batch.serials)), self.position, batch
         if self.periods.reset.when == "end_marker" and (markers := self.periods.markers(batch, None)):
@@ -338,6 +352,13 @@ class Poller:
         digest = self.source.within_limit(batch).digest()
         if digest == entry.digest:
             return entry, batch
+        moved_on = entry.period < self.position.period or entry.upto > self.position.serial
+        if self.periods.in_place and moved_on and not self.position.rewinding:
+            raise Diverged(
+                f"it is lost from Kafka, and the source has been emptied since it had {entry.serials}",
+                f"Give it up with `ismstream task skip {self.source.name} {entry.number}`.",
+                block=entry.number,
+            )
         if not accept:
             counts = (
                 f"{len(batch)} rows instead of {entry.row_count}" if len(batch) != entry.row_count else "other values"

@@ -83,6 +83,11 @@ class Source:
     def view(self, period: int, day: date) -> View:
         return View(period, day, self._table_in(Period(self.name, day, period)))
 
+    def is_still_to_come(self, view: View, error: NoSuchTable) -> bool:
+        """Whether the missing table is the period's own, and not some other that a query names."""
+        name = str(view.table).rpartition(".")[2].strip('"`')
+        return self.table_changes and name.casefold() in error.cause.casefold()
+
     def values(self, view: View, after: object = 0) -> dict[str, object]:
         """What the placeholders stand for."""
         named = {"TABLE_NAME": view.table} if view.table else {}

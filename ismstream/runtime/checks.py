@@ -124,8 +124,8 @@ class _ServiceCheck:
                 columns = reading.relation.columns
                 if config.reset.field:
                     source.column(reading.relation, config.reset.field, "reset.field")
-        except NoSuchTable:
-            if not source.table_changes:
+        except NoSuchTable as error:
+            if not source.is_still_to_come(view, error):
                 raise
             yield "warning", f"the table {view.table} does not exist yet, and will be waited for"
             return

@@ -97,14 +97,10 @@ def _working_sinks(task: Task, service: Service) -> list[str]:
 
 def is_delivered(task: Task, service: Service) -> bool:
     """Whether every sink that has not failed has every recorded block that can still reach it."""
-    stops = [
-        problem.block - 1
-        for origin, problem in task.problems.items()
-        if origin in (SOURCE, MAPPING) and problem.failed and problem.block
-    ]
+    last = task.last_block
     if task.has_failed(SOURCE):  # Nothing is sent again.
-        stops.append(task.published if task.resend_next is None else task.resend_next - 1)
-    return all(block >= min([task.last_block, *stops]) for block in task.applied(_working_sinks(task, service)))
+        last = task.published if task.resend_next is None else task.resend_next - 1
+    return all(block >= last or not task.can_map(block + 1) for block in task.applied(_working_sinks(task, service)))
 
 
 def is_settled(task: Task, service: Service, started: float, since: float) -> bool:

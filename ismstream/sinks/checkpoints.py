@@ -77,6 +77,15 @@ class CheckpointTable:
             if sink not in self.read(session):  # Else another worker was first.
                 raise
 
+    def rename(self, session: Session, former: str, sink: str) -> None:
+        found = self.read(session, [former, sink])
+        if former in found:
+            assert self._table is not None
+            row = f"where {self._rows(session)} and sink = {PARAM}"
+            if sink in found:
+                session.execute(f"delete from {self._table.sql} {row}", *self._key, sink)
+            session.execute(f"update {self._table.sql} set sink = {PARAM} {row}", sink, *self._key, former)
+
     def write(self, session: Session, checkpoints: Checkpoints) -> None:
         """Replace rows that this transaction has locked."""
         assert self._table is not None

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from typing import Any
 
-from ismstream.errors import Diverged, Superseded, Unavailable
+from ismstream.errors import BadRow, Diverged, Superseded, Unavailable
 from ismstream.faults import Point, reach
 from ismstream.kafka.cluster import short_hash
 from ismstream.sinks.target import Checkpoints, Parcel, Target
@@ -82,7 +82,11 @@ class Coordinator:
             undo.pop_all()
         try:
             # 3. Decide. If the reply is lost the outcome is unknown, so the branches must stay prepared.
-            decider.commit()
+            try:
+                decider.commit()
+            except BadRow:  # A deferred constraint: a clear no, after which the service stops without a recovery.
+                self._on_all(lambda branch: branch.abort(), branches)
+                raise
             reach(Point.DECIDED)
             # 4. Commit every branch before the next block begins.
             self._on_all(finish, branches)

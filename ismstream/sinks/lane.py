@@ -18,7 +18,7 @@ from ismstream.sinks.inbox import Inbox
 from ismstream.sinks.plan import Opening
 from ismstream.sinks.tally import Tally
 from ismstream.sinks.target import Checkpoints, Mark, Parcel
-from ismstream.state.records import MAPPING, SOURCE, Entry, Task, lane_origin
+from ismstream.state.records import Entry, Task, lane_origin
 
 log = logging.getLogger("ismstream")
 _WAIT_SECONDS = 0.1
@@ -147,13 +147,20 @@ class Lane(Worker):
             return Parcel(due, Mark(None, entry.bounds), self._lacking(due), None, Routed.read(b""))
         if block is None:
             self._look_for_loss(due)
-        elif block.number == due and block.generation >= entry.generation and block.routing == self._routing:
+        elif block.number == due and block.routing == self._routing and self._is_current(block):
             serial = block.last_serial if entry.late is None else None
             return Parcel(due, Mark(serial, entry.bounds), self._lacking(due), block, Routed.read(block.body))
         else:
             self._pass_over(block, due)
             inbox.done(partition)
         return None
+
+    def _is_current(self, block: Block) -> bool:
+        """Whether a copy holds what the ledger says, which it need not after a restore of the state database."""
+        if block.digest != self._ledger_entry(block.number).digest:
+            self._entry = None  # The operator may have accepted changes since it was read.
+        entry = self._ledger_entry(block.number)
+        return block.generation >= entry.generation and (block.digest, block.period) == (entry.digest, entry.period)
 
     def _pass_over(self, block: Block, due: int) -> None:
         if block.number != due:
@@ -174,7 +181,7 @@ class Lane(Worker):
             self._ask_again(due, block.generation, "it was mapped by another configuration")
 
     def _ask_again(self, number: int, seen: int, reason: str) -> None:
-        if self._asked != (number, seen) and not self.current.has_failed(MAPPING):
+        if self._asked != (number, seen) and self.current.can_map(number):
             if self.state.ledger.request_resend(self.task.id, number, seen):
                 log.warning("%s: asking for block %d again, because %s", self.task.service, number, reason)
             self._asked = (number, seen)
@@ -186,7 +193,7 @@ class Lane(Worker):
             return
         self._looked_at = time.monotonic()
         task = self.state.tasks.get(self.task.service)
-        if task.published < due or task.resend_next is not None or task.has_failed(SOURCE, MAPPING):
+        if task.published < due or task.resend_next is not None or not task.can_map(due):
             return
         # In the order in which a block travels, so that it cannot slip between two looks.
         cluster, topics, partition = self.context.cluster, self.context.topics, due % self._partitions

@@ -73,8 +73,11 @@ class Opening:
                 check_owner(task, task.service, target, sink, checkpoint)
         for target in targets:
             for sink in target.sinks:
-                if sink not in found[target]:
-                    target.join(sink, self._first_checkpoint(target, sink, found[target]))
+                former = task.sinks[sink].former
+                if former in found[target] and former not in self._service.sinks and not task.sinks[sink].seen_at:
+                    target.rename(str(former), sink)
+                elif sink not in found[target]:
+                    target.join(sink, self._first_checkpoint(target, sink))
         catch_up = task.catch_up or plan != task.plan
         if plan != task.plan:
             self._state.tasks.store_plan(task.id, plan, catch_up=catch_up)
@@ -111,7 +114,7 @@ class Opening:
         with closing(self._coordinator(targets)) as coordinator:
             coordinator.recover() if plan[0][0] in systems else coordinator.check_settled(plan[0][0])
 
-    def _first_checkpoint(self, target: Target, sink: str, others: Checkpoints) -> Checkpoint:
+    def _first_checkpoint(self, target: Target, sink: str) -> Checkpoint:
         task, progress = self._task, self._task.sinks[sink]
         if progress.seen_at and progress.block:
             raise Diverged(
@@ -119,8 +122,6 @@ class Opening:
                 "Restore it or correct the system's URL. If the table is empty too, fill it again with "
                 f"`ismstream task resend {task.service} --refill {sink}`.",
             )
-        if progress.former in others:
-            return others[str(progress.former)]
         if progress.block:
             log.warning(
                 "%s: the new sink %s begins after serial %s, where the others are",
@@ -132,9 +133,10 @@ class Opening:
 
     def _check(self, checkpoints: Checkpoints, catch_up: bool) -> None:
         task = self._task
+        last_block = self._state.tasks.get(task.service).last_block  # Before the entries, which only grow.
         for sink, checkpoint in checkpoints.items():
             entry = self._state.ledger.get(task.id, checkpoint.block)
-            unknown = entry is None and checkpoint.block > self._state.tasks.get(task.service).last_block
+            unknown = entry is None and checkpoint.block > last_block
             if unknown or (entry is not None and checkpoint.bounds not in ("", entry.bounds)):
                 raise Diverged(
                     f"the sink {sink} has applied a block {checkpoint.block}, up to serial {checkpoint.serial}, that "

@@ -67,6 +67,12 @@ class TableTarget(Target):
         with self.database.session() as session:
             self._checkpoints.add(session, sink, checkpoint)
 
+    def rename(self, former: str, sink: str) -> None:
+        with self.database.session() as session:
+            session.begin()
+            self._checkpoints.rename(session, former, sink)
+            session.commit()
+
     def fence(self, at_least: int) -> Checkpoints:
         with self.database.session() as session:
             session.begin()

@@ -82,6 +82,10 @@ class Target(ABC):
         """Store a sink's first checkpoint, unless it has one."""
 
     @abstractmethod
+    def rename(self, former: str, sink: str) -> None:
+        """Hand a checkpoint to another name, in place of any that this name had."""
+
+    @abstractmethod
     def fence(self, at_least: int) -> Checkpoints:
         """Raise the epoch and read the checkpoints, after any transaction that holds them has ended."""
 

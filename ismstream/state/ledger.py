@@ -97,6 +97,10 @@ class Ledger:
             )
             connection.execute(update(ledger).where(*watching).values(recheck_at=None))
 
+    def amend(self, task: str, owner: str, last_block: int, position: Position) -> None:
+        with self._database.writing() as connection:
+            change_owned(connection, task, owner, last_block, position=position.to_json())
+
     def mark_published(self, task: str, owner: str, number: int) -> None:
         with self._database.writing() as connection:
             change_owned(connection, task, owner, published=number)

@@ -124,6 +124,10 @@ class Task:
     def has_failed(self, *origins: str) -> bool:
         return any(origin in self.problems and self.problems[origin].failed for origin in origins)
 
+    def can_map(self, number: int) -> bool:
+        """After a failed mapping, the processor drops that block and all later ones."""
+        return not self.has_failed(MAPPING) or number < (self.problems[MAPPING].block or 0)
+
     def applied(self, sinks: Iterable[str]) -> list[int]:
         """The last block of each of these sinks; 0 for one that has not started."""
         return [self.sinks[sink].block if sink in self.sinks else 0 for sink in sinks]

@@ -132,6 +132,9 @@ class Tasks:
     def report_problem(self, task: Task, origin: str, error: IsmError, *, failed: bool) -> None:
         """Only an operator lifts a failure, and a worker that predates the operator's command cannot renew it."""
         values = {"failed": failed, "message": str(error).replace("\0", "\\0"), "block": error.block}
+        # With several partitions a later block can fail first.
+        earlier = [problems.c.block > error.block] if failed and error.block else []
+        replaceable = or_(~problems.c.failed, *earlier)
         with self._database.writing() as connection:
             if (
                 connection.scalar(select(tasks.c.revision).where(tasks.c.id == task.id).with_for_update())
@@ -140,7 +143,7 @@ class Tasks:
                 connection.execute(
                     self._database.insert(problems)
                     .values(task=task.id, origin=origin, since=self._database.now, **values)
-                    .on_conflict_do_update(index_elements=["task", "origin"], set_=values, where=~problems.c.failed)
+                    .on_conflict_do_update(index_elements=["task", "origin"], set_=values, where=replaceable)
                 )
 
     def clear_problem(self, task: str, origin: str) -> None:

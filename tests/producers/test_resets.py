@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 
+from ismstream.errors import Diverged, NoSuchTable
 from ismstream.faults import Point
 from tests.direct import Dial
 from tests.servers import until
@@ -169,6 +170,31 @@ def test_one_table_begins_again_only_when_its_old_rows_are_gone(direct, db, when
         assert "to be emptied" in run.drain().waiting
     marker = ["END"] if when == "system_date" else []
     assert run.read("kind") == [[kind] * 3 + marker for kind in "abc"]
+
+
+def test_rows_that_were_updated_during_the_day_do_not_pass_for_new_ones(direct, db):
+    clock = Dial("2024-01-31T12:00Z")
+    run = direct(daily(db), clock=clock, source={"reset": "system_date", "timezone": "UTC"})
+    db.run(row("", 1), row("", 2))
+    entry = run.poll().entry
+    db.run("update orders set kind = 'done'")
+    run.drain()
+    clock.now += 86400
+    run.restart()
+    assert "to be emptied" in run.drain().waiting
+    assert run.serials() == [1, 2]
+
+    db.run("delete from orders", row("", 1, "new"))
+    run.drain()
+    with pytest.raises(Diverged, match="emptied since"):
+        run.poller.reread(entry, accept=True)
+
+
+def test_another_missing_table_is_not_waited_for_as_the_dated_one(direct, db):
+    db.run("create table orders_20240131 (seq integer)")
+    source = {"table": "orders_{yyyyMMdd}", "start_date": DAYS[0], "reset": RESETS["final_value"]}
+    with pytest.raises(NoSuchTable, match="closings"):
+        direct(db, source=source).poll()
 
 
 def test_a_table_that_was_emptied_before_the_reset_was_seen_is_read_from_its_start(direct, db):

@@ -1,5 +1,8 @@
 """Whatever is killed or lost, a target with no key ends equal to the source, in serial order."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 from confluent_kafka import TopicPartition
 
@@ -194,6 +197,23 @@ def test_a_state_database_from_a_backup_is_noticed(rig, pair):
     source.add_orders(5)
     assert "older than the target" in rig.deliver(status=1)
     assert target.count("copy") == 10
+
+
+def test_copies_in_kafka_are_not_taken_for_the_blocks_of_a_restored_ledger(rig, pair):
+    source, target = pair
+    hold_blocks_in_kafka(rig, source, target)
+    with closing(sqlite3.connect(rig.folder / ".ismstream/state.db")) as state:
+        state.executescript(
+            "delete from ismstream_ledger where number > 1; "
+            "update ismstream_tasks set last_block = 1, published = 1, position = json_set(position, '$.serial', 10)"
+        )
+    rig.service(source={"fetch_count": 7})
+    rig.start()
+    # The old copies may come before the ledger has their numbers again, which stops the sink.
+    until(lambda: (now := rig.status())["serial"] == 50 or now["state"] == "failed")
+    rig.cli("task", "resume", "orders")
+    rig.applied(50)
+    assert target.copied() == source.orders()
 
 
 def test_a_target_that_lost_its_checkpoint_is_refilled_only_on_request(rig, pair):

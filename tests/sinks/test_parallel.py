@@ -99,6 +99,13 @@ def test_workers_on_two_hosts_keep_the_order_and_the_survivor_takes_all_partitio
     assert target.column("select seq from commits order by arrival") == [row[0] for row in source.orders()]
 
 
+def test_a_mapping_that_fails_on_every_partition_stops_at_the_first_block(rig, scratch):
+    rig.systems(source=scratch().make_orders(40), target=scratch().make_copy())
+    rig.service(source={"fetch_count": 5}, parallel=True, sinks={"copy": {"where": "no_such > 1"}})
+    rig.deliver(status=1)
+    assert rig.status()["error"].startswith("block 1: ")
+
+
 def test_a_handler_divides_the_rows_into_blocks(direct, scratch):
     tens = "def divide(serials):\n    return (serials[0] + 9) // 10 * 10\n"
     run = direct(

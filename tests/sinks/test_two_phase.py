@@ -6,6 +6,7 @@ import signal
 import pytest
 from confluent_kafka import TopicPartition
 
+from ismstream.errors import BadRow
 from ismstream.faults import Point
 from tests.scratch import Scratch
 from tests.servers import Postgres, until
@@ -211,6 +212,18 @@ def test_a_renamed_sink_goes_on_where_it_was(rig, scratch):
     run = rig.start()
     rig.fired(Point.DECIDED)
     run.kill()
-    rig.service(source={"fetch_count": 10}, sinks={"renamed": {}})
-    rig.deliver()
-    assert target.copied() == source.orders()
+    for name in ("renamed", "copy"):
+        rig.service(source={"fetch_count": 10}, sinks={name: {}})
+        rig.deliver()
+        assert target.copied() == source.orders()
+
+
+def test_a_decider_that_refuses_at_its_commit_leaves_nothing_prepared(direct, scratch):
+    first, second = scratch("postgresql").make_copy(), scratch("mysql").make_copy()
+    first.run("alter table copy add unique (region) deferrable initially deferred")
+    run = direct(
+        scratch().make_orders(9), first, systems={"second": second}, sinks={"a": {}, "b": {"system": "second"}}
+    )
+    with pytest.raises(BadRow):
+        run.copy()
+    assert (second.prepared(), second.count("copy")) == ([], 0)
