@@ -5,8 +5,7 @@ from datetime import date
 
 _CODES = {
     "yyyy": "%Y", "yy": "%y", "MMMM": "%B", "MMM": "%b", "MM": "%m", "M": "%-m", "dd": "%d", "d": "%-d",
-    "DDD": "%j", "EEEE": "%A", "EEE": "%a", "HH": "%H", "H": "%-H", "hh": "%I", "h": "%-I", "a": "%p",
-    "mm": "%M", "ss": "%S", "SSS": "%g", "SSSSSS": "%f", "XXX": "%z", "Z": "%z",
+    "DDD": "%j", "EEEE": "%A", "EEE": "%a",
 }  # fmt: skip
 _PIECE = re.compile(r"'((?:[^']|'')*)'|(([A-Za-z])\3*)|(.)", re.DOTALL)
 _IN_BRACES = re.compile(r"\{([yMdDE][^{}]*)\}")

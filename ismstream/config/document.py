@@ -21,6 +21,7 @@ MAX_DEPTH = 20
 Model = TypeVar("Model", bound=BaseModel)
 Place = tuple[str | int, ...]
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
+_FALSE_SPACES = {"\t": "tab", "\xa0": "no-break space", "\u3000": "full-width space"}
 _LOST_PLACEHOLDER = re.compile(r":?\s+(#[A-Za-z_]+#)")
 
 
@@ -88,8 +89,9 @@ class Document:
         except MarkedYAMLError as error:
             # The parser's own text quotes the line, which may hold a password.
             mark = error.problem_mark or error.context_mark
-            tabs = "\t" in "".join(self._text[mark.line : mark.line + 1])
-            advice = "Indent with spaces, not tabs" if tabs else "Check the indentation and the quotes"
+            near = "".join(self._text[max(0, mark.line - 1) : mark.line + 1])
+            blank = next((name for sign, name in _FALSE_SPACES.items() if sign in near), None)
+            advice = f"Replace the {blank} with plain spaces" if blank else "Check the indentation and the quotes"
             raise _Unreadable(mark.line + 1, f"this is not valid YAML: {error.problem}. {advice}") from None
         except YAMLError:
             raise _Unreadable(1, "the file holds control characters. Save it as UTF-8 text") from None

@@ -8,7 +8,7 @@ from typing import Any
 
 from ismstream import faults
 from ismstream.clock import Clock, wall_clock
-from ismstream.errors import Diverged, Misconfigured, NoSuchTable, Superseded
+from ismstream.errors import Misconfigured, NoSuchTable, Superseded
 from ismstream.handlers import load_handler
 from ismstream.producers.batch import Batch, in_gaps
 from ismstream.producers.exact_guards import choose_guard
@@ -336,44 +336,6 @@ class Poller:
             *(self.source.name, entry.number, len(sent), entry.serials, view.date),
         )
         return Poll(entry, sent, again=True)
-
-    def reread(self, entry: Entry, *, accept: bool) -> tuple[Entry, Batch | None]:
-        """Read a recorded block from the source again. It must not have changed, unless that is accepted."""
-        if not entry.row_count:
-            return entry, None
-        view, reset = View(entry.period, entry.date, entry.table), self.periods.reset
-        upto = entry.last_serial if reset.when == "max_serial" and entry.last_serial else entry.upto
-        batch = self.source.between(view, entry.after, upto, entry.late or ())
-        if entry.gaps:  # What has turned up there belongs to a late block.
-            missing = in_gaps(entry.gaps)
-            batch = batch.keep([not missing(serial) for serial in batch.serials])
-        if reset.withholds_marker and (markers := self.periods.markers(batch, None)):
-            batch = batch.keep([not marked for marked in markers])
-        digest = self.source.within_limit(batch).digest()
-        if digest == entry.digest:
-            return entry, batch
-        moved_on = entry.period < self.position.period or entry.upto > self.position.serial
-        if self.periods.in_place and moved_on and not self.position.rewinding:
-            raise Diverged(
-                f"it is lost from Kafka, and the source has been emptied since it had {entry.serials}",
-                f"Give it up with `ismstream task skip {self.source.name} {entry.number}`.",
-                block=entry.number,
-            )
-        if not accept:
-            counts = (
-                f"{len(batch)} rows instead of {entry.row_count}" if len(batch) != entry.row_count else "other values"
-            )
-            name = self.source.name
-            raise Diverged(
-                f"it must be read from the source again, which now has {counts} at {entry.serials}",
-                f"Take the rows as they are now with `ismstream task resend {name} --accept-changes`, "
-                f"or give them up with `ismstream task skip {name} {entry.number}`.",
-                block=entry.number,
-            )
-        log.warning("%s: block %d is sent as the source has it now", self.source.name, entry.number)
-        now = self._entry(view, batch, entry.after, entry.upto)
-        changed = {name: getattr(now, name) for name in ("first_serial", "last_serial", "row_count", "digest")}
-        return self._state.ledger.accept(self._task.id, self._owner, entry, **changed), batch
 
 
 def _witnesses(batch: Batch) -> tuple[tuple[int, str], ...]:

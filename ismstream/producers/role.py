@@ -11,14 +11,16 @@ from contextlib import suppress
 from confluent_kafka import KafkaException, Producer
 
 from ismstream import faults
+from ismstream.block import Block
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.errors import Diverged, IsmError, Superseded, Unavailable
 from ismstream.producers.poller import Poll, Poller
 from ismstream.producers.publisher import Archive, Publisher, make_block
+from ismstream.producers.reread import reread
 from ismstream.producers.source import Source
 from ismstream.roles import SIGN_OF_LIFE, TICK, Context, Worker, run_workers
-from ismstream.state.records import MAPPING, SOURCE, Task
+from ismstream.state.records import MAPPING, SOURCE, Entry, Task
 from ismstream.state.tasks import LEASE_SECONDS
 
 log = logging.getLogger("ismstream")
@@ -152,21 +154,27 @@ class ServiceProducer(Worker):
                     self._publisher.wait()
                     self._archive = (task.generation, Archive(self.context, task, entry))
                 block = self._archive[1].copy(entry, task.generation)
-            try:
-                block = block or make_block(
-                    task, *poller.reread(entry, accept=task.resend_mode == "accept"), task.generation
-                )
-            except Diverged:
-                # Only a block that some sink still needs is worth stopping for.
-                time.sleep(2 * TICK)
-                if min(self.state.tasks.get(task.service).applied(self.service.sinks)) < number:
-                    raise
+            block = block or self._from_source(poller, task, entry)
             if block:
                 self._publisher.send(block)
                 self._publisher.wait()
         self.state.ledger.resent(task.id, self._role.owner, task.generation, number, poller.last_block)
         if number >= poller.last_block:
             self._close_archive()
+
+    def _from_source(self, poller: Poller, task: Task, entry: Entry) -> Block | None:
+        try:
+            now, batch = reread(poller, entry, accept=task.resend_mode == "accept")
+        except Diverged:
+            # Only a block that some sink still needs is worth stopping for, and their reports lag a little.
+            time.sleep(2 * TICK)
+            if min(self.state.tasks.get(task.service).applied(self.service.sinks)) < entry.number:
+                raise
+            return None
+        if now != entry:
+            log.warning("%s: block %d is sent as the source has it now", task.service, entry.number)
+            self.state.ledger.accept(task.id, self._role.owner, now)
+        return make_block(task, now, batch, task.generation)
 
     def _tidy(self, poller: Poller, task: Task) -> None:
         now = time.monotonic()

@@ -2,7 +2,6 @@
 
 import json
 import zlib
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -148,12 +147,12 @@ class Ledger:
             statement = update(tasks).where(tasks.c.id == task, tasks.c.generation == generation)
             connection.execute(statement.values(done if number >= last_block else {"resend_next": number + 1}))
 
-    def accept(self, task: str, owner: str, entry: Entry, **changed: Any) -> Entry:
+    def accept(self, task: str, owner: str, entry: Entry) -> None:
         """Take a block's rows as the source has them now."""
         with self._database.writing() as connection:
             change_owned(connection, task, owner, owner=owner)
+            changed = {name: getattr(entry, name) for name in ("first_serial", "last_serial", "row_count", "digest")}
             _change(connection, task, entry.number, **changed)
-        return replace(entry, **changed)
 
 
 def _change(connection: Connection, task: str, number: int, **values: Any) -> None:

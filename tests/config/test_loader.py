@@ -96,6 +96,7 @@ def test_all_findings_come_in_one_pass_with_file_line_and_remedy(findings):
         (SERVICE + "    tabel: x\n", "Did you mean table?"),
         (SERVICE.replace("ledger", "shop").replace("table: copy", "table: orders"), "the source table itself"),
         (SERVICE.replace("  serial", "\tserial"), ":4: this is not valid YAML"),
+        (SERVICE.replace("system: shop", "system:\xa0shop"), "no-break space"),
         ("kind: batch\n" + SERVICE, "'batch' is not supported"),
         (SERVICE + "post_tasks: []\n", "post_tasks: this version has no such key"),
         (SERVICE + "    file: a.csv\n", "file: this version has no such key"),

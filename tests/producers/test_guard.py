@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from ismstream.producers.exact_guards import choose_guard
+from ismstream.producers.reread import reread
 from tests.direct import Dial
 from tests.scratch import Scratch
 from tests.servers import Postgres, until
@@ -178,7 +179,7 @@ def test_a_row_that_turns_up_in_a_passed_gap_is_delivered_once_and_counted(direc
     assert run.task.late_rows == 3
     for block in run.blocks:
         entry = run.state.ledger.get(block.task, block.number)
-        assert run.poller.reread(entry, accept=False)[1].serials == run.read()[block.number - 1]
+        assert reread(run.poller, entry)[1].serials == run.read()[block.number - 1]
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import pytest
 
 from ismstream.errors import BadRow, Diverged, Misconfigured, Superseded
 from ismstream.producers.poller import Poller
+from ismstream.producers.reread import reread
 
 NO_HOLD = {"guard": {"hold": "0s"}}
 
@@ -23,10 +24,10 @@ def test_a_reread_is_equal_whatever_the_order_among_equal_serials(direct, db):
     entry = run.poll().entry
     db.run("delete from orders")
     db.insert("orders", [(1, None), (1, "b"), (1, "a")])
-    assert run.poller.reread(entry, accept=False)[0] == entry
+    assert reread(run.poller, entry)[0] == entry
     db.run("update orders set name = '' where name is null")
     with pytest.raises(Diverged, match="other values at serial 1"):
-        run.poller.reread(entry, accept=False)
+        reread(run.poller, entry)
 
 
 def test_a_reread_is_equal_although_the_next_row_needed_another_form(direct, scratch):
@@ -34,7 +35,7 @@ def test_a_reread_is_equal_although_the_next_row_needed_another_form(direct, scr
     source.run("create table orders (seq serial, day date)", "insert into orders (day) values (now()), ('infinity')")
     run = direct(source, source={"fetch_count": 1})
     entry = run.poll().entry
-    assert run.poller.reread(entry, accept=False)[0] == entry
+    assert reread(run.poller, entry)[0] == entry
 
 
 @pytest.mark.parametrize(

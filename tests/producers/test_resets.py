@@ -7,6 +7,7 @@ import pytest
 
 from ismstream.errors import Diverged, NoSuchTable
 from ismstream.faults import Point
+from ismstream.producers.reread import reread
 from tests.direct import Dial
 from tests.servers import until
 
@@ -187,7 +188,7 @@ def test_rows_that_were_updated_during_the_day_do_not_pass_for_new_ones(direct, 
     db.run("delete from orders", row("", 1, "new"))
     run.drain()
     with pytest.raises(Diverged, match="emptied since"):
-        run.poller.reread(entry, accept=True)
+        reread(run.poller, entry, accept=True)
 
 
 def test_another_missing_table_is_not_waited_for_as_the_dated_one(direct, db):
@@ -217,7 +218,7 @@ def test_the_marker_is_delivered_on_request_and_a_row_after_it_always(direct, db
     run.drain()
     assert delivered(run) == [*((DAYS[0], seq) for seq in expected), (DAYS[1], 1)]
     entry = run.state.ledger.get(run.task.id, 1)
-    assert run.poller.reread(entry, accept=False)[0] == entry
+    assert reread(run.poller, entry)[0] == entry
 
 
 def test_a_day_without_rows_needs_no_marker_and_one_with_rows_does(direct, db):
