@@ -3,7 +3,7 @@
 import hashlib
 import io
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from importlib import resources
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from fastavro.schema import fingerprint, to_parsing_canonical_form
 
-from ismstream.columns import columns_of, make_table
+from ismstream.columns import columns_of
 from ismstream.errors import Misconfigured
 
 _SCHEMA = fastavro.parse_schema(json.loads(resources.files("ismstream").joinpath("block.avsc").read_text()))
@@ -46,12 +46,13 @@ class Block:
     sent_at: float
     end_reached: bool
     body: bytes
+    replay_for: Sequence[str] = ()
     routing: str = ""
     part: int = 1
     parts: int = 1
 
     def encode(self) -> bytes:
-        record = dict(vars(self))
+        record = {**vars(self), "replay_for": list(self.replay_for)}
         for name in ("first_serial", "last_serial"):
             record[name] = None if record[name] is None else str(record[name])
         message = io.BytesIO()
@@ -76,7 +77,7 @@ class Block:
                 record[name] = None if record[name] is None else int(record[name])
         except (EOFError, ValueError, IndexError, OverflowError) as error:
             raise NotABlock("it is damaged") from error
-        return cls(**record)
+        return cls(**{**record, "replay_for": tuple(record["replay_for"])})
 
     def headers(self) -> list[tuple[str, bytes]]:
         """What kcat and Kafka UIs can show without decoding the message."""
@@ -114,74 +115,6 @@ def unpack(body: bytes) -> list[pa.Table]:
     while reader.tell() < len(body):
         tables.append(pa.ipc.open_stream(reader, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all())
     return tables
-
-
-@dataclass(frozen=True)
-class Route:
-    """What one sink takes from a block."""
-
-    picked: pa.Array | None  # positions among the block's rows; None for all
-    columns: Mapping[str, str | None]  # target column: source column, or None for one in `computed`
-    computed: pa.Table
-
-
-def pack_routed(rows: pa.Table, routes: Mapping[str, Route]) -> bytes:
-    """Store the source columns once, then each sink's choice of rows and its computed columns."""
-    tables = [rows]
-    for sink, route in routes.items():
-        layout = json.dumps({"sink": sink, "columns": route.columns})
-        picked = pa.table({} if route.picked is None else {"row": route.picked})
-        tables += [picked.replace_schema_metadata({"route": layout}), route.computed]
-    return pack(tables)
-
-
-@dataclass(frozen=True)
-class Routed:
-    """The body of a routed block."""
-
-    source: pa.Table
-    routes: dict[str, Route]
-
-    @classmethod
-    def read(cls, body: bytes) -> "Routed":
-        source, *rest = unpack(body) or [pa.table({})]
-        routes = {}
-        for picked, computed in zip(rest[::2], rest[1::2], strict=True):
-            layout = json.loads(picked.schema.metadata[b"route"])
-            positions = picked["row"].combine_chunks() if picked.num_columns else None
-            routes[layout["sink"]] = Route(positions, layout["columns"], computed)
-        return cls(source, routes)
-
-    def rows(self, sink: str) -> pa.Table:
-        """The rows as the sink's target gets them."""
-        route = self.routes.get(sink)
-        if route is None:
-            return pa.table({})
-        source = {name: (type_, array) for name, type_, array in columns_of(self.source)}
-        computed = {name: (type_, array) for name, type_, array in columns_of(route.computed)}
-        columns = []
-        for name, origin in route.columns.items():
-            type_, array = computed[name] if origin is None else source[origin]
-            if origin is not None and route.picked is not None:
-                array = array.take(route.picked)
-            columns.append((name, type_, array))
-        return make_table(columns)
-
-    def count(self, sink: str) -> int:
-        route = self.routes.get(sink)
-        return 0 if route is None else len(self.source if route.picked is None else route.picked)
-
-    def position(self, sink: str, row: int) -> int:
-        """Where a sink's row stands among the block's rows."""
-        picked = self.routes[sink].picked
-        return row if picked is None else int(picked[row].as_py())
-
-    def unmatched(self) -> int:
-        """How many rows no sink takes."""
-        picked = [route.picked for route in self.routes.values()]
-        if not picked or any(positions is None for positions in picked):
-            return 0
-        return int(self.source.num_rows - len(pc.unique(pa.concat_arrays(picked))))
 
 
 def digest(rows: pa.Table, *, ties: bool = False) -> str:

@@ -6,20 +6,23 @@ of several storage classes travels as `MIXED`.
 """
 
 import json
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
+from decimal import Decimal, InvalidOperation
 from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.errors import Misconfigured
+from ismstream.errors import BadRow, Misconfigured
 
 Kind = Literal[
     "boolean", "integer", "decimal", "float", "text", "binary", "date", "time", "timestamp",
     "timestamptz", "interval", "uuid", "json", "array", "enum", "other", "any",
 ]  # fmt: skip
+Operation = Literal["insert", "update", "delete", "upsert", "insert_ignore", "update_ignore"]
 
 # One byte for the storage class, then the value. No other column uses this Arrow type.
 MIXED = pa.large_binary()
@@ -164,6 +167,44 @@ def tighten(rows: pa.Table) -> pa.Table:
     if all(field.type == type_of(field).arrow for field in rows.schema):
         return rows
     return make_table((name, type_, form(type_, array)) for name, type_, array in columns_of(rows))
+
+
+def read_serial(value: object) -> int:
+    """A serial may be any integer, or a decimal or a text that holds one."""
+    if type(value) is int:
+        return value
+    try:
+        number = Decimal(str(value))
+        if number.adjusted() < 80 and number == number.to_integral_value():
+            return int(number)
+    except (InvalidOperation, OverflowError):
+        pass
+    raise BadRow(f"the serial {str(value)[:80]!r} is not a whole number", "Correct that row at the source.")
+
+
+def serials_in(rows: pa.Table, column: str) -> list[int]:
+    values = rows[column].combine_chunks()
+    return list(values.to_pylist() if pa.types.is_integer(values.type) else map(read_serial, to_values(values)))
+
+
+def for_json(value: Any) -> Any:
+    """Bytes become hexadecimal, and any other value that JSON lacks becomes text."""
+    if isinstance(value, bytes):
+        return f"\\x{value.hex()}"
+    if value is None or isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return f"{value:f}" if isinstance(value, Decimal) else str(value)
+
+
+def as_dicts(rows: pa.Table) -> list[dict[str, Any]]:
+    columns = [map(for_json, to_values(array)) for _, _, array in columns_of(rows)]
+    return [dict(zip(rows.column_names, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
+def shown(value: Any) -> str:
+    """A value in a message."""
+    text = repr(value) if isinstance(value, str | bytes) else "NULL" if value is None else str(value)
+    return text if len(text) <= 60 else text[:57] + "..."
 
 
 def match_name(wanted: str, names: Collection[str]) -> str | None:

@@ -35,6 +35,10 @@ class BadRow(IsmError):
     """A row cannot be stored as it is."""
 
 
+class Duplicate(BadRow):
+    """A row repeats a unique value."""
+
+
 class Diverged(IsmError):
     """The source, the ledger and a checkpoint disagree. The service stops until an operator decides."""
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 from tenacity import Retrying, retry_if_exception_type, stop_when_event_set, wait_exponential
 
@@ -22,6 +23,7 @@ from ismstream.state.records import CONFIG, Task
 from ismstream.state.store import State
 
 log = logging.getLogger("ismstream")
+T = TypeVar("T")
 TICK = 0.25
 SIGN_OF_LIFE = 3  # seconds after which an idle worker reports again
 _REPEAT_SECONDS = 60
@@ -70,9 +72,9 @@ class Context:
             return project
 
 
-def keep_trying(action: Callable[[], None], stop: threading.Event, notify: Callable[[IsmError], None]) -> None:
+def keep_trying(action: Callable[[], T], stop: threading.Event, notify: Callable[[IsmError], None]) -> T:
     """Call `action` until it gets through, with growing pauses. Raises the last error if stopped first."""
-    Retrying(
+    return Retrying(
         retry=retry_if_exception_type((Unavailable, Superseded)),
         wait=wait_exponential(multiplier=0.1, max=5),
         stop=stop_when_event_set(stop),

@@ -9,6 +9,7 @@ from ismstream.errors import Misconfigured
 PARAM = "\0"
 SPLICED = frozenset({"TABLE_NAME", "SRC_TABLE_NAME", "TGT_TABLE_NAME"})
 
+_WRITES = ("insert", "update", "delete", "merge", "replace", "with", "select", "call", "exec", "execute")
 _PLACEHOLDER = re.compile(r"#([A-Za-z][A-Za-z0-9_]*)#")
 _STANDARD = r"""\b[eE]'(?:[^'\\]|\\.|'')*'|'(?:[^']|'')*'|\$(?P<tag>\w*)\$.*?\$(?P=tag)\$|(?P<note>--[^\n]*"""
 _MYSQL = r"""'(?:[^'\\]|\\.|'')*'|(?P<note>--(?=\s|$)[^\n]*|\#(?![A-Za-z]\w*\#)[^\n]*"""
@@ -55,6 +56,13 @@ def bind(text: str, dialect: str, values: Mapping[str, object]) -> tuple[str, li
         else:
             pieces.append(_PLACEHOLDER.sub(splice, token))
     return "".join(pieces).rstrip("; \t\r\n"), parameters
+
+
+def check_statement(text: str, dialect: str) -> None:
+    """Raise ValueError unless this is one statement that leaves its transaction open."""
+    words = [token.lower() for token in _tokens(text.rstrip("; \t\r\n"), dialect) if not token.isspace()]
+    if not words or words[0] not in _WRITES or ";" in words or PARAM in text:
+        raise ValueError(f"write a single statement that begins with one of {', '.join(_WRITES)}")
 
 
 def checked_name(name: str) -> str:

@@ -96,8 +96,9 @@ def direct(tmp_path):
     """Makes a project of one service, to be driven step by step. Options are those of `Rig.service`."""
     made = []
 
-    def make(origin, target=None, clock=wall_clock, systems=None, modules=None, **service):
-        rig = Rig(tmp_path / f"direct{len(made)}-{uuid.uuid4().hex[:6]}")
+    def make(origin, target=None, clock=wall_clock, systems=None, modules=None, kafka=None, settings=None, **service):
+        rig = Rig(tmp_path / f"direct{len(made)}-{uuid.uuid4().hex[:6]}", kafka)
+        rig.configure(**(settings or {}))
         rig.systems(source=origin, target=target or "sqlite:///unused.db", **(systems or {}))
         rig.service(**service)
         for name, code in (modules or {}).items():

@@ -3,15 +3,19 @@
 from contextlib import closing
 from datetime import datetime
 
-from ismstream.block import Block, Routed, unpack
+from ismstream.block import Block, unpack
 from ismstream.clock import wall_clock
 from ismstream.databases.pool import Databases
+from ismstream.inspection.verify import verify
 from ismstream.processors.routing import Router
 from ismstream.producers.poller import Poller
 from ismstream.producers.publisher import make_block
 from ismstream.producers.source import Source
+from ismstream.runtime.supervisor import configured_cluster
 from ismstream.sinks.plan import Opening
-from ismstream.sinks.target import Mark, Parcel
+from ismstream.sinks.rejects import Letterbox
+from ismstream.sinks.target import make_parcel, tokens_in
+from ismstream.state.records import Progress
 from ismstream.state.store import State
 
 
@@ -29,6 +33,8 @@ class Direct:
         self.service = self.project.services[self.name]
         self.state.tasks.start(self.name, self.service.sinks)
         self.state.tasks.lease("test", [self.task.id])
+        self.letterbox = Letterbox(self.state.letters, self.task, self.service.commit)
+        self.cluster = self.project.settings.kafka and configured_cluster(self.project)
         self.source = Source(self.name, self.project, self.readers)
         divider = self.service.parallel and self.service.parallel.handler
         self.poller = Poller(self.source, self.state, self.task, "test", divider, self.clock)
@@ -38,7 +44,7 @@ class Direct:
         return self.state.tasks.get(self.name)
 
     def poll(self):
-        outcome = self.poller.poll()
+        outcome = self.poller.replay() if self.task.replay_wanted else self.poller.poll()
         if outcome.entry:
             self.blocks.append(Block.decode(make_block(self.task, outcome.entry, outcome.batch, 0).encode()))
         return outcome
@@ -57,19 +63,30 @@ class Direct:
         return [int(serial) for block in self.read() for serial in block]
 
     def parcel(self, block):
-        routed = Router(self.service).route(block)
-        mark = Mark(block.last_serial, self.state.ledger.get(block.task, block.number).bounds)
-        return Parcel(block.number, mark, frozenset(self.service.sinks), routed, Routed.read(routed.body))
+        routed = Router(self.service, self.project.folder).route(block)
+        entry = self.state.ledger.get(block.task, block.number)
+        return make_parcel(entry, None if entry.void else routed, frozenset(self.service.sinks), self.letterbox)
 
     def open(self):
-        return Opening(self.project, self.state, self.task, list(self.service.sinks), self.writers).open()
+        sinks = list(self.service.sinks)
+        return Opening(self.project, self.state, self.task, sinks, self.writers, self.cluster).open(self.letterbox)
+
+    def verify(self, sink="copy"):
+        return next(verify(self.project, self.name, [sink], 100))
+
+    def letters(self):
+        return list(self.state.letters.pending(self.task))
 
     def copy(self):
         self.drain()
         coordinator, checkpoints = self.open()
         with closing(coordinator):
             for block in self.blocks[min(checkpoint.block for checkpoint in checkpoints.values()) :]:
-                coordinator.commit(self.parcel(block))
+                moved = coordinator.commit(parcel := self.parcel(block))
+                self.letterbox.confirm(tokens_in(moved), {sink: at.block for sink, at in moved.items()})
+                self.letterbox.committed(block, parcel.rejects)
+                progress = {sink: Progress(at.block, at.serial) for sink, at in moved.items()}
+                self.state.tasks.report_progress(block.task, progress)
 
     def close(self):
         for resource in (self.readers, self.writers, self.state.database):

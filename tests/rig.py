@@ -89,10 +89,12 @@ class Rig:
         given = source or {}
         table = {} if "query" in given or "table_handler" in given else {"table": "orders"}
         source = {"system": "source", **table, "serial": "seq", "interval": "50ms", **given}
-        sinks = {
-            sink: {"system": "target", **({} if "table_handler" in options else {"table": "copy"}), **options}
-            for sink, options in (sinks or {"copy": {}}).items()
-        }
+
+        def complete(options):
+            table = {} if {"table_handler", "statement", "statement_handler"} & set(options) else {"table": "copy"}
+            return options if "topic" in options else {"system": "target", **table, **options}
+
+        sinks = {sink: complete(options) for sink, options in (sinks or {"copy": {}}).items()}
         write_yaml(self.folder / "topics" / f"{name}.yaml", {"source": source, "sinks": sinks, **sections})
 
     @property

@@ -5,13 +5,14 @@ import shutil
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 
 import psutil
 import psycopg
 import pymysql
+from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
 from ismstream.kafka.cluster import Cluster
 from ismstream.kafka.topics import Topics
@@ -209,3 +210,13 @@ class Kafka(Server):
 
     def answers(self):
         return Topics(self.cluster).brokers(timeout=120)
+
+    def records(self, topic):
+        """Each key and value that a `read_committed` reader gets from a topic of one partition."""
+        settings = {"group.id": "reader", "isolation.level": "read_committed", "enable.partition.eof": True}
+        with closing(Consumer({"bootstrap.servers": self.address, **settings})) as consumer:
+            consumer.assign([TopicPartition(topic, 0, OFFSET_BEGINNING)])
+            found = []
+            while not (message := consumer.poll(30)).error():
+                found.append((message.key(), message.value()))
+            return found

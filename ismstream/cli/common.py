@@ -1,15 +1,22 @@
 import json
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ismstream.errors import WrongCall
+
 if TYPE_CHECKING:
     from ismstream.config.project import Project
+    from ismstream.state.records import Task
+    from ismstream.state.store import State
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
 ServiceName = Annotated[str, typer.Argument(metavar="SERVICE", help="The name of a file in topics/.")]
 Services = Annotated[list[str] | None, typer.Option("--service", metavar="SERVICE", help="Only this one; repeatable.")]
 
@@ -23,6 +30,37 @@ def project_of(context: typer.Context, services: list[str] | None = None) -> "Pr
     from ismstream.config.loader import load_project
 
     return load_project(folder_of(context)).only(services or [])
+
+
+@contextmanager
+def task_of(context: typer.Context, service: str) -> Iterator[tuple["Project", "State", "Task"]]:
+    from ismstream.state.store import State
+
+    project = project_of(context, [service])
+    with State(project.settings) as state:
+        task = state.existing_tasks().get(service)
+        if task is None:
+            raise WrongCall(f"{service} has never run", "Start it with `ismstream run`.")
+        yield project, state, task
+
+
+def confirm(consequence: str, yes: bool) -> None:
+    if not yes and sys.stdin.isatty():
+        typer.confirm(f"{consequence} Go on?", abort=True)
+
+
+def print_table(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+    """One line for each row, however wide, so that it can be searched."""
+    from rich.cells import cell_len
+
+    lines = [
+        [printable("NULL" if value is None else str(value)).replace("\n", "\\n") for value in row]
+        for row in (names, *rows)
+    ]
+    widths = [min(40, max(map(cell_len, column))) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
+        print("  ".join(cells).rstrip(), flush=True)
 
 
 def print_json(key: str, items: Iterable[Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ismstream.cli import reports, task
+from ismstream.cli import letters, reports, rows, task
 from ismstream.cli.common import Services, folder_of, printable, project_of
 from ismstream.errors import IsmError, WrongCall
 from ismstream.runtime.logs import set_up_logging
@@ -78,6 +78,7 @@ def init(
 
 
 app.command()(reports.check)
+app.command()(rows.preview)
 
 
 @app.command()
@@ -103,6 +104,9 @@ def run(
 
 app.command()(reports.status)
 app.add_typer(task.app, name="task")
+app.add_typer(letters.app, name="dead-letters")
+app.command()(rows.verify)
+app.command()(rows.tail)
 
 
 @app.command()

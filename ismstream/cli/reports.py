@@ -56,6 +56,8 @@ def status(context: typer.Context, services: Services = None, as_json: AsJson = 
         remarks = [
             *dict.fromkeys([service.error, *(sink.error for sink in service.sinks)]),
             service.waiting and f"has waited {service.waiting_seconds:g} s for {service.waiting}",
+            service.dead_letters
+            and f"dead letters: {service.dead_letters}. See `ismstream dead-letters list {service.name}`",
             service.late_rows and f"rows that turned up late and were delivered out of order: {service.late_rows}",
             service.unmatched_rows and f"rows that matched no sink: {service.unmatched_rows}",
             service.end_markers and f"end markers that were not delivered: {service.end_markers}",

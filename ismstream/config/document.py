@@ -163,7 +163,7 @@ def _keys_beside(place: Place, model: Any) -> list[str]:
         model = model.model_fields[step].annotation if is_section else typing.get_args(model)[-1]
         if type(None) in typing.get_args(model):
             model = typing.get_args(model)[0]
-    return list(getattr(model, "model_fields", ()))
+    return [field.alias or name for name, field in getattr(model, "model_fields", {}).items()]
 
 
 def _explain(error: ErrorDetails, model: type[BaseModel]) -> str:

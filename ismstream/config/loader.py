@@ -11,11 +11,13 @@ from ismstream.config.document import Document, Place
 from ismstream.config.kafka import check_properties
 from ismstream.config.project import Project, Settings
 from ismstream.config.service import Service
+from ismstream.config.sink import Sink
 from ismstream.config.source import Source
 from ismstream.config.values import Identifier
 from ismstream.errors import Misconfigured, WrongCall
 
 PROJECT_FILE = "ismstream.yaml"
+_NEED_EARLIER_ROWS = {"update", "update_ignore", "delete"}
 Findings = Iterator[tuple[Place, str]]
 
 
@@ -92,7 +94,7 @@ def _check_service(service: Service, settings: Settings) -> Findings:
         )
     if settings.kafka is None and (service.topic.replication or 1) > 1:
         yield ("topic", "replication"), "kafka: local is one broker. Remove replication, or name a cluster"
-    systems = {name: settings.systems[name] for name in (sink.system for sink in service.sinks.values())}
+    systems = {sink.system: settings.systems[sink.system] for sink in service.sinks.values() if sink.system}
     files = {system.address: name for name, system in systems.items() if system.dialect == "sqlite"}
     if service.commit.two_phase and len(files) > 1:
         yield (
@@ -100,11 +102,40 @@ def _check_service(service: Service, settings: Settings) -> Findings:
             f"{' and '.join(files.values())} cannot commit together, because SQLite cannot prepare a "
             "transaction. Keep one SQLite file among the targets, or set commit: {two_phase: false}",
         )
-    source = service.source
     for name, sink in service.sinks.items():
-        same_database = settings.systems[sink.system].address == settings.systems[source.system].address
-        if same_database and sink.table and sink.table == source.table and not source.query:
-            yield ("sinks", name, "table"), "this is the source table itself. Name another table"
+        findings = _check_topic(name, service, settings) if sink.topic else _check_table(sink, service, settings)
+        yield from ((("sinks", name, *place), text) for place, text in findings)
+
+
+def _check_topic(name: str, service: Service, settings: Settings) -> Findings:
+    topic = str(service.sinks[name].topic)
+    if service.parallel:
+        yield ("topic",), "a topic takes one block at a time. Remove parallel"
+    if (first := next(other for other, sink in service.sinks.items() if sink.topic == topic)) != name:
+        yield ("topic",), f"the sink {first} writes to this topic too. Give each its own"
+    if topic.startswith(f"{settings.prefix}.") and topic.endswith((".source", ".routed", ".checkpoint")):
+        yield ("topic",), "names of this form are those of ismstream's own topics. Choose another"
+
+
+def _check_table(sink: Sink, service: Service, settings: Settings) -> Findings:
+    source, system = service.source, settings.systems[str(sink.system)]
+    same_database = system.address == settings.systems[source.system].address
+    if same_database and sink.table and sink.table == source.table and not (source.query or sink.has_statement):
+        yield ("table",), "this is the source table itself. Name another table"
+    if service.parallel and service.parallel.checkpoint == 3 and sink.operation.possible & _NEED_EARLIER_ROWS:
+        yield ("operation",), "at checkpoint 3 this would miss an earlier block's rows. Set parallel.checkpoint: 2"
+    if sink.errors and service.commit.rollback == "all":
+        yield ("errors",), "a bad row stops this service. Set commit: {rollback: failed_rows}, or remove errors"
+    if sink.errors and sink.errors.table == sink.table:
+        yield ("errors",), "this is the sink's own table. Name another table"
+    try:
+        if sink.statement:
+            sqltext.check_statement(sink.statement, system.dialect)
+    except ValueError as error:
+        yield ("statement",), str(error)
+    for column, function in sink.functions.items():
+        if unknown := sorted(sqltext.placeholders(function, system.dialect) - {"VALUE"}):
+            yield ("functions", column), f"#{unknown[0]}# is not a placeholder. The column's value is #VALUE#"
 
 
 def _check_queries(source: Source, dialect: str) -> Findings:

@@ -1,5 +1,6 @@
 """ismstream.yaml, and the project that it makes with its topic configs."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -79,12 +80,31 @@ def _cluster(value: Any) -> Any:
     return value
 
 
+class Registry(Section):
+    url: SecretStr
+    user: Text | None = None
+    password: SecretStr | None = None
+
+    @classmethod
+    def from_short_form(cls, value: Any) -> Any:
+        return {"url": value}
+
+    @field_validator("url")
+    @classmethod
+    def _is_http(cls, url: SecretStr) -> SecretStr:
+        if not re.fullmatch(r"https?://[^\s@]+", url.get_secret_value()):
+            raise ValueError("write a URL like https://registry:8081, and give user and password beside it")
+        return url
+
+
 class Settings(Section):
     kafka: Annotated[dict[str, SecretStr] | None, BeforeValidator(_cluster)] = None  # None: local
     state: System = Field(default=DEFAULT_STATE, validate_default=True)
     prefix: Identifier = "ismstream"
     systems: dict[Text, System] = Field(default_factory=dict)
     parallel: Parallel = Parallel()
+    ignore_duplicates: bool = False
+    schema_registry: Registry | None = None
     ledger_retention: Duration = 7 * 86400.0
 
     @model_validator(mode="after")
@@ -118,6 +138,13 @@ class Project:
             known = ", ".join(self.services) or "none"
             raise WrongCall(f"there is no service {name}", f"The services in topics/ are: {known}.")
         return self.services[name]
+
+    def sinks(self, service: str, chosen: list[str] | None) -> list[str]:
+        """The chosen sinks of a service, or all."""
+        known = list(self.service(service).sinks)
+        if unknown := [sink for sink in chosen or () if sink not in known]:
+            raise WrongCall(f"{service} has no sink {unknown[0]}; it has {', '.join(known)}")
+        return chosen or known
 
     def only(self, names: list[str]) -> "Project":
         return replace(self, services={name: self.service(name) for name in names}) if names else self

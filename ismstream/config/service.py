@@ -6,11 +6,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
+from ismstream.config.sink import Sink
 from ismstream.config.source import Source
-from ismstream.config.values import AnyCase, Duration, HandlerName, Identifier, Section, TablePattern, Text
+from ismstream.config.values import AnyCase, Duration, HandlerName, Identifier, Section, Share
+from ismstream.errors import BadRow
 
-# YAML reads a bare `null` as nothing; in SQL it is a value.
-Expression = Annotated[Text, BeforeValidator(lambda value: "NULL" if value is None else value)]
+SHARE_ROWS = 100  # A share of bad rows is taken over at least this many rows.
 
 
 class Topic(Section):
@@ -30,7 +31,26 @@ class Topic(Section):
 
 class Commit(Section):
     two_phase: bool = True
-    rollback: Annotated[Literal["all"], AnyCase] = "all"
+    rollback: Annotated[Literal["all", "failed_rows"], AnyCase] = "all"
+    max_failed_share: Share = 0.5
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if self.rollback == "all" and self.given("max_failed_share"):
+            raise ValueError("max_failed_share has no effect without rollback: failed_rows")
+        return self
+
+    def allowance(self, rows: int, *, replay: bool = False) -> int | None:
+        """How many of a block's rows may become dead letters; None if a bad row stops the service."""
+        if replay:
+            return rows
+        return None if self.rollback == "all" else int(self.max_failed_share * max(rows, SHARE_ROWS) + 1e-9)
+
+    def too_many(self, example: str) -> BadRow:
+        return BadRow(
+            f"more than {self.max_failed_share * 100:g}% of the rows are bad (max_failed_share), such as {example}",
+            "Correct the cause, or raise commit.max_failed_share.",
+        )
 
 
 class Parallel(Section):
@@ -44,22 +64,6 @@ def _switch(value: Any) -> Any:
     if value is None or isinstance(value, dict):
         return value
     return {} if TypeAdapter(bool).validate_python(value) else None
-
-
-class Sink(Section):
-    system: Text
-    table: TablePattern | None = None
-    table_handler: HandlerName | None = None
-    operation: Annotated[Literal["insert"], AnyCase] = "insert"
-    create: bool = False
-    where: Text | None = None
-    columns: dict[Text, Expression] | None = Field(default=None, min_length=1)
-
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        if bool(self.table) == bool(self.table_handler):
-            raise ValueError("say where to write: give either table or table_handler")
-        return self
 
 
 class Service(Section):
@@ -91,5 +95,6 @@ class Service(Section):
     @property
     def routing(self) -> str:
         """A hash of all that decides what a routed block holds."""
-        routes = {name: [sink.where, sink.columns] for name, sink in sorted(self.sinks.items())}
-        return hashlib.sha256(json.dumps([self.source.timezone, routes]).encode()).hexdigest()[:16]
+        routes = {name: sink.mapping for name, sink in sorted(self.sinks.items())}
+        settings = [self.source.timezone, self.commit.rollback, routes]
+        return hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16]

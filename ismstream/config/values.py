@@ -48,6 +48,14 @@ def _size(value: object) -> int:
     return int(_quantity(value, _BYTES, "a size. Write a number and one of B, KB and MB, such as 16MB"))
 
 
+def _share(value: object) -> float:
+    found = re.fullmatch(r"(\d{1,3}(?:\.\d*)?|\.\d+) *(%?)", str(value).strip())
+    share = float(found[1]) / (100 if found[2] else 1) if found else 0
+    if not 0 < share <= 1:
+        raise ValueError(f"'{value}' is not a share above 0 and up to 100%. Write it like 5% or 0.05")
+    return share
+
+
 def _zone(name: str) -> str:
     found = match_name(name, available_timezones())
     if found is None:
@@ -85,6 +93,7 @@ def _word(value: object) -> object:
 
 Duration = Annotated[float, BeforeValidator(read_duration)]
 Size = Annotated[int, BeforeValidator(_size)]
+Share = Annotated[float, BeforeValidator(_share)]
 Day = Annotated[date, BeforeValidator(read_date)]
 Zone = Annotated[str, AfterValidator(_zone)]
 Text = Annotated[str, Field(min_length=1)]

@@ -60,7 +60,7 @@ def _integer(value: Any, _: ColumnType, target: ColumnType) -> int:
 def _decimal(value: Any, _: ColumnType, target: ColumnType) -> str:
     number = _number(value)
     if not number.is_finite():
-        if target.dialect == "mysql" or (target.size and number.is_infinite()):
+        if target.dialect not in ("postgresql", "sqlite") or (target.size and number.is_infinite()):
             raise ValueError(f"is not a finite number, which {target} needs")
         return str(number)
     if target.scale is not None and _places(number) > target.scale:
@@ -100,7 +100,7 @@ def _boolean(value: Any, source: ColumnType, target: ColumnType) -> int:
     truth = _TRUTH.get(str(value).strip().lower())
     if truth is not None:
         return int(truth)
-    if target.dialect == "postgresql":
+    if target.dialect not in ("mysql", "sqlite"):
         raise ValueError("is neither true nor false")
     return _integer(value, source, ColumnType("integer", 8 if target.dialect == "mysql" else 64, native=target.native))
 

@@ -1,11 +1,12 @@
 """Fits a block's columns to a table: whole columns where that is safe, else value by value."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.columns import MIXED, ColumnType, columns_of, extremes, make_table, to_values
+from ismstream.columns import MIXED, ColumnType, columns_of, extremes, make_table, shown, to_values
 from ismstream.databases.convert import CONVERTERS, integer_range, is_padded
 from ismstream.databases.schema import Column, Table
 from ismstream.databases.session import Session
@@ -29,7 +30,7 @@ def target_columns(names: list[str], table: Table) -> list[Column | None]:
         if column is None:
             raise Misconfigured(
                 f"the table {table.name} has no column {name}; it has {', '.join(table.columns)}",
-                "Add the column, or choose what to write with the sink's `columns`.",
+                "Add the column, list the sink's `columns`, or set its `new_columns` to add or ignore.",
             )
         if column.name in columns:
             raise Misconfigured(f"two columns are written to {table.name}.{column.name}", "Rename one in `columns`.")
@@ -37,22 +38,35 @@ def target_columns(names: list[str], table: Table) -> list[Column | None]:
     return list(columns.values())
 
 
-def fit(rows: pa.Table, table: Table, kind: type[Session]) -> tuple[pa.Table, dict[int, Rejection]]:
-    """Return the rows in the table's names and types, and why some of them cannot be stored exactly."""
+def fit(
+    rows: pa.Table, table: Table, kind: type[Session] | None, untouched: Collection[str] = ()
+) -> tuple[pa.Table, dict[int, Rejection]]:
+    """Return the rows in the table's names and types, and why some of them cannot be stored exactly.
+
+    The columns named in `untouched` keep the source's types, for a function that makes the stored value.
+    """
     fitted, rejected = [], dict[int, Rejection]()
     for (_, source, array), column in zip(columns_of(rows), target_columns(rows.column_names, table), strict=True):
         if column is None:
+            continue
+        if column.name in untouched:
+            fitted.append((column.name, source, array))
+            refusals = kind.refused(array, ColumnType("any")) if kind else ()
+            rejected = {row: Rejection(column.name, why) for row, why in _reasons(refusals).items()} | rejected
             continue
         reasons = {}
         if not column.nullable and array.null_count:
             reasons = dict.fromkeys(_positions(array.is_null()), "the value is NULL, and the column is NOT NULL")
         values = array if _fits(array, source, column.type) else _convert(array, source, column.type, reasons)
-        if (source.dialect, source.native) != ("sqlite", column.type.native) or kind.dialect != "sqlite":
-            for mask, reason in kind.refused(values, column.type):
-                reasons |= dict.fromkeys(_positions(mask), f"the value {reason}")
+        if kind and ((source.dialect, source.native) != ("sqlite", column.type.native) or kind.dialect != "sqlite"):
+            reasons |= _reasons(kind.refused(values, column.type))
         rejected = {row: Rejection(column.name, reason) for row, reason in reasons.items()} | rejected
         fitted.append((column.name, column.type, values))
     return make_table(fitted), rejected
+
+
+def _reasons(refusals: Iterable[tuple[pa.Array, str]]) -> dict[int, str]:
+    return {row: f"the value {reason}" for mask, reason in refusals for row in _positions(mask)}
 
 
 def _positions(mask: pa.Array) -> list[int]:
@@ -104,8 +118,7 @@ def _convert(array: pa.Array, source: ColumnType, target: ColumnType, reasons: d
                 values[row] = convert(value, source, target)
             except ValueError as error:
                 values[row] = None
-                shown = repr(value) if isinstance(value, str | bytes) else str(value)
-                reasons[row] = f"the value {shown if len(shown) <= 60 else shown[:57] + '...'} {error}"
+                reasons[row] = f"the value {shown(value)} {error}"
     if target.kind in ("integer", "float", "binary"):
         return pa.array(values, target.arrow)
     return pa.array(values, pa.int64() if target.kind == "boolean" else pa.string())

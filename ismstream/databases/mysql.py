@@ -1,8 +1,10 @@
 """MySQL and MariaDB: streamed reads, LOAD DATA from memory, and XA."""
 
 import math
+import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, ClassVar
@@ -13,12 +15,12 @@ import pymysql
 from pymysql.constants import CLIENT, COMMAND
 from pymysql.protocol import OKPacketWrapper
 
-from ismstream.columns import ColumnType, columns_of, from_text, make_table, type_of
+from ismstream.columns import ColumnType, from_text, make_table, type_of
 from ismstream.databases import mysql_types
 from ismstream.databases.schema import Column, Index, Query, Relation, Table
-from ismstream.databases.session import Server, Session, stream
+from ismstream.databases.session import Chunk, Server, Session, stream
 from ismstream.databases.text import as_text
-from ismstream.errors import BadRow, IsmError, Misconfigured, NoSuchTable, Unavailable
+from ismstream.errors import BadRow, Duplicate, IsmError, Misconfigured, NoSuchTable, Unavailable
 from ismstream.sqltext import PARAM
 
 _UNAVAILABLE = {
@@ -31,7 +33,7 @@ _UNAVAILABLE = {
 }  # fmt: skip
 _BAD_ROW = {
     1048, 1062, 1153, 1216, 1217, 1263, 1264, 1265, 1292, 1300, 1366, 1367, 1369, 1406, 1416, 1451, 1452,
-    1526, 1586, 1644, 1690, 3140, 3819, 4025,
+    1411, 1365, 1526, 1586, 1644, 1690, 1977, 3140, 3819, 4025,
 }  # fmt: skip
 _NO_SUCH_TABLE, _SIGN_IN, _UNKNOWN_XID, _EMPTY_BRANCH, _UNSAFE_FOR_BINLOG = (
     1146,
@@ -41,7 +43,8 @@ _NO_SUCH_TABLE, _SIGN_IN, _UNKNOWN_XID, _EMPTY_BRANCH, _UNSAFE_FOR_BINLOG = (
     1592,
 )
 _WRITING_MODE = "STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION,ALLOW_INVALID_DATES"
-_ESCAPES = (("\\", "\\\\"), ("\t", "\\t"), ("\n", "\\n"))
+_DUPLICATE = (1062, 1586)
+_HARMLESS = (_UNSAFE_FOR_BINLOG, 1287)  # and a deprecated syntax
 _PACKET = 2**18
 
 
@@ -57,6 +60,10 @@ class MySqlSession(Session):
         "client_flag": CLIENT.LOCAL_FILES | CLIENT.FOUND_ROWS,
         "max_allowed_packet": 2**27,
     }
+    snapshot_statements = (
+        "set transaction isolation level repeatable read",
+        "start transaction with consistent snapshot",
+    )
     _xid: str | None = None
 
     @classmethod
@@ -68,7 +75,7 @@ class MySqlSession(Session):
         if code in _UNAVAILABLE:
             return Unavailable(cause)
         if code in _BAD_ROW:
-            return BadRow(cause)
+            return (Duplicate if code in _DUPLICATE else BadRow)(cause)
         remedy = "Check the system's URL and password." if code in _SIGN_IN else ""
         return (NoSuchTable if code == _NO_SUCH_TABLE else Misconfigured)(cause, remedy)
 
@@ -87,6 +94,15 @@ class MySqlSession(Session):
             settings.append(f"sql_mode = '{_WRITING_MODE}'")
         self.execute(f"set session {', '.join(settings)}")
         self.execute("set session transaction isolation level read committed")
+
+    def setting(self, name: str) -> int:
+        return int(self.remembered(name, lambda: self.value(f"select @@{name}")))
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        self.execute(f"set session {'max_statement_time' if self.is_mariadb else 'max_execution_time'} = 0")
+        with super().snapshot():
+            yield
 
     def quote(self, name: str) -> str:
         return "`" + name.replace("`", "``") + "`"
@@ -149,8 +165,8 @@ class MySqlSession(Session):
                 )
             }
         columns = {}
-        for name, native, nullable, default, extra in self.rows(
-            "select column_name, column_type, is_nullable, column_default, lower(extra) "
+        for name, native, nullable, default, extra, collation in self.rows(
+            "select column_name, column_type, is_nullable, column_default, lower(extra), collation_name "
             f"from information_schema.columns where table_schema = {PARAM} and table_name = {PARAM} "
             "order by ordinal_position",
             schema,
@@ -158,8 +174,16 @@ class MySqlSession(Session):
         ):
             is_json = f"json_valid({self.quote(name)})" in checks
             type_ = mysql_types.from_declaration("json" if is_json else native.partition(" /*")[0])
-            has_default = default is not None or "auto_increment" in extra
-            columns[name] = Column(name, type_, nullable == "YES", has_default, " generated" in extra)
+            numbered = "auto_increment" in extra or "nextval(" in (default or "")
+            columns[name] = Column(
+                name,
+                type_,
+                nullable == "YES",
+                default is not None or numbered,
+                " generated" in extra,
+                numbered=numbered,
+                collation=collation or "",
+            )
         return columns
 
     def indexes(self, table: Table) -> list[Index]:
@@ -173,16 +197,38 @@ class MySqlSession(Session):
         for name, group in groupby(entries, lambda entry: entry[0]):
             parts = list(group)
             unique = not any(non_unique or prefix for _, non_unique, prefix, _ in parts)
-            indexes.append(Index(tuple(part[3] for part in parts), unique, name == "PRIMARY"))
+            indexes.append(Index(tuple(part[3] for part in parts), unique, name == "PRIMARY", not parts[0][1]))
         return indexes
+
+    def reacts(self, table: Table) -> bool:
+        names = (table.schema, table.bare_name)
+        return bool(
+            self.rows(
+                "select 1 from information_schema.triggers "
+                f"where event_object_schema = {PARAM} and event_object_table = {PARAM} "
+                "union select 1 from information_schema.key_column_usage "
+                f"where table_schema = {PARAM} and table_name = {PARAM} and referenced_table_name = table_name",
+                *names,
+                *names,
+            )
+        )
+
+    def added_type(self, type_: ColumnType) -> str:
+        # The table's own character set may lack some characters.
+        declared = super().added_type(type_)
+        is_text = re.match(r"(var)?char|longtext|enum|set", declared)
+        return f"{declared} collate {self._collation}" if is_text else declared
+
+    @property
+    def _collation(self) -> str:
+        """Under any other, keys that differ by case or by a final space would be one key."""
+        return "utf8mb4_nopad_bin" if self.is_mariadb else "utf8mb4_0900_bin"
 
     def declare(self, types: Sequence[ColumnType], in_key: Sequence[bool]) -> list[str]:
         return mysql_types.declarations(types, in_key, mariadb=self.is_mariadb)
 
     def table_definition(self, name: str, columns: Sequence[tuple[str, ColumnType]], key: Sequence[str]) -> str:
-        # Under any other collation, keys that differ by case or by a final space would be one key.
-        collation = "utf8mb4_nopad_bin" if self.is_mariadb else "utf8mb4_0900_bin"
-        return f"{super().table_definition(name, columns, key)} engine = InnoDB collate = {collation}"
+        return f"{super().table_definition(name, columns, key)} engine = InnoDB collate = {self._collation}"
 
     def result_columns(self, query: Query) -> list[Column]:
         # A subquery would refuse repeated names, and hide the table behind each column.
@@ -213,70 +259,49 @@ class MySqlSession(Session):
             return f"if({name} + 0 = 0, '0000-00-00 00:00:00', concat({instant}, '+00'))"
         return name
 
-    def read(self, relation: Relation, rest: str, parameters: Sequence[object], budget: int) -> tuple[pa.Table, bool]:
-        query = relation.select(", ".join(map(self._as_selected, relation.columns)), rest, *parameters)
+    def chunks(
+        self, relation: Relation, rest: str, parameters: Sequence[object], limit: int | None, budget: int
+    ) -> Generator[Chunk]:
+        query = relation.select(", ".join(map(self._as_selected, relation.columns)), rest, *parameters, limit=limit)
         decoders, self._driver.decoders = self._driver.decoders, {}
+        more = False
         try:
             with self.errors():
                 cursor = self._driver.cursor(pymysql.cursors.SSCursor)
                 cursor.execute(self.driver_sql(query.sql), tuple(query.parameters))
-                rows, cut = stream(cursor, budget)
+                for values, more in stream(cursor, len(relation.columns), budget):
+                    columns = zip(relation.columns, values, strict=True)
+                    yield make_table((c.name, c.type, _parse(column, c.type)) for c, column in columns), more
         finally:
             self._driver.decoders = decoders
             if self._driver._result is not None:
                 self._driver._result.unbuffered_active = False  # Else PyMySQL reads all the rest on close.
-        if cut:
-            self.discard()
-        values = zip(*rows, strict=True) if rows else [()] * len(relation.columns)
-        columns = zip(relation.columns, values, strict=True)
-        return make_table((c.name, c.type, _parse(column, c.type)) for c, column in columns), cut
+            if more:
+                self.discard()
 
     def for_driver(self, array: pa.Array) -> pa.Array:
         if array.type == pa.float32():
             return array.cast(pa.float64())  # The shortest text of the largest FLOAT reads as out of range.
         return as_text(array, "") if pa.types.is_temporal(array.type) else array
 
-    def insert(self, table: Table, rows: pa.Table) -> None:
+    def expect(self, rows: pa.Table) -> None:
         # The zone also feeds the table's defaults, so it changes only where a TIMESTAMP needs it.
         zoned = any(type_of(field).kind == "timestamptz" for field in rows.schema)
         zone = "'+00:00'" if zoned else "default"
         self.execute(f"set time_zone = {zone}")
-        if self.remembered("local_infile", lambda: self.value("select @@local_infile")):
-            self._load(table, rows)
-        else:
-            super().insert(table, rows)
 
-    def _load(self, table: Table, rows: pa.Table) -> None:
-        fields, targets, settings = [], [], []
-        for at, (name, type_, array) in enumerate(columns_of(rows)):
-            text = as_text(self.for_driver(array))
-            if array.type == pa.string():
-                for sign, escape in _ESCAPES:
-                    text = pc.replace_substring(text, sign, escape)
-            fields.append(text.fill_null("\\N"))
-            if array.type == pa.binary():
-                settings.append(f"{self.quote(name)} = unhex(@c{at})")
-            elif type_.native.startswith(("bit", "year")):
-                settings.append(f"{self.quote(name)} = cast(@c{at} as unsigned)")
-            else:
-                targets.append(self.quote(name))
-                continue
-            targets.append(f"@c{at}")
-        lines = pc.binary_join_element_wise(*fields, "\t")
-        data = pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0].as_buffer()
-        stored, warnings = self._send_file(
-            f"load data local infile 'block' into table {table.sql} character set utf8mb4 "
-            f"({', '.join(targets)}){' set ' if settings else ''}{', '.join(settings)}",
-            data.to_pybytes() + b"\n",
-        )
-        # LOCAL turns every error of a row into a warning, and stores something else or nothing.
-        for _, code, text in self.rows("show warnings") if warnings else ():
-            if code != _UNSAFE_FOR_BINLOG:
-                raise BadRow(f"{self.server.name}: {text}")
-        if stored != rows.num_rows:
-            raise BadRow(f"{self.server.name} stored {stored} of {rows.num_rows} rows")
+    def execute_strictly(self, sql: str, *parameters: object) -> int:
+        limit = self.setting("max_allowed_packet")
+        with self.errors(), closing(self._driver.cursor()) as cursor:
+            statement = cursor.mogrify(self.driver_sql(sql), parameters).encode()
+            if len(statement) >= limit - 1:  # The server would drop the connection, at every attempt.
+                raise BadRow(f"{self.server.name}: the row is larger than max_allowed_packet, {limit:,} bytes")
+            count, warnings = cursor.execute(statement), cursor.warning_count
+        self._refuse_warnings(warnings)
+        return int(count)
 
-    def _send_file(self, statement: str, data: bytes) -> tuple[int, int]:
+    def send_file(self, statement: str, data: bytes) -> int:
+        """Run LOAD DATA LOCAL, and return how many rows it stored."""
         with self.errors():
             self._driver._execute_command(COMMAND.COM_QUERY, statement)
             self._driver._read_packet()
@@ -284,7 +309,14 @@ class MySqlSession(Session):
                 self._driver.write_packet(data[start : start + _PACKET])
             self._driver.write_packet(b"")
             answer = OKPacketWrapper(self._driver._read_packet())
-        return answer.affected_rows, answer.warning_count
+        self._refuse_warnings(answer.warning_count)
+        return int(answer.affected_rows)
+
+    def _refuse_warnings(self, count: int) -> None:
+        """A warning means that something else was stored, or nothing. LOCAL turns every error into one."""
+        for _, code, text in self.rows("show warnings") if count else ():
+            if code not in _HARMLESS:
+                raise (Duplicate if code in _DUPLICATE else BadRow)(f"{self.server.name}: {text}")
 
     @classmethod
     def refused(cls, array: pa.Array, target: ColumnType) -> Iterator[tuple[pa.Array, str]]:

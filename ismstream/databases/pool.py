@@ -2,18 +2,24 @@
 
 import logging
 import threading
+from pathlib import Path
 
 from sqlalchemy import inspect
 
 from ismstream.config.project import System
 from ismstream.databases.mysql import MySqlSession
+from ismstream.databases.mysql_writer import MySqlWriter
 from ismstream.databases.postgresql import PostgresSession
+from ismstream.databases.postgresql_writer import PostgresWriter
 from ismstream.databases.session import Server, Session
 from ismstream.databases.sqlite import SqliteSession
+from ismstream.databases.writer import SqliteWriter, Writer
 from ismstream.engines import open_engine
 
-_SESSIONS: dict[str, type[Session]] = {
-    session.dialect: session for session in (PostgresSession, MySqlSession, SqliteSession)
+_DIALECTS: dict[str, tuple[type[Session], type[Writer]]] = {
+    "postgresql": (PostgresSession, PostgresWriter),
+    "mysql": (MySqlSession, MySqlWriter),
+    "sqlite": (SqliteSession, SqliteWriter),
 }
 # The pool logs a traceback when it closes a broken connection; the session reports the cause itself.
 logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)
@@ -23,9 +29,14 @@ class Database:
     def __init__(self, name: str, system: System, *, writing: bool = False, create: bool = False) -> None:
         self.name = name
         self.system = system
-        self.kind = _SESSIONS[system.dialect]
+        self.kind, self.writer = _DIALECTS[system.dialect]
         self._server = Server(name, system.timeout, writing)
         self._engine = open_engine(system.address, system.timeout, create=create, **self.kind.connect_arguments)
+
+    @property
+    def is_missing(self) -> bool:
+        """Whether it is a file that a session would create."""
+        return self.system.dialect == "sqlite" and not Path(str(self.system.address.database)).exists()
 
     def session(self) -> Session:
         try:

@@ -1,7 +1,7 @@
 """PostgreSQL: COPY in both directions, and prepared transactions."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -13,12 +13,11 @@ import pyarrow.compute as pc
 from psycopg.waiting import Wait
 from pyarrow import csv
 
-from ismstream.columns import ColumnType, columns_of, from_text, make_table
+from ismstream.columns import ColumnType, from_text, make_table
 from ismstream.databases import postgresql_types
 from ismstream.databases.schema import Column, Index, Query, Relation, Table
-from ismstream.databases.session import Server, Session
-from ismstream.databases.text import as_text
-from ismstream.errors import BadRow, IsmError, Misconfigured, NoSuchTable, Unavailable
+from ismstream.databases.session import Chunk, Server, Session
+from ismstream.errors import BadRow, Duplicate, IsmError, Misconfigured, NoSuchTable, Unavailable
 from ismstream.sqltext import PARAM
 
 # Connection, transaction rollback, resources, operator intervention, system error; read-only, idle, locked.
@@ -31,7 +30,6 @@ _REFUSED_AT_SIGN_IN = re.compile(
     r"|permission denied|invalid connection option|invalid \w+ value"
 )
 _CSV_IN = csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False)
-_CSV_OUT = csv.WriteOptions(include_header=False, batch_size=8192)
 
 
 class PostgresSession(Session):
@@ -39,6 +37,10 @@ class PostgresSession(Session):
     has_two_phase = True
     driver_error = psycopg.Error
     folds_case = False
+    snapshot_statements = (
+        "begin isolation level repeatable read read only",
+        "set local statement_timeout = 0; set local idle_in_transaction_session_timeout = 0",
+    )
     # Values are bound in the client, as COPY needs, so a query means the same in every statement.
     connect_arguments: ClassVar[dict[str, Any]] = {
         "autocommit": True,
@@ -58,7 +60,9 @@ class PostgresSession(Session):
             return Unavailable(cause)
         if code.startswith(_BAD_ROW):
             column = re.search(r", column (.+?): ", said.context or "")
-            return BadRow(f"{cause}, in column {column[1]}" if column else cause)
+            key = re.match(r"Key \((.+?)\)=", said.message_detail or "")
+            named = column or key
+            return (Duplicate if code == "23505" else BadRow)(f"{cause}, in column {named[1]}" if named else cause)
         if not code and not _REFUSED_AT_SIGN_IN.search(text) and isinstance(error, psycopg.OperationalError):
             return Unavailable(cause)
         remedy = said.message_hint or ("" if code else "Check the system's URL and password.")
@@ -84,6 +88,9 @@ class PostgresSession(Session):
             f"{self.server.name} has max_prepared_transactions = 0 "
             "(set it to at least the number of services and restart PostgreSQL)"
         )
+
+    def check_at_once(self) -> None:
+        self.execute("set constraints all immediate")
 
     def prepare(self, xid: str) -> None:
         self._end(f"prepare transaction {PARAM}", xid)
@@ -120,10 +127,22 @@ class PostgresSession(Session):
     def load_table(self, name: str, schema: str, bare_name: str) -> Table:
         sql = f"{self.quote(schema)}.{self.quote(bare_name)}"
         columns = {
-            column: Column(column, self._type(oid, modifier), not required, has_default, generated)
-            for column, oid, modifier, required, has_default, generated in self.rows(
-                "select attname, atttypid, atttypmod, attnotnull, atthasdef or attidentity <> '', "
-                f"attgenerated <> '' from pg_attribute where attrelid = {PARAM}::regclass "
+            column: Column(
+                column,
+                self._type(oid, modifier),
+                nullable,
+                has_default,
+                generated,
+                numbered=numbered,
+                cast=self._bare(oid),
+                collation=loose,
+            )
+            for column, oid, modifier, nullable, has_default, generated, numbered, loose in self.rows(
+                "select attname, atttypid, atttypmod, not attnotnull, atthasdef or attidentity <> '', "
+                "attgenerated <> '', attidentity <> '' or coalesce(pg_get_expr(adbin, adrelid), '') like '%nextval(%', "
+                "case when not collisdeterministic then attcollation::regcollation::text else '' end "
+                "from pg_attribute left join pg_attrdef on adrelid = attrelid and adnum = attnum "
+                f"left join pg_collation c on c.oid = attcollation where attrelid = {PARAM}::regclass "
                 "and attnum > 0 and not attisdropped order by attnum",
                 sql,
             )
@@ -134,15 +153,35 @@ class PostgresSession(Session):
 
     def indexes(self, table: Table) -> list[Index]:
         return [
-            Index(tuple(columns), unique, primary)
-            for columns, unique, primary in self.rows(
+            Index(tuple(columns), *traits)
+            for columns, *traits in self.rows(
                 "select array(select coalesce(attname::text, '') from unnest(indkey) with ordinality k(num, at) "
                 "left join pg_attribute on attrelid = indrelid and attnum = num where at <= indnkeyatts "
-                "order by at), indisunique and indpred is null, indisprimary "
+                "order by at), indisunique and indimmediate and indpred is null, indisprimary, "
+                "indisunique or indisexclusion "
                 f"from pg_index where indrelid = {PARAM}::regclass and indisvalid",
                 table.sql,
             )
         ]
+
+    def reacts(self, table: Table) -> bool:
+        return bool(
+            self.value(
+                f"with family as (select {PARAM}::regclass as id union select relid from pg_partition_tree({PARAM})) "
+                "select exists (select from pg_trigger join family on tgrelid = id where not tgisinternal) "
+                "or exists (select from pg_rewrite join family on ev_class = id) "
+                "or exists (select from pg_constraint join family on conrelid = id "
+                "where confrelid = conrelid or contype = 'x' or (condeferrable and contype <> 'f'))",
+                table.sql,
+                table.sql,
+            )
+        )
+
+    def _bare(self, oid: int) -> str:
+        """A type without its domain, whose size would make a cast cut text."""
+        sql = f"select typbasetype, format_type(oid, -1) from pg_type where oid = {PARAM}"
+        [(base, name)] = self.remembered(("bare", oid), lambda: self.rows(sql, oid))
+        return self._bare(base) if base else str(name)
 
     def _type(self, oid: int, modifier: int) -> ColumnType:
         def look_up() -> ColumnType:
@@ -203,33 +242,41 @@ class PostgresSession(Session):
                 for at in range(result.nfields)
             ]
 
-    def read(self, relation: Relation, rest: str, parameters: Sequence[object], budget: int) -> tuple[pa.Table, bool]:
-        query = relation.select(self.names([column.name for column in relation.columns]), rest, *parameters)
+    def chunks(
+        self, relation: Relation, rest: str, parameters: Sequence[object], limit: int | None, budget: int
+    ) -> Generator[Chunk]:
+        names = self.names([column.name for column in relation.columns])
+        query = relation.select(names, rest, *parameters, limit=limit)
         statement = self.driver_sql(f"copy ({query.sql}) to stdout (format csv)")
         # With a header of our own, no first row can be mistaken for a byte order mark.
         numbers = [f"c{at}" for at in range(len(relation.columns))]
-        data = bytearray(",".join(numbers).encode() + b"\n")
-        with (
-            self.errors(),
-            closing(self._driver.cursor()) as cursor,
-            cursor.copy(statement, query.parameters),
-        ):
-            cut = self._driver.wait(self._receive(data, len(data) + budget))
-        if cut:
-            self.discard()
-        text = csv.read_csv(
-            pa.BufferReader(data),
-            csv.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            _CSV_IN,
-            csv.ConvertOptions(
-                column_types=dict.fromkeys(numbers, pa.string()),
-                null_values=[""],
-                strings_can_be_null=True,
-                quoted_strings_can_be_null=False,
-            ),
+        header, more = ",".join(numbers).encode() + b"\n", False
+        options = csv.ConvertOptions(
+            column_types=dict.fromkeys(numbers, pa.string()),
+            null_values=[""],
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
         )
-        columns = zip(relation.columns, text.columns, strict=True)
-        return make_table((c.name, c.type, _parse(values.combine_chunks(), c.type)) for c, values in columns), cut
+
+        def receive() -> Chunk:
+            data = bytearray(header)
+            cut = self._driver.wait(self._receive(data, len(data) + budget))
+            reading = csv.ReadOptions(use_threads=False, block_size=len(data) + 1)
+            text = csv.read_csv(pa.BufferReader(data), reading, _CSV_IN, options)
+            columns = zip(relation.columns, text.columns, strict=True)
+            return make_table((c.name, c.type, _parse(values.combine_chunks(), c.type)) for c, values in columns), cut
+
+        try:
+            with self.errors():
+                with closing(self._driver.cursor()) as cursor, cursor.copy(statement, query.parameters):
+                    rows, more = receive()
+                while more:
+                    yield rows, True
+                    rows, more = receive()
+            yield rows, False
+        finally:
+            if more:
+                self.discard()
 
     def _receive(self, data: bytearray, budget: int) -> Any:
         """Drain COPY in one wait. psycopg's own loop sets up a wait for every row."""
@@ -248,12 +295,9 @@ class PostgresSession(Session):
                 connection.consume_input()
         return True
 
-    def insert(self, table: Table, rows: pa.Table) -> None:
-        data = pa.BufferOutputStream()
-        csv.write_csv(pa.table({name: _for_copy(array) for name, _, array in columns_of(rows)}), data, _CSV_OUT)
-        statement = f"copy {table.sql} ({self.names(rows.column_names)}) from stdin (format csv)"
+    def copy_in(self, statement: str, data: memoryview) -> None:
         with self.errors(), closing(self._driver.cursor()) as cursor, cursor.copy(statement) as copy:
-            copy.write(memoryview(data.getvalue()).cast("B"))
+            copy.write(data)
 
     @classmethod
     def refused(cls, array: pa.Array, target: ColumnType) -> Iterator[tuple[pa.Array, str]]:
@@ -270,9 +314,3 @@ def _parse(text: pa.Array, type_: ColumnType) -> pa.Array:
     if type_.kind == "binary":
         return pa.array([value and bytes.fromhex(value[2:]) for value in text.to_pylist()], pa.binary())
     return from_text(text, type_)
-
-
-def _for_copy(array: pa.Array) -> pa.Array:
-    if array.type == pa.binary():
-        return pc.binary_join_element_wise("\\x", as_text(array), "")
-    return as_text(array, "+00") if pa.types.is_timestamp(array.type) else array

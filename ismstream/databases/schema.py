@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 from ismstream.columns import ColumnType, match_name
 
+PAGING = "select {what} from {rest} limit {limit}"
+
 
 @dataclass(frozen=True)
 class Column:
@@ -14,6 +16,9 @@ class Column:
     has_default: bool = False
     generated: bool = False  # computed by the database, which takes no value for it
     origin: tuple[str, str] | None = None  # the table and the column behind a query's column
+    numbered: bool = False  # by a sequence, in the order of the inserts
+    cast: str = ""  # its type without a size, to which a cast cuts nothing off
+    collation: str = ""  # where that may make different texts equal
 
 
 @dataclass(frozen=True)
@@ -32,14 +37,16 @@ class Table:
 @dataclass(frozen=True)
 class Index:
     columns: tuple[str, ...]
-    unique: bool
+    unique: bool  # over whole values, in all rows, at all times
     primary: bool
+    restricts: bool  # whether it can refuse a row
 
 
 @dataclass(frozen=True)
 class Query:
     sql: str
     parameters: Sequence[object] = ()
+    table: Table | None = None  # if it selects just that
 
 
 @dataclass(frozen=True)
@@ -50,13 +57,14 @@ class Relation:
     columns: tuple[Column, ...]
     aliases: str = ""  # quoted names for all columns, where the query repeats a name
     repeated: frozenset[str] = frozenset()
+    paging: str = PAGING
 
-    def select(self, what: str, rest: str = "", *parameters: object) -> Query:
-        if self.aliases:
-            sql = f"with ismstream_q ({self.aliases}) as ({self.query.sql}) select {what} from ismstream_q"
-        else:
-            sql = f"select {what} from ({self.query.sql}) ismstream_q"
-        return Query(f"{sql} {rest}", [*self.query.parameters, *parameters])
+    def select(self, what: str, rest: str = "", *parameters: object, limit: int | None = None) -> Query:
+        head = f"with ismstream_q ({self.aliases}) as ({self.query.sql}) " if self.aliases else ""
+        origin = "ismstream_q" if self.aliases else f"({self.query.sql}) ismstream_q"
+        form = "select {what} from {rest}" if limit is None else self.paging
+        sql = form.format(what=what, rest=f"{origin} {rest}", limit=limit)
+        return Query(head + sql, [*self.query.parameters, *parameters])
 
     def column(self, name: str) -> Column | None:
         found = match_name(name, [column.name for column in self.columns])

@@ -2,19 +2,20 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 import pyarrow as pa
 
-from ismstream.columns import ColumnType, columns_of, match_name, to_values
-from ismstream.databases.schema import Column, Index, Query, Relation, Table, with_unique_names
+from ismstream.columns import ColumnType, match_name, to_values
+from ismstream.databases.schema import PAGING, Column, Index, Query, Relation, Table, with_unique_names
 from ismstream.errors import IsmError, Misconfigured, NoSuchTable, Unavailable
 from ismstream.sqltext import PARAM
 
 T = TypeVar("T")
+Chunk = tuple[pa.Table, bool]  # and whether more may follow
 _CATALOG_SECONDS = 60
 
 
@@ -42,7 +43,9 @@ class Session(ABC):
     for_update: ClassVar[str] = " for update"
     has_two_phase: ClassVar[bool] = False
     single_writer: ClassVar[bool] = False
+    paging: ClassVar[str] = PAGING
     integer_cast: ClassVar[str] = "decimal(65)"
+    snapshot_statements: ClassVar[tuple[str, ...]] = ("begin",)
     connect_arguments: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, pooled: Any, server: Server) -> None:
@@ -109,6 +112,10 @@ class Session(ABC):
         with self.cursor(sql, parameters) as cursor:
             return int(cursor.rowcount)
 
+    def execute_strictly(self, sql: str, *parameters: object) -> int:
+        """For a statement that stores values: a warning that one was changed is an error."""
+        return self.execute(sql, *parameters)
+
     def execute_many(self, sql: str, rows: Sequence[Sequence[object]]) -> int:
         with self.errors(), closing(self._driver.cursor()) as cursor:
             cursor.executemany(self.driver_sql(sql), rows)
@@ -153,6 +160,33 @@ class Session(ABC):
         yield
         if self._open:
             self.commit()
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """Read as of one moment, for as long as that takes. The connection is not used again."""
+        try:
+            self._open = True
+            for statement in self.snapshot_statements:
+                self.execute(statement)
+            yield
+        finally:
+            self.discard()
+
+    def locking(self, select: str) -> str:
+        """A SELECT from one table, made to lock its rows until the transaction ends."""
+        return select + self.for_update
+
+    def savepoint(self, name: str) -> None:
+        self.execute(f"savepoint {name}")
+
+    def rollback_to(self, name: str) -> None:
+        self.execute(f"rollback to savepoint {name}")
+
+    def release(self, name: str) -> None:
+        self.execute(f"release savepoint {name}")
+
+    def check_at_once(self) -> None:  # noqa: B027
+        """Make deferred constraints refuse a row when it is written, in this transaction."""
 
     def cannot_prepare(self) -> str | None:
         """The setting that keeps this server from preparing a transaction, if there is one."""
@@ -212,16 +246,33 @@ class Session(ABC):
         unique = with_unique_names(columns, fold=self.folds_case)
         repeated = frozenset(old.name for old, new in zip(columns, unique, strict=True) if old.name != new.name)
         aliases = self.names([column.name for column in unique]) if repeated else ""
-        return Relation(query, tuple(unique), aliases, repeated)
+        return Relation(query, tuple(unique), aliases, repeated, self.paging)
 
-    def insert(self, table: Table, rows: pa.Table) -> None:
-        """Write rows that were fitted to the table's types, by the fastest way that the database has."""
-        marks = ", ".join([PARAM] * rows.num_columns)
-        values = [to_values(self.for_driver(array)) for _, _, array in columns_of(rows)]
-        self.execute_many(
-            f"insert into {table.sql} ({self.names(rows.column_names)}) values ({marks})",
-            list(zip(*values, strict=True)),
-        )
+    def add_column(self, table: Table, name: str, type_: ColumnType) -> None:
+        try:
+            self.execute(f"alter table {table.sql} add {self.quote(name)} {self.added_type(type_)}")
+        except IsmError as error:
+            if isinstance(error, Unavailable) or self.table(table.name).column(name) is None:
+                raise
+
+    def added_type(self, type_: ColumnType) -> str:
+        return self.declare([type_], [False])[0]
+
+    def reacts(self, table: Table) -> bool:
+        """Whether writing a row can depend on other rows in a way that `indexes` does not show."""
+        return True
+
+    def read(self, relation: Relation, rest: str, *parameters: object, limit: int | None, budget: int) -> Chunk:
+        """Select all columns. Stops once it has `budget` bytes, and says whether it did."""
+        with closing(self.chunks(relation, rest, parameters, limit, budget)) as chunks:
+            return next(chunks)
+
+    def expect(self, rows: pa.Table) -> None:  # noqa: B027
+        """Get ready to be sent these rows."""
+
+    def values(self, type_: ColumnType, array: pa.Array) -> list[Any]:
+        """A column as parameters."""
+        return to_values(self.for_driver(array))
 
     def for_driver(self, array: pa.Array) -> pa.Array:
         """A column in the form whose Python values the driver sends unchanged."""
@@ -254,8 +305,10 @@ class Session(ABC):
     def result_columns(self, query: Query) -> list[Column]: ...
 
     @abstractmethod
-    def read(self, relation: Relation, rest: str, parameters: Sequence[object], budget: int) -> tuple[pa.Table, bool]:
-        """Select all columns. Stops once it has `budget` bytes, and says whether it did."""
+    def chunks(
+        self, relation: Relation, rest: str, parameters: Sequence[object], limit: int | None, budget: int
+    ) -> Generator[Chunk]:
+        """Select all columns, about `budget` bytes at a time. Stopping early may cost the connection."""
 
     @classmethod
     @abstractmethod
@@ -276,12 +329,13 @@ def spellings(name: str) -> list[tuple[str | None, str]]:
     return [*qualified, (None, bare(name))]
 
 
-def stream(cursor: Any, budget: int) -> tuple[list[tuple[Any, ...]], bool]:
-    """Take rows from a cursor until they weigh `budget` bytes, and say whether they did."""
+def stream(cursor: Iterable[Any], width: int, budget: int) -> Iterator[tuple[list[Sequence[Any]], bool]]:
+    """A cursor's values by column, `budget` bytes at a time, and whether more may follow."""
     rows, weight = [], 0
     for row in cursor:
         rows.append(row)
-        weight += sum([len(value) for value in row if type(value) in (str, bytes)]) + 4 * len(row)
+        weight += sum([len(value) for value in row if type(value) in (str, bytes)]) + 4 * width
         if weight > budget:
-            return rows, True
-    return rows, False
+            yield list(zip(*rows, strict=True)), True
+            rows, weight = [], 0
+    yield list(zip(*rows, strict=True)) if rows else [()] * width, False

@@ -2,7 +2,7 @@
 
 import re
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from decimal import Decimal
 
 import pyarrow as pa
@@ -10,13 +10,14 @@ import pyarrow.compute as pc
 
 from ismstream.columns import ColumnType, Kind, from_values, make_table
 from ismstream.databases.schema import Column, Index, Query, Relation, Table
-from ismstream.databases.session import Server, Session, stream
+from ismstream.databases.session import Chunk, Server, Session, stream
 from ismstream.databases.text import as_text
-from ismstream.errors import BadRow, IsmError, Misconfigured, NoSuchTable, Unavailable
+from ismstream.errors import BadRow, Duplicate, IsmError, Misconfigured, NoSuchTable, Unavailable
 from ismstream.sqltext import PARAM
 
 _UNAVAILABLE = ("BUSY", "LOCKED", "NOMEM", "READONLY", "INTERRUPT", "IOERR", "FULL", "PROTOCOL", "SCHEMA")
 _BAD_ROW = ("CONSTRAINT", "MISMATCH", "TOOBIG")
+_DUPLICATE = ("CONSTRAINT_UNIQUE", "CONSTRAINT_PRIMARYKEY", "CONSTRAINT_ROWID")
 _KINDS: dict[str, Kind] = {
     r"^BOOL": "boolean", r"^(DECIMAL|NUMERIC|NUMBER|MONEY)": "decimal", r"^UUID": "uuid", r"^JSON": "json",
     r"^TIMESTAMP(TZ|.* WITH TIME)": "timestamptz", r"^(DATETIME|TIMESTAMP)": "timestamp", r"^DATE": "date",
@@ -58,7 +59,7 @@ class SqliteSession(Session):
         if code.startswith(_UNAVAILABLE):
             return Unavailable(cause)
         if code.startswith(_BAD_ROW):
-            return BadRow(cause)
+            return (Duplicate if code in _DUPLICATE else BadRow)(cause)
         if code.startswith("CANTOPEN"):
             return Misconfigured(cause, "Check that the file in the system's URL exists and may be read.")
         return (NoSuchTable if str(error).startswith("no such table") else Misconfigured)(cause)
@@ -100,12 +101,13 @@ class SqliteSession(Session):
 
         key = names(f"select name from pragma_table_info({PARAM}) where pk order by pk", table.bare_name)
         others = self.rows(
-            f"select name, \"unique\" and not partial from pragma_index_list({PARAM}) where origin <> 'pk'",
+            f"select name, \"unique\", partial from pragma_index_list({PARAM}) where origin <> 'pk'",
             table.bare_name,
         )
         members = f"select name from pragma_index_info({PARAM}) order by seqno"
-        return [Index(key, True, True)] * bool(key) + [
-            Index(names(members, index), bool(unique), False) for index, unique in others
+        return [Index(key, True, True, True)] * bool(key) + [
+            Index(names(members, index), bool(unique and not partial), False, bool(unique))
+            for index, unique, partial in others
         ]
 
     def declare(self, types: Sequence[ColumnType], in_key: Sequence[bool]) -> list[str]:
@@ -127,13 +129,15 @@ class SqliteSession(Session):
         self.execute("drop view temp.ismstream_q")
         return [Column(name, from_declaration(native)) for name, (native,) in zip(names, declared, strict=True)]
 
-    def read(self, relation: Relation, rest: str, parameters: Sequence[object], budget: int) -> tuple[pa.Table, bool]:
-        query = relation.select(self.names([column.name for column in relation.columns]), rest, *parameters)
+    def chunks(
+        self, relation: Relation, rest: str, parameters: Sequence[object], limit: int | None, budget: int
+    ) -> Generator[Chunk]:
+        names = self.names([column.name for column in relation.columns])
+        query = relation.select(names, rest, *parameters, limit=limit)
         with self.cursor(query.sql, query.parameters) as cursor:
-            rows, cut = stream(cursor, budget)
-        values = zip(*rows, strict=True) if rows else [()] * len(relation.columns)
-        columns = zip(relation.columns, values, strict=True)
-        return make_table((c.name, c.type, from_values(column, c.type)) for c, column in columns), cut
+            for values, more in stream(cursor, len(relation.columns), budget):
+                columns = zip(relation.columns, values, strict=True)
+                yield make_table((c.name, c.type, from_values(column, c.type)) for c, column in columns), more
 
     def for_driver(self, array: pa.Array) -> pa.Array:
         return as_text(array) if pa.types.is_temporal(array.type) or pa.types.is_decimal(array.type) else array

@@ -19,6 +19,7 @@ _REFUSALS = {
     KafkaError.TOPIC_AUTHORIZATION_FAILED: "Grant the project's user access to the topics with its prefix.",
     KafkaError.GROUP_AUTHORIZATION_FAILED: "Grant the project's user access to the groups with its prefix.",
     KafkaError.CLUSTER_AUTHORIZATION_FAILED: "Grant the project's user that operation.",
+    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED: "Grant the project's user the transactional ids with its prefix.",
     KafkaError.MSG_SIZE_TOO_LARGE: "Set max.message.bytes in the service's topic.config to what the topic allows.",
     KafkaError.INVALID_REPLICATION_FACTOR: "Lower topic.replication.",
     KafkaError.INVALID_CONFIG: "Correct topic.config.",
@@ -49,6 +50,10 @@ class Cluster:
     def routed_topic(self, service: str) -> str:
         return f"{self.prefix}.{service}.routed"
 
+    def checkpoint_topic(self, service: str, destination: str) -> str:
+        """Holds a topic sink's checkpoint. It is that sink's transactional id too."""
+        return f"{self.prefix}.{service}.{short_hash(destination)[:8]}.checkpoint"
+
     @property
     def processor_group(self) -> str:
         return f"{self.prefix}.processor"
@@ -78,6 +83,20 @@ class Cluster:
         )
         return client
 
+    def transactional_producer(self, identity: str, batch_size: int, seconds: int) -> Producer:
+        fixed = {
+            "transactional.id": identity,
+            "transaction.timeout.ms": seconds * 2000,
+            "message.timeout.ms": seconds * 1000,
+            "enable.idempotence": True,
+            "acks": "all",
+            "batch.size": batch_size,
+            "delivery.report.only.error": True,
+        }
+        # The Java client's partitioner, so that a key lands where other programs expect it.
+        client: Producer = self._client(Producer, {"partitioner": "murmur2_random", "compression.type": "lz4"}, fixed)
+        return client
+
     def consumer(self, group: str, instance: str | None = None) -> Consumer:
         """With an `instance`, a restarted worker takes its place back without waiting for a timeout."""
         tunable = {
@@ -96,6 +115,7 @@ class Cluster:
             "enable.auto.offset.store": False,
             "auto.offset.reset": "earliest",
             "enable.partition.eof": True,
+            "isolation.level": "read_committed",
         }
         client: Consumer = self._client(
             Consumer, tunable, fixed | ({"group.instance.id": instance} if instance else {})

@@ -20,6 +20,7 @@ from ismstream.errors import IsmError, Misconfigured
 from ismstream.kafka.cluster import REQUEST_SECONDS, Cluster, translate
 
 T = TypeVar("T")
+_DEFAULT_LIMIT = 1_048_588  # Kafka's own max.message.bytes
 
 
 class Layout(NamedTuple):
@@ -106,6 +107,22 @@ class Topics:
             except Misconfigured as error:
                 refused[owners[topic]] = error
         return dict(refused)
+
+    def create(self, topic: str, partitions: int, replication: int | None, settings: dict[str, str]) -> None:
+        """A topic that exists is left as it is."""
+        if not self.describe([topic]):
+            new = NewTopic(topic, partitions, replication or -1, config=settings)
+            _answer(self._admin.create_topics([new], request_timeout=30)[topic], topic, KafkaError.TOPIC_ALREADY_EXISTS)
+            deadline = time.monotonic() + REQUEST_SECONDS
+            while not self.describe([topic]) and time.monotonic() < deadline:  # Brokers learn of it a moment later.
+                time.sleep(0.05)
+
+    def message_limit(self, topic: str) -> int:
+        [future] = self._admin.describe_configs(
+            [ConfigResource("topic", topic)], request_timeout=REQUEST_SECONDS
+        ).values()
+        settings = _answer(future, topic, KafkaError.TOPIC_AUTHORIZATION_FAILED)
+        return int(settings["max.message.bytes"].value) if settings else _DEFAULT_LIMIT
 
     def _reconfigure(self, wanted: dict[str, dict[str, str]]) -> list[tuple[str, "Future[Any]"]]:
         """Alter only what differs, so that topics which an administrator made need no further rights."""

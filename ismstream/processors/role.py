@@ -7,6 +7,7 @@ events without acknowledgement, one at a time, waits for the broker's answer, an
 import asyncio
 import logging
 import time
+from functools import partial
 from typing import Any
 
 from aiokafka import errors as kafka_errors
@@ -68,10 +69,14 @@ class ServiceProcessor:
             number = block.number
             if not task.can_map(number) or block.task != task.id or task.has_failed(CONFIG):
                 return []
-            service = self._context.project_for(task).services[self._service]
+            project = self._context.project_for(task)
+            service = project.services[self._service]
             if self._router is None or self._router.service is not service:
-                self._router = Router(service)
-            parts = self._router.route(block).split(service.message_limit)
+                self._router = Router(service, project.folder)
+            routed = keep_trying(partial(self._router.route, block), self._context.stop, reporter.retrying)
+            parts = routed.split(service.message_limit)
+        except Unavailable:  # A handler was still waiting when the worker had to stop.
+            return []
         except NotABlock as error:
             log.warning("%s: a message on the source topic is passed over, because %s", self._service, error)
             return []

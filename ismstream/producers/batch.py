@@ -3,29 +3,14 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
-from decimal import Decimal, InvalidOperation
 from itertools import pairwise
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ismstream.block import digest
-from ismstream.columns import MIXED, tighten, to_values
-from ismstream.errors import BadRow
+from ismstream.columns import MIXED, serials_in, tighten
 from ismstream.state.records import Gap
-
-
-def read_serial(value: object) -> int:
-    """A serial may be any integer, or a decimal or a text that holds one."""
-    if type(value) is int:
-        return value
-    try:
-        number = Decimal(str(value))
-        if number.adjusted() < 80 and number == number.to_integral_value():
-            return int(number)
-    except (InvalidOperation, OverflowError):
-        pass
-    raise BadRow(f"the serial {str(value)[:80]!r} is not a whole number", "Correct that row at the source.")
 
 
 @dataclass(frozen=True)
@@ -37,9 +22,7 @@ class Batch:
 
     @classmethod
     def of(cls, rows: pa.Table, column: str) -> "Batch":
-        values = rows[column].combine_chunks()
-        plain = pa.types.is_integer(values.type)
-        return cls(rows, column, values.to_pylist() if plain else list(map(read_serial, to_values(values))))
+        return cls(rows, column, serials_in(rows, column))
 
     def __len__(self) -> int:
         return len(self.serials)

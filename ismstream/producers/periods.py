@@ -7,11 +7,11 @@ from zoneinfo import ZoneInfo
 
 from ismstream import sqltext
 from ismstream.clock import Clock
-from ismstream.columns import match_name, to_values
+from ismstream.columns import match_name, read_serial, to_values
 from ismstream.dates import read_date
 from ismstream.errors import Misconfigured, NoSuchTable, Unavailable
 from ismstream.handlers import Period, load_handler
-from ismstream.producers.batch import Batch, read_serial
+from ismstream.producers.batch import Batch
 from ismstream.producers.source import Source, View
 from ismstream.state.records import Position
 

@@ -15,6 +15,7 @@ from ismstream.producers.exact_guards import choose_guard
 from ismstream.producers.guard import Guard, listed, still_open
 from ismstream.producers.numbering import Numbering
 from ismstream.producers.periods import Periods
+from ismstream.producers.replay import batch_of, one_block
 from ismstream.producers.source import Source, View
 from ismstream.state.records import Entry, Gap, Position, Task
 from ismstream.state.store import State
@@ -50,8 +51,8 @@ class Poller:
         self.periods = Periods(source, clock)
         self.last_block = task.last_block
         self._config = source.config
-        self._state = state
-        self._task = task
+        self.state = state
+        self.task = task
         self._owner = owner
         self._clock = clock
         self._divide = load_handler(divider, source.folder) if divider else None
@@ -83,7 +84,7 @@ class Poller:
         return Position(1, day, serial, witnesses=witnesses)
 
     def _move(self, position: Position, **noted: Any) -> None:
-        self._state.ledger.move(self._task.id, self._owner, self.last_block, position, **noted)
+        self.state.ledger.move(self.task.id, self._owner, self.last_block, position, **noted)
         self._take(position)
 
     def _take(self, position: Position) -> None:
@@ -119,6 +120,20 @@ class Poller:
             outcome = self._without_table(today)
         self._busy_since = (self._busy_since or self._clock()) if outcome.again else None
         return outcome
+
+    def replay(self, generation: int = 0, **noted: Any) -> Poll:
+        """Make the next block of the dead letters that are wanted."""
+        self._generation, self._noted = generation, noted
+        letters = one_block(self.state.letters.wanted(self.task.id), self._config.fetch_count, self.source.budget)
+        if not letters:
+            self.state.letters.end_replay(self.task.id)
+            return Poll(again=True)
+        first, batch = letters[0], batch_of(letters)
+        entry = self._entry(View(first.period, first.date, first.table), batch, first.serial - 1, letters[-1].serial)
+        entry = replace(entry, late=sorted(set(batch.serials)), replay_for=first.sinks)
+        self._append(entry, self.position, replayed=letters)
+        faults.reach(faults.Point.REPLAY_RECORDED)
+        return Poll(entry, batch, again=True)
 
     def _is_over(self, today: date, final: int | None) -> bool:
         if self.periods.reset.by_date:
@@ -158,7 +173,7 @@ class Poller:
         return self._finish(today) if over else self._without_rows(today)
 
     def _check_lease(self) -> None:
-        task = self._state.tasks.get(self.source.name)
+        task = self.state.tasks.get(self.source.name)
         if (task.owner, task.last_block) != (self._owner, self.last_block):
             raise Superseded("another producer has taken the service")
 
@@ -216,7 +231,7 @@ class Poller:
         if self._noted.get("unread") is not None:
             self._noted["unread"] = max(0, self._noted["unread"] - entry.row_count)
         faults.reach(faults.Point.BEFORE_LEDGER)
-        self._state.ledger.append(self._task.id, self._owner, entry, position, **self._noted, **noted)
+        self.state.ledger.append(self.task.id, self._owner, entry, position, **self._noted, **noted)
         faults.reach(faults.Point.AFTER_LEDGER)
         self.last_block, self.position = entry.number, position
 
@@ -284,7 +299,7 @@ class Poller:
         now = self._witnesses_now()
         if now != self.position.witnesses and all(digest for _, digest in now):
             position = replace(self.position, witnesses=now)
-            self._state.ledger.amend(self._task.id, self._owner, self.last_block, position)
+            self.state.ledger.amend(self.task.id, self._owner, self.last_block, position)
             self.position = position
 
     def _old_rows_are_gone(self) -> bool:
@@ -299,7 +314,7 @@ class Poller:
     def _recheck(self) -> Poll | None:
         """Look into passed gaps again, less and less often. Returns None when nothing more is due."""
         now = self._clock()
-        due = self._state.ledger.watched(self._task.id, now, _RECHECKS_AT_ONCE) if self._watches else []
+        due = self.state.ledger.watched(self.task.id, now, _RECHECKS_AT_ONCE) if self._watches else []
         times: dict[int, float | None] = {}
         outcome = Poll(again=True) if len(due) == _RECHECKS_AT_ONCE else None
         for watched in due:
@@ -310,7 +325,7 @@ class Poller:
             pause = min(max(1.0, age / 2), _LONGEST_RECHECK_PAUSE, keep - age)
             times[watched.number] = now + pause if age < keep else None
         if times:
-            self._state.ledger.watch_again(self._task.id, self._owner, times)
+            self.state.ledger.watch_again(self.task.id, self._owner, times)
         return outcome
 
     def _late_block(self, watched: Entry) -> Poll | None:

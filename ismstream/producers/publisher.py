@@ -37,6 +37,7 @@ def make_block(task: Task, entry: Entry, batch: Batch | None, generation: int) -
         sent_at=time.time(),
         end_reached=entry.end_reached,
         body=pack([batch.table()]) if batch else b"",
+        replay_for=entry.replay_for or (),
     )
 
 
@@ -143,7 +144,8 @@ class Archive:
             return None
         block = Block.decode(message.value())
         same = (block.task, block.number, block.digest) == (self._task.id, entry.number, entry.digest)
-        return replace(block, generation=generation, sent_at=time.time()) if same else None
+        renewed = replace(block, generation=generation, sent_at=time.time(), replay_for=entry.replay_for or ())
+        return renewed if same else None
 
     def close(self) -> None:
         self._consumer.close()

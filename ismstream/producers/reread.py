@@ -5,6 +5,7 @@ from dataclasses import replace
 from ismstream.errors import Diverged
 from ismstream.producers.batch import Batch, in_gaps
 from ismstream.producers.poller import Poller
+from ismstream.producers.replay import batch_of
 from ismstream.producers.source import View
 from ismstream.state.records import Entry
 
@@ -39,6 +40,8 @@ def reread(poller: Poller, entry: Entry, *, accept: bool = False) -> tuple[Entry
 
 
 def _rows(poller: Poller, entry: Entry) -> Batch:
+    if entry.replay_for:
+        return batch_of(list(poller.state.letters.replayed_by(poller.task.id, entry.number)))
     view, reset = View(entry.period, entry.date, entry.table), poller.periods.reset
     # A withheld final row is the block's last, and the final serial may be another by now.
     upto = entry.last_serial if reset.when == "max_serial" and entry.last_serial else entry.upto

@@ -72,7 +72,7 @@ class ServiceProducer(Worker):
     def step(self) -> None:
         if self._poller is None:
             self._poller = self._open()
-        elif time.monotonic() < self._due and self.current.resend_next is None:
+        elif time.monotonic() < self._due and self.current.resend_next is None and not self.current.replay_wanted:
             self.stop.wait(min(TICK, self._due - time.monotonic()))
             return
         task = self.state.tasks.get(self.task.service)
@@ -83,7 +83,11 @@ class ServiceProducer(Worker):
             self._resend(self._poller, task, task.resend_next)
             # New blocks go on only for the sake of a sink that is past the ones being sent again.
             free = free and fastest > task.resend_next
-        if free and self._poller.last_block < fastest + WINDOW and time.monotonic() >= self._due:
+        if (
+            free
+            and self._poller.last_block < fastest + WINDOW
+            and (time.monotonic() >= self._due or task.replay_wanted)
+        ):
             self._poll(self._poller, task)
         elif task.resend_next is None:
             self._flush()
@@ -98,7 +102,9 @@ class ServiceProducer(Worker):
         # behind does not take it for a new gap. The resend goes on until it has passed that block too.
         generation = task.generation - (task.resend_next is not None)
         published = max(task.published, self._publisher.acknowledged if task.resend_next is None else 0)
-        outcome = poller.poll(generation, published=published, unread=self._unread)
+        outcome = (poller.replay if task.replay_wanted else poller.poll)(
+            generation, published=published, unread=self._unread
+        )
         if outcome.entry:
             self._published, self._reported = published, None
             self._unread = (self._unread and max(0, self._unread - outcome.entry.row_count)) or None

@@ -8,18 +8,20 @@ from typing import Any
 
 from ismstream import sqltext
 from ismstream.block import ENVELOPE_SIZE
+from ismstream.columns import read_serial
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
-from ismstream.databases.schema import Column, Query, Relation
+from ismstream.databases.schema import Column, Query, Relation, Table
 from ismstream.databases.session import Session
 from ismstream.databases.sqlite import turns_text_into_numbers
 from ismstream.dates import format_date, has_date
 from ismstream.errors import BadRow, Misconfigured, NoSuchTable
 from ismstream.handlers import Period, table_namer
-from ismstream.producers.batch import Batch, read_serial
+from ismstream.producers.batch import Batch
 from ismstream.sqltext import PARAM
 
 BLOCK_BUDGET = 8 * 2**20
+_SCAN_ROWS = 50_000
 _SERIAL_KINDS = ("integer", "decimal", "text", "any")
 
 
@@ -58,6 +60,11 @@ class Reading:
         query = self.relation.select(what, f"{where} {tail}", *parameters)
         return self.session.rows(query.sql, *query.parameters)
 
+    def first_keys(self, limit: int, upto: int | None = None, direction: str = "asc") -> list[tuple[Any, ...]]:
+        where, parameters = self.where(upto)
+        query = self.relation.select(self.key, f"{where} order by {self.key} {direction}", *parameters, limit=limit)
+        return self.session.rows(query.sql, *query.parameters)
+
 
 class Source:
     def __init__(self, name: str, project: Project, databases: Databases) -> None:
@@ -74,9 +81,9 @@ class Source:
         )
         self.table_changes = bool(config.table_handler) or has_date(config.table or "")
         self._block_limit = service.message_limit - 8 * ENVELOPE_SIZE  # with room for the schema
-        self._budget = min(BLOCK_BUDGET, service.message_limit // 5)
+        self.budget = min(BLOCK_BUDGET, service.message_limit // 5)
         self._limit = config.fetch_count
-        self._tables: dict[str, str] = {}
+        self._tables: dict[str, Table] = {}
         self._is_text = False
         self._widths: dict[View, int] = {}
 
@@ -99,8 +106,8 @@ class Source:
         else:
             name = str(view.table)
             if name not in self._tables:
-                self._tables = {name: session.table(name).sql}
-            relation = session.describe(Query(f"select * from {self._tables[name]}"))
+                self._tables = {name: session.table(name)}
+            relation = session.describe(Query(f"select * from {self._tables[name].sql}", table=self._tables[name]))
         if not self.config.date_column:
             return relation
         dated = session.quote(self.column(relation, self.config.date_column, "date_column").name)
@@ -171,11 +178,11 @@ class Source:
                 width = -len(low) if serial.type.size == len(low) else len(low)
         self._widths = dict([*self._widths.items(), (view, width)][-8:])
 
-    def _read(self, view: View, after: int, tail: str, budget: int, **bounds: Any) -> tuple[Batch, bool]:
+    def _read(self, view: View, after: int, limit: int | None, budget: int, **bounds: Any) -> tuple[Batch, bool]:
         with self.open(view, after) as reading:
             where, parameters = reading.where(**bounds)
-            rest = f"{where} order by {reading.key} {tail}"
-            rows, cut = reading.session.read(reading.relation, rest, parameters, budget)
+            rest = f"{where} order by {reading.key}"
+            rows, cut = reading.session.read(reading.relation, rest, *parameters, limit=limit, budget=budget)
         batch = Batch.of(rows, reading.serial.name)
         if self._is_text and batch.serials and (batch.serials[0] <= after or batch.serials != sorted(batch.serials)):
             raise BadRow(
@@ -186,14 +193,14 @@ class Source:
 
     def fetch(self, view: View, after: int) -> Batch:
         """The next rows: at most `fetch_count` or the byte budget, and never a part of one serial's rows."""
-        batch, cut = self._read(view, after, f"limit {self._limit + 1}", self._budget)
+        batch, cut = self._read(view, after, self._limit + 1, self.budget)
         if cut or len(batch) > self._limit:
             last = batch.serials[-1]
             batch = batch.upto(last - 1) or replace(self.between(view, after, last), more=True)
         # Stopping a read early costs the connection, so ask for no more rows than will fit.
         if cut:
             self._limit = max(1, min(self._limit, len(batch)) * 3 // 4)
-        elif self._limit < self.config.fetch_count and batch.rows.nbytes < self._budget // 5:
+        elif self._limit < self.config.fetch_count and batch.rows.nbytes < self.budget // 5:
             self._limit = min(self.config.fetch_count, 2 * self._limit)
         if large := batch.first_larger_than(self.config.max_row_size):
             batch = batch.upto(large[0] - 1)
@@ -204,6 +211,18 @@ class Source:
                     "Raise source.max_row_size (48MB at most), or make the row smaller.",
                 )
         return self.within_limit(batch)
+
+    def scan(self, view: View, after: int, upto: int | None, limit: int = _SCAN_ROWS) -> Iterator[Batch]:
+        """A range of any length, in batches of about `limit` rows. There is at least one, which may be empty."""
+        while True:
+            batch, cut = self._read(view, after, limit + 1, self.budget, upto=upto)
+            if not cut and len(batch) <= limit:
+                yield batch
+                return
+            limit = max(1, len(batch) * 3 // 4) if cut else limit
+            batch = batch.upto(batch.serials[-1] - 1) or self.between(view, after, batch.serials[-1])
+            yield batch
+            after = batch.serials[-1]
 
     def within_limit(self, batch: Batch) -> Batch:
         if batch.rows.nbytes > self._block_limit:
@@ -219,14 +238,14 @@ class Source:
     def between(self, view: View, after: int, upto: int, among: Sequence[int] = ()) -> Batch:
         """All rows in a range, or those with the listed serials."""
         # Text can take more than twice the room of the value, as bytes in hexadecimal do.
-        batch, cut = self._read(view, after, "", 3 * self._block_limit, upto=upto, among=among)
+        batch, cut = self._read(view, after, None, 3 * self._block_limit, upto=upto, among=among)
         if cut:
             raise self._too_large(batch)
         return batch
 
     def some_of(self, view: View, serials: Sequence[int]) -> Batch:
         """The rows of as many of these serials as fit into a block."""
-        batch, cut = self._read(view, serials[0] - 1, "", self._budget, among=serials)
+        batch, cut = self._read(view, serials[0] - 1, None, self.budget, among=serials)
         if cut:
             batch = batch.upto(batch.serials[-1] - 1) or self.between(
                 view, serials[0] - 1, serials[-1], batch.serials[:1]
@@ -235,18 +254,18 @@ class Source:
 
     def serials(self, view: View, after: int, upto: int | None, limit: int, *, uncommitted: bool = False) -> list[int]:
         with self.open(view, after, uncommitted=uncommitted) as reading:
-            found = reading.select(reading.key, f"order by {reading.key} limit {limit:d}", upto)
+            found = reading.first_keys(limit, upto)
         return [read_serial(serial) for (serial,) in found]
 
     def highest(self, view: View, after: int | None = None) -> int | None:
         with self.open(view, after) as reading:
-            found = reading.select(reading.key, f"order by {reading.key} desc limit 1")
+            found = reading.first_keys(1, direction="desc")
         return read_serial(found[0][0]) if found else None
 
     def count(self, view: View, after: int, limit: int) -> int | None:
         """The number of rows above a serial, or None if there are more than `limit`."""
         with self.open(view, after) as reading:
             where, parameters = reading.where()
-            query = reading.relation.select("1 as one", f"{where} limit {limit + 1:d}", *parameters)
+            query = reading.relation.select("1 as one", where, *parameters, limit=limit + 1)
             count = int(reading.session.value(f"select count(*) from ({query.sql}) counted", *query.parameters))
         return count if count <= limit else None

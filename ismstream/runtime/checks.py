@@ -4,35 +4,28 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Literal
 
 import pyarrow as pa
 
-from ismstream.block import Routed
 from ismstream.clock import wall_clock
-from ismstream.columns import make_table, type_of
+from ismstream.columns import make_table
 from ismstream.config.project import Project
-from ismstream.databases.fit import target_columns
 from ismstream.databases.pool import Databases
 from ismstream.databases.schema import Table
 from ismstream.errors import IsmError, NoSuchTable
-from ismstream.handlers import Period, load_handler
+from ismstream.handlers import load_handler
 from ismstream.kafka.topics import Topics
-from ismstream.processors.routing import Router
 from ismstream.producers.exact_guards import choose_guard, table_behind
 from ismstream.producers.numbering import Numbering
 from ismstream.producers.periods import Periods
 from ismstream.producers.source import Source, View
+from ismstream.runtime.sink_checks import Level, Notes, SinkCheck
 from ismstream.runtime.supervisor import configured_cluster
-from ismstream.sinks.plan import check_owner, decider_first, make_targets
+from ismstream.sinks.plan import decider_first, table_targets
 from ismstream.sinks.table import TableTarget
 from ismstream.sqltext import PARAM
 from ismstream.state.records import Task
 from ismstream.state.store import State
-
-Level = Literal["ok", "warning", "error"]
-Notes = Iterator[tuple[Level, str]]
 
 
 @dataclass(frozen=True)
@@ -96,14 +89,15 @@ class _ServiceCheck:
         if self._rows is not None:
             yield from _run(self._name, "guard", self._guard)
             yield from _run(self._name, "serial", self._serial)
-        reachable = True
+        reachable, sinks = True, SinkCheck(self._project, self._name, self._task, self._view, self._rows)
         for lane in self._service.lanes:
-            targets = make_targets(self._project, self._name, lane, self._databases)
-            for target in targets:
-                for sink in target.sinks:
-                    results = list(_run(self._name, f"sink {sink}", partial(self._sink, target, sink)))
-                    reachable &= all(result.level != "error" for result in results)
-                    yield from results
+            targets = table_targets(self._project, self._name, lane, self._databases)
+            for sink in lane:
+                target = next((target for target in targets if sink in target.sinks), None)
+                notes = partial(sinks.table, target, sink) if target else partial(sinks.topic, sink)
+                results = list(_run(self._name, f"sink {sink}", notes))
+                reachable &= all(result.level != "error" for result in results)
+                yield from results
             if len(targets) > 1 and reachable:
                 yield from _run(self._name, "commit", partial(self._commit, targets))
 
@@ -163,7 +157,7 @@ class _ServiceCheck:
                     "warning",
                     "it is text that is not padded with zeros to one width, so no index can serve a fetch",
                 )
-            query = reading.relation.select("1", f"where {reading.session.quote(reading.serial.name)} is null limit 1")
+            query = reading.relation.select("1", f"where {reading.session.quote(reading.serial.name)} is null", limit=1)
             if not config.auto_serial and reading.session.rows(query.sql, *query.parameters):
                 yield (
                     "warning",
@@ -205,45 +199,6 @@ class _ServiceCheck:
                         "without AUTOINCREMENT, a row that reuses the serial of a deleted last row is missed",
                     )
 
-    def _sink(self, target: TableTarget, sink: str) -> Notes:
-        config, written = self._service.sinks[sink], None
-        if self._rows is not None:
-            written = Routed(self._rows, {sink: Router(self._service).route_rows(sink, config, self._rows)}).rows(sink)
-        address = target.database.system.address
-        if config.create and target.database.system.dialect == "sqlite" and not Path(str(address.database)).exists():
-            yield "ok", f"{target.name}: the file and the table will be created"
-            return
-        if checkpoint := target.checkpoints().get(sink):
-            check_owner(self._task, self._name, target, sink, checkpoint)
-        if self._view is None:
-            yield "ok", f"{target.name} answers"
-            return
-        name = target.table_name(sink, Period(self._name, self._view.date, self._view.period), self._view.table)
-        with target.database.session() as session:
-            table = target.usable_table(session, sink, name)
-        if table is not None and written is not None:
-            yield from _columns(written, table)
-        yield "ok", f"{target.name}: {name}{'' if table else ' will be created'}"
-
     def _commit(self, targets: list[TableTarget]) -> Notes:
         decider, *branches = decider_first(targets)
-        yield (
-            "ok",
-            f"two-phase: {decider.name} decides; prepared in {', '.join(branch.name for branch in branches)}",
-        )
-
-
-def _columns(written: pa.Table, table: Table) -> Notes:
-    columns = target_columns(written.column_names, table)
-    for column in table.columns.values():
-        if not (column in columns or column.nullable or column.has_default or column.generated):
-            yield (
-                "error",
-                f"{table.name}.{column.name} is NOT NULL without a default, and nothing fills it. Add it to `columns`.",
-            )
-    for field, target in zip(written.schema, columns, strict=True):
-        if target and {type_of(field).kind, target.type.kind} == {"timestamp", "timestamptz"}:
-            yield (
-                "warning",
-                f"only one side of {target.name} has a time zone; the other's wall time is taken as UTC",
-            )
+        yield "ok", f"two-phase: {decider.name} decides; prepared in {', '.join(branch.name for branch in branches)}"

@@ -36,6 +36,7 @@ class ServiceStatus:
     unmatched_rows: int = 0
     late_rows: int = 0
     end_markers: int = 0
+    dead_letters: int = 0
 
 
 def project_status(project: Project) -> list[ServiceStatus]:
@@ -82,6 +83,7 @@ def _status(state: State, task: Task, service: Service) -> ServiceStatus:
         unmatched_rows=slowest.unmatched,
         late_rows=task.late_rows,
         end_markers=task.end_markers,
+        dead_letters=state.letters.count(task.id),
     )
 
 
@@ -106,6 +108,6 @@ def is_delivered(task: Task, service: Service) -> bool:
 def is_settled(task: Task, service: Service, started: float, since: float) -> bool:
     """Whether nothing more will move: the targets were opened after `started`, the source drained after `since`."""
     sinks = _working_sinks(task, service)
-    read = task.has_failed(SOURCE, MAPPING) or (task.idle_at or 0) >= since
+    read = task.has_failed(SOURCE, MAPPING) or ((task.idle_at or 0) >= since and not task.replay_wanted)
     seen = all(sink in task.sinks and (task.sinks[sink].seen_at or 0) >= started for sink in sinks)
     return not sinks or (read and seen and is_delivered(task, service))

@@ -15,17 +15,17 @@ _NAME, _NUMBER, _TEXT = ColumnType("text", 100), ColumnType("integer", 64), Colu
 KEY = ("project", "service", "job", "sink")
 _VALUES = {
     "format": _NUMBER, "task": _NAME, "last_block": _NUMBER, "last_serial": _NAME, "bounds": _TEXT,
-    "epoch": _NUMBER, "decided_by": _NUMBER, "ahead": _TEXT,
+    "epoch": _NUMBER, "decided_by": _NUMBER, "ahead": _TEXT, "letters": _TEXT,
 }  # fmt: skip
 COLUMNS = [*((name, _NAME) for name in KEY), *_VALUES.items()]
 
 
 class CheckpointTable:
-    """One service's rows in it: one for each sink. `job` is empty for a deferred service."""
+    """One service's rows in it: one for each sink. `job` is `-` for a deferred service."""
 
     def __init__(self, name: str, project: str, service: str) -> None:
         self._name = name
-        self._key = (project, service, "")
+        self._key = (project, service, "-")
         self._table: Table | None = None
 
     def exists(self, session: Session) -> bool:
@@ -44,16 +44,18 @@ class CheckpointTable:
         assert self._table is not None
         sql = f"select {session.names(['sink', *_VALUES])} from {self._table.sql} where {self._rows(session)}"
         if lock:
-            sql += f" and sink in ({', '.join([PARAM] * len(lock))}) order by sink{session.for_update}"
+            sink = session.quote("sink")
+            sql = session.locking(f"{sql} and {sink} in ({', '.join([PARAM] * len(lock))}) order by {sink}")
         found = {}
-        for sink, version, task, block, serial, bounds, epoch, decided_by, ahead in session.rows(
+        for name, version, task, block, serial, bounds, epoch, decided_by, ahead, letters in session.rows(
             sql, *self._key, *lock
         ):
             if version > FORMAT:
                 raise Misconfigured(f"{self._name} was written in format {version}", "Upgrade ismstream on this host.")
-            marks = {int(number): Mark(*mark) for number, mark in json.loads(ahead).items()}
-            found[sink] = Checkpoint(
-                task, block, None if serial is None else int(serial), bounds, epoch, decided_by, marks
+            found[name] = Checkpoint(
+                *(task, int(block), None if serial is None else int(serial), bounds or "", int(epoch), int(decided_by)),
+                ahead={int(number): Mark(*mark) for number, mark in json.loads(ahead).items()},
+                letters=tuple(json.loads(letters)),
             )
         return found
 
@@ -81,23 +83,25 @@ class CheckpointTable:
         found = self.read(session, [former, sink])
         if former in found:
             assert self._table is not None
-            row = f"where {self._rows(session)} and sink = {PARAM}"
+            row = f"where {self._rows(session)} and {session.quote('sink')} = {PARAM}"
             if sink in found:
                 session.execute(f"delete from {self._table.sql} {row}", *self._key, sink)
-            session.execute(f"update {self._table.sql} set sink = {PARAM} {row}", sink, *self._key, former)
+            session.execute(
+                f"update {self._table.sql} set {session.quote('sink')} = {PARAM} {row}", sink, *self._key, former
+            )
 
     def write(self, session: Session, checkpoints: Checkpoints) -> None:
         """Replace rows that this transaction has locked."""
         assert self._table is not None
         settings = ", ".join(f"{session.quote(name)} = {PARAM}" for name in _VALUES)
+        row = f"where {self._rows(session)} and {session.quote('sink')} = {PARAM}"
         for sink, checkpoint in checkpoints.items():
-            sql = f"update {self._table.sql} set {settings} where {self._rows(session)} and sink = {PARAM}"
-            session.execute(sql, *_values(checkpoint), *self._key, sink)
+            session.execute(f"update {self._table.sql} set {settings} {row}", *_values(checkpoint), *self._key, sink)
 
 
 def _values(checkpoint: Checkpoint) -> tuple[object, ...]:
     serial = None if checkpoint.serial is None else str(checkpoint.serial)
     return (
         *(FORMAT, checkpoint.task, checkpoint.block, serial, checkpoint.bounds),
-        *(checkpoint.epoch, checkpoint.decided_by, json.dumps(checkpoint.ahead)),
+        *(checkpoint.epoch, checkpoint.decided_by, json.dumps(checkpoint.ahead), json.dumps(checkpoint.letters)),
     )

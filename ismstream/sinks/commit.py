@@ -1,7 +1,7 @@
 """Two-phase commit with a last resource: the order of the steps, and recovery.
 
 The first target is the decider. It never prepares: its own commit is the decision, and its checkpoint
-is the record of it. The others are branches.
+is the record of it. The others are branches, or followers, which take the block after the decision.
 """
 
 import logging
@@ -13,6 +13,7 @@ from typing import Any
 from ismstream.errors import BadRow, Diverged, Superseded, Unavailable
 from ismstream.faults import Point, reach
 from ismstream.kafka.cluster import short_hash
+from ismstream.sinks.rejects import Notice
 from ismstream.sinks.target import Checkpoints, Parcel, Target
 
 log = logging.getLogger("ismstream")
@@ -28,6 +29,8 @@ class Coordinator:
 
     def close(self) -> None:
         self._pool.shutdown()
+        for target in self.targets:
+            target.close()
 
     def _prefix(self, target: Target) -> str:
         return f"ismstream-{short_hash(*self._names, target.name)}-"
@@ -41,18 +44,36 @@ class Coordinator:
             wait(others)
         return first + [other.result() for other in others]
 
+    def together(self, lacking: frozenset[str]) -> frozenset[str]:
+        """Those of the sinks that lack a block which take it in the next commit."""
+        first = next(target for target in self.targets if lacking.intersection(target.sinks))
+        # A target that catches up without the decider has nobody to agree with.
+        return lacking if first is self.targets[0] else lacking.intersection(first.sinks)
+
     def commit(self, parcel: Parcel) -> Checkpoints:
         """Apply a block to all targets or to none. After an error, call `recover` before anything else."""
         targets = [target for target in self.targets if parcel.sinks.intersection(target.sinks)]
-        if targets[0] is not self.targets[0]:
-            # Targets that catch up without the decider have nobody to agree with.
-            return {k: v for target in targets for k, v in self._commit(parcel, target, []).items()}
-        return self._commit(parcel, targets[0], targets[1:])
-
-    def _commit(self, parcel: Parcel, decider: Target, branches: list[Target]) -> Checkpoints:
-        targets = [decider, *branches]
         rendered = dict(zip(targets, self._on_all(lambda target: target.render(parcel), targets), strict=True))
         reach(Point.RENDERED)
+        decider, *others = targets
+        checkpoints, notice = self._decide(parcel, decider, [other for other in others if not other.follows], rendered)
+        for follower in (other for other in others if other.follows):
+            try:
+                follower.begin(None)
+                checkpoints |= follower.claim(parcel, self.epoch)
+                follower.stage(rendered[follower])
+                checkpoints |= follower.note(rendered[follower], notice) if notice else {}
+                reach(Point.FOLLOWER_STAGED)
+                follower.commit()
+                reach(Point.FOLLOWER_COMMITTED)
+            finally:
+                follower.abort()
+        return checkpoints
+
+    def _decide(
+        self, parcel: Parcel, decider: Target, branches: list[Target], rendered: dict[Target, Any]
+    ) -> tuple[Checkpoints, Notice | None]:
+        targets, lenient, notice = [decider, *branches], parcel.rejects.lenient, None
 
         def stage(target: Target) -> None:
             if target is decider:
@@ -63,7 +84,11 @@ class Coordinator:
             checkpoints.update(target.claim(parcel, self.epoch))
             target.stage(rendered[target])
             reach(Point.BRANCH_STAGED)
-            target.prepare()
+            if not lenient:  # Else another target may yet reject one of these rows.
+                prepare(target)
+
+        def prepare(branch: Target) -> None:
+            branch.prepare()
             reach(Point.BRANCH_PREPARED)
 
         def finish(branch: Target) -> None:
@@ -75,9 +100,16 @@ class Coordinator:
                 undo.callback(target.abort)
             # 1. Hold the decider's checkpoint, so that no recovery can pass until this block is decided.
             decider.begin(None)
-            checkpoints = decider.claim(parcel, self.epoch)
+            checkpoints = dict(decider.claim(parcel, self.epoch))
             # 2. Write everywhere, and prepare the branches.
             self._on_all(stage, targets)
+            if lenient:
+                while parcel.rejects.new and any(self._on_all(lambda one: one.restage(rendered[one]), targets)):
+                    pass
+                if notice := parcel.rejects.store():
+                    for target in targets:
+                        checkpoints |= target.note(rendered[target], notice)
+                self._on_all(prepare, branches)
             reach(Point.BEFORE_DECISION)
             undo.pop_all()
         try:
@@ -93,7 +125,7 @@ class Coordinator:
         finally:
             for branch in branches:
                 branch.release()
-        return checkpoints
+        return checkpoints, notice
 
     def recover(self, at_least: int = 0) -> Checkpoints:
         """Shut out earlier workers, settle what they left in doubt, and return the checkpoints."""

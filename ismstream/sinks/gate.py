@@ -92,11 +92,16 @@ class ParallelCommit:
         try:
             target.begin(None)
             checkpoints = None if may_commit else target.claim(parcel, self._epoch)
-            target.stage(rendered)
+            # Before its turn a row may fail only for want of an earlier block, which makes it no bad row.
+            target.stage(rendered, sift=may_commit is None)
+            while target.restage(rendered):
+                pass
             reach(Point.DECIDER_STAGED)
             if may_commit and may_commit():
                 checkpoints = target.claim(parcel, self._epoch, ordered=self._level > 0)
             if checkpoints is not None:
+                if notice := parcel.rejects.store():
+                    checkpoints = target.note(rendered, notice)
                 reach(Point.BEFORE_DECISION)
                 target.commit()
                 reach(Point.DECIDED)

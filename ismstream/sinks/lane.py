@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from functools import cached_property
 
-from ismstream.block import Block, Routed
+from ismstream.block import Block
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.errors import Diverged, IsmError, Superseded, Unavailable
@@ -16,8 +16,9 @@ from ismstream.sinks.commit import Coordinator
 from ismstream.sinks.gate import Gate, ParallelCommit
 from ismstream.sinks.inbox import Inbox
 from ismstream.sinks.plan import Opening
+from ismstream.sinks.rejects import Letterbox
 from ismstream.sinks.tally import Tally
-from ismstream.sinks.target import Checkpoints, Mark, Parcel
+from ismstream.sinks.target import Checkpoints, Parcel, make_parcel, tokens_in
 from ismstream.state.records import Entry, Task, lane_origin
 
 log = logging.getLogger("ismstream")
@@ -44,6 +45,7 @@ class Lane(Worker):
         self._routing = self.service.routing
         self._partitions = context.partitions[task.service]
         self._tally = Tally(self.state, task)
+        self._letterbox = Letterbox(self.state.letters, task, self.service.commit)
         self._coordinator: Coordinator | None = None
         self._checkpoints: Checkpoints = {}
         self._assignment = 0
@@ -93,9 +95,8 @@ class Lane(Worker):
     def _open(self) -> Coordinator:
         self.state.tasks.start(self.task.service, self.service.sinks)
         task = self.state.tasks.get(self.task.service)
-        self._coordinator, self._checkpoints = Opening(
-            self.project, self.state, task, self._sinks, self._databases
-        ).open()
+        opening = Opening(self.project, self.state, task, self._sinks, self._databases, self.context.cluster)
+        self._coordinator, self._checkpoints = opening.open(self._letterbox)
         self._catching_up, self._looked_at = self.service.commit.two_phase, time.monotonic()
         self._note_caught_up()
         return self._coordinator
@@ -144,16 +145,19 @@ class Lane(Worker):
             return None
         entry = self._ledger_entry(due)
         if entry.void:
-            return Parcel(due, Mark(None, entry.bounds), self._lacking(due), None, Routed.read(b""))
+            return self._parcel(entry, None)
         if block is None:
             self._look_for_loss(due)
         elif block.number == due and block.routing == self._routing and self._is_current(block):
-            serial = block.last_serial if entry.late is None else None
-            return Parcel(due, Mark(serial, entry.bounds), self._lacking(due), block, Routed.read(block.body))
+            return self._parcel(entry, block)
         else:
             self._pass_over(block, due)
             inbox.done(partition)
         return None
+
+    def _parcel(self, entry: Entry, block: Block | None) -> Parcel:
+        assert self._coordinator is not None
+        return make_parcel(entry, block, self._coordinator.together(self._lacking(entry.number)), self._letterbox)
 
     def _is_current(self, block: Block) -> bool:
         """Whether a copy holds what the ledger says, which it need not after a restore of the state database."""
@@ -172,7 +176,7 @@ class Lane(Worker):
             self._other_routing = (due, times)
             if times > 2:
                 error = Unavailable(
-                    "the processor maps it by other `where` and `columns` than this sink has",
+                    "the processor maps it by another mapping than this sink has",
                     "Give every host the same topic config, and restart it.",
                     block=due,
                 )
@@ -219,13 +223,16 @@ class Lane(Worker):
             error.block = parcel.number
             raise
         self._checkpoints |= moved
+        self._letterbox.confirm(tokens_in(moved), {sink: checkpoint.block for sink, checkpoint in moved.items()})
         self._tally.add(parcel, moved)
         self._other_routing, self._looked_at = None, time.monotonic()
         reach(Point.BEFORE_OFFSET)
         if parcel.block is None:
             log.warning("%s: block %d was given up, and nothing of it is written", self.task.service, parcel.number)
         else:
-            self._inbox.done(parcel.number % self._partitions)
+            self._letterbox.committed(parcel.block, parcel.rejects)
+            if not self._lacking(parcel.number):
+                self._inbox.done(parcel.number % self._partitions)
         self._note_caught_up()
 
     def _keep_alive(self) -> None:

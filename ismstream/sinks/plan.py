@@ -7,23 +7,32 @@ from contextlib import closing
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.errors import Diverged, Misconfigured
+from ismstream.kafka.cluster import Cluster
 from ismstream.sinks.commit import Coordinator
+from ismstream.sinks.rejects import Letterbox
 from ismstream.sinks.table import TableTarget
-from ismstream.sinks.target import Checkpoint, Checkpoints, Target
+from ismstream.sinks.target import Checkpoint, Checkpoints, Target, tokens_in
+from ismstream.sinks.topic import TopicTarget
 from ismstream.state.records import Plan, Progress, Task
 from ismstream.state.store import State
 
 log = logging.getLogger("ismstream")
 
 
-def make_targets(project: Project, service: str, sinks: Sequence[str], databases: Databases) -> list[TableTarget]:
+def table_targets(project: Project, service: str, sinks: Sequence[str], databases: Databases) -> list[TableTarget]:
     """Sinks in one database share one target, and so one transaction."""
     groups: dict[object, tuple[str, list[str]]] = {}
     for sink in sinks:
-        name = project.services[service].sinks[sink].system
-        system = project.settings.systems[name]
-        groups.setdefault((system.address, system.checkpoint_table), (name, []))[1].append(sink)
+        if name := project.services[service].sinks[sink].system:
+            system = project.settings.systems[name]
+            groups.setdefault((system.address, system.checkpoint_table), (name, []))[1].append(sink)
     return [TableTarget(project, service, system, members, databases) for system, members in groups.values()]
+
+
+def topic_targets(project: Project, service: str, sinks: Sequence[str], cluster: Cluster) -> list[TopicTarget]:
+    return [
+        TopicTarget(project, service, sink, cluster) for sink in sinks if project.services[service].sinks[sink].topic
+    ]
 
 
 def decider_first(targets: Sequence[Target]) -> list[Target]:
@@ -49,7 +58,10 @@ def check_owner(task: Task | None, service: str, target: Target, sink: str, chec
 
 
 class Opening:
-    def __init__(self, project: Project, state: State, task: Task, sinks: Sequence[str], databases: Databases) -> None:
+    def __init__(
+        self, project: Project, state: State, task: Task, sinks: Sequence[str], databases: Databases, cluster: Cluster
+    ) -> None:
+        self._cluster = cluster
         self._project = project
         self._state = state
         self._task = task
@@ -60,13 +72,14 @@ class Opening:
     def _coordinator(self, targets: Sequence[Target]) -> Coordinator:
         return Coordinator(self._project.settings.prefix, self._task.service, self._task.id, targets)
 
-    def open(self) -> tuple[Coordinator, Checkpoints]:
+    def open(self, letterbox: Letterbox) -> tuple[Coordinator, Checkpoints]:
         task, two_phase = self._task, self._service.commit.two_phase
         # What is in doubt is settled first, as far as the targets are up, and by the decider that it had.
         if task.plan and len(task.plan) > 1:
             self._settle(task.plan)
-        targets = decider_first(make_targets(self._project, task.service, self._sinks, self._databases))
+        targets = decider_first(table_targets(self._project, task.service, self._sinks, self._databases))
         plan = [(target.name, list(target.sinks)) for target in targets] if two_phase else None
+        targets += topic_targets(self._project, task.service, self._sinks, self._cluster)
         found = {target: target.checkpoints() for target in targets}
         for target, checkpoints in found.items():
             for sink, checkpoint in checkpoints.items():
@@ -84,7 +97,12 @@ class Opening:
         coordinator = self._coordinator(targets)
         try:
             checkpoints = self._recover(coordinator)
+            letterbox.confirm(
+                tokens_in(checkpoints), {sink: at.block for sink, at in checkpoints.items()}, opening=True
+            )
             self._check(checkpoints, catch_up)
+            for target in targets:
+                target.check()
         except BaseException:
             coordinator.close()
             raise
@@ -147,7 +165,8 @@ class Opening:
         # The task was read before the checkpoints, so only a target that has gone back can be behind it.
         restored = any(task.sinks[sink].block > now.block for sink, now in progress.items())
         self._state.tasks.report_progress(task.id, progress, back=restored)
-        if len({checkpoint.block for checkpoint in checkpoints.values()}) > 1 and not catch_up:
+        leading = {at.block for sink, at in checkpoints.items() if not self._service.sinks[sink].topic}
+        if leading and leading != {max(checkpoint.block for checkpoint in checkpoints.values())} and not catch_up:
             stands = ", ".join(f"{sink} at block {checkpoint.block}" for sink, checkpoint in checkpoints.items())
             raise Diverged(
                 f"the targets disagree ({stands}): a decided transaction was rolled back by hand, or a target was "

@@ -1,36 +1,22 @@
 """A database as a target: the tables of all sinks that write to it, in one transaction."""
 
-import logging
-import time
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property
 
-import pyarrow as pa
-
-from ismstream.block import Block
-from ismstream.columns import type_of
 from ismstream.config.project import Project
-from ismstream.databases.fit import fit
 from ismstream.databases.pool import Databases
-from ismstream.databases.schema import Table
 from ismstream.databases.session import Session
-from ismstream.errors import BadRow, Misconfigured, Superseded
-from ismstream.handlers import Period, table_namer
 from ismstream.sinks.checkpoints import CheckpointTable
+from ismstream.sinks.error_table import ErrorTable
+from ismstream.sinks.load import Load
+from ismstream.sinks.rejects import Notice
+from ismstream.sinks.statement_sink import StatementSink
+from ismstream.sinks.table_sink import TableSink
 from ismstream.sinks.target import Checkpoint, Checkpoints, Parcel, Target
 
-log = logging.getLogger("ismstream")
-_TABLE_SECONDS = 10  # for which a table's definition is trusted
-
-
-@dataclass(frozen=True)
-class Load:
-    """One sink's rows of one block, fitted to its table."""
-
-    sink: str
-    table: Table
-    rows: pa.Table
-    parcel: Parcel
+Rendered = tuple[Parcel, list[Load]]
+_SAVEPOINT = "ismstream_block"
 
 
 class TableTarget(Target):
@@ -38,16 +24,38 @@ class TableTarget(Target):
         self, project: Project, service: str, system: str, sinks: Collection[str], databases: Databases
     ) -> None:
         super().__init__(system, sinks)
+        self._project = project
         self._service = service
-        self._folder = project.folder
-        self._configs = project.services[service].sinks
-        creates = any(self._configs[sink].create for sink in sinks if sink in self._configs)
+        # A target from a former plan may have sinks that are gone.
+        self._configs = {sink: config for sink, config in project.services[service].sinks.items() if sink in sinks}
+        creates = any(config.create for config in self._configs.values())
         self.database = databases.get(system, project.settings.systems[system], create=creates)
         self._checkpoints = CheckpointTable(self.database.system.checkpoint_table, project.settings.prefix, service)
-        self._tables: dict[str, tuple[float, Table]] = {}
         self._session: Session | None = None
+        self._claimed: Checkpoints = {}
         self._xid: str | None = None
         self._prepared = False
+
+    @cached_property
+    def members(self) -> dict[str, TableSink | StatementSink]:
+        return {
+            sink: (StatementSink if config.has_statement else TableSink)(
+                self._project, self._service, sink, self.database
+            )
+            for sink, config in self._configs.items()
+        }
+
+    @cached_property
+    def error_tables(self) -> dict[str, ErrorTable]:
+        mapped = [sink for sink, config in self._configs.items() if config.errors]
+        return {sink: ErrorTable(self._project, self._service, sink, self.database) for sink in mapped}
+
+    def check(self) -> None:
+        for member in self.members.values():
+            if isinstance(member, TableSink) and member.fixed_name and member.config.key:
+                with self.database.session() as session:
+                    if table := member.find_table(session, member.fixed_name):
+                        member.destination(session, table)
 
     @property
     def single_writer(self) -> bool:
@@ -61,7 +69,10 @@ class TableTarget(Target):
 
     def checkpoints(self) -> Checkpoints:
         with self.database.session() as session:
-            return self._checkpoints.read(session)
+            return self.checkpoints_in(session)
+
+    def checkpoints_in(self, session: Session) -> Checkpoints:
+        return self._checkpoints.read(session)
 
     def join(self, sink: str, checkpoint: Checkpoint) -> None:
         with self.database.session() as session:
@@ -84,55 +95,15 @@ class TableTarget(Target):
             session.commit()
         return fenced
 
-    def table_name(self, sink: str, period: Period, source_table: str | None) -> str:
-        config = self._configs[sink]
-        name = str(table_namer(config.table, config.table_handler, self._folder)(period))
-        return name.replace("#TABLE_NAME#", source_table or "")
-
-    def usable_table(self, session: Session, sink: str, name: str) -> Table | None:
-        """The sink's table, or None if it is still to be created."""
-        table = session.find_table(name)
-        if table is None and not self._configs[sink].create:
-            return session.table(name, f"Create it, or set `create: true` on the sink {sink}.")
-        if table is not None and table.unsafe:
-            raise Misconfigured(f"the table {name} cannot take a block whole or not at all: {table.unsafe}")
-        return table
-
-    def _table(self, sink: str, block: Block, rows: pa.Table) -> Table:
-        name = self.table_name(sink, Period(self._service, block.date, block.period), block.table)
-        expires, table = self._tables.get(sink, (0.0, None))
-        if table is None or table.name != name or expires < time.monotonic():
-            with self.database.session() as session:
-                table = self.usable_table(session, sink, name)
-                if table is None:
-                    table = session.create_table(name, [(field.name, type_of(field)) for field in rows.schema])
-                    log.info("%s: created the table %s in %s", self._service, name, self.name)
-            self._tables[sink] = (time.monotonic() + _TABLE_SECONDS, table)
-        return table
-
-    def render(self, parcel: Parcel) -> list[Load]:
+    def render(self, parcel: Parcel) -> Rendered:
         loads = []
-        for sink in (sink for sink in self.sinks if sink in parcel.sinks):
-            rows = parcel.routed.rows(sink)
-            if parcel.block is None or not rows.num_columns:
-                continue
-            table = self._table(sink, parcel.block, rows)
-            fitted, rejected = fit(rows, table, self.database.kind)
-            load = Load(sink, table, fitted, parcel)
-            if rejected:
-                raise self._bad_row(load, min(rejected), str(rejected[min(rejected)]))
-            loads += [load] if rows.num_rows else []
-        return loads
-
-    def _bad_row(self, load: Load, row: int, reason: str) -> BadRow:
-        routed, block = load.parcel.routed, load.parcel.block
-        assert block is not None
-        serial = routed.source[block.serial_column][routed.position(load.sink, row)]
-        return BadRow(
-            f"serial {serial} cannot be written to {load.table.name} (sink {load.sink}): {reason}",
-            "Change the table or the sink's `columns`; or correct the row at the source and run "
-            f"`ismstream task resend {self._service} --accept-changes`.",
-        )
+        for sink in (sink for sink in self.sinks if parcel.block and sink in parcel.sinks):
+            if (rows := parcel.routed.rows(sink)).num_columns:
+                load = self.members[sink].render(parcel, rows)
+                loads += [load] if rows.num_rows else []
+            if sink in self.error_tables and parcel.routed.routes:
+                self.error_tables[sink].prepare(parcel)
+        return parcel, loads
 
     def begin(self, xid: str | None) -> None:
         self._session, self._xid, self._prepared = self.database.session(), xid, False
@@ -144,37 +115,36 @@ class TableTarget(Target):
         return self._session
 
     def claim(self, parcel: Parcel, epoch: int, *, ordered: bool = True) -> Checkpoints:
-        sinks = [sink for sink in self.sinks if sink in parcel.sinks]
-        found = self._checkpoints.read(self._transaction, sinks)
-        for checkpoint in map(found.get, sinks):
-            if checkpoint is None or checkpoint.epoch != epoch:
-                raise Superseded(f"another worker has taken over the target {self.name}")
-            if checkpoint.has(parcel.number) or (ordered and checkpoint.block != parcel.number - 1):
-                raise Superseded(f"the target {self.name} is at block {checkpoint.block}", block=parcel.number)
-        claimed = {sink: checkpoint.adding(parcel.number, parcel.mark) for sink, checkpoint in found.items()}
-        self._checkpoints.write(self._transaction, claimed)
-        return claimed
+        found = self._checkpoints.read(self._transaction, [sink for sink in self.sinks if sink in parcel.sinks])
+        self._claimed = self.advanced(found, parcel, epoch, ordered)
+        self._checkpoints.write(self._transaction, self._claimed)
+        return self._claimed
 
-    def stage(self, rendered: list[Load]) -> None:
-        for load in rendered:
-            self._transaction.execute("savepoint ismstream")
-            try:
-                self._transaction.insert(load.table, load.rows)
-            except BadRow as error:
-                raise self._bad_row(load, *self._first_bad(load, error)) from None
+    def stage(self, rendered: Rendered, *, sift: bool = True) -> None:
+        parcel, loads = rendered
+        if parcel.rejects.lenient or any(load.ignores_duplicates for load in loads):
+            self._transaction.check_at_once()
+        if parcel.rejects.lenient:
+            self._transaction.savepoint(_SAVEPOINT)
+        for load in loads:
+            load.stage(self._transaction, parcel.rejects, sift=sift)
 
-    def _first_bad(self, load: Load, error: BadRow) -> tuple[int, str]:
-        """Halve the rows until one is left, since a database's error seldom says which it was."""
-        good, bad = 0, load.rows.num_rows
-        while bad - good > 1:
-            middle = (good + bad) // 2
-            self._transaction.execute("rollback to savepoint ismstream")
-            try:
-                self._transaction.insert(load.table, load.rows[:middle])
-                good = middle
-            except BadRow as earlier:
-                bad, error = middle, earlier
-        return good, error.cause
+    def restage(self, rendered: Rendered) -> bool:
+        parcel, loads = rendered
+        if not any(load.is_stale(parcel.rejects) for load in loads):
+            return False
+        self._transaction.rollback_to(_SAVEPOINT)
+        for load in loads:
+            load.stage(self._transaction, parcel.rejects, sift=True)
+        return True
+
+    def note(self, rendered: Rendered, notice: Notice) -> Checkpoints:
+        parcel, _ = rendered
+        for sink in parcel.sinks & self.error_tables.keys():
+            self.error_tables[sink].write(self._transaction, parcel, notice)
+        self._claimed = {sink: checkpoint.noting(notice.token) for sink, checkpoint in self._claimed.items()}
+        self._checkpoints.write(self._transaction, self._claimed)
+        return self._claimed
 
     def prepare(self) -> None:
         self._transaction.prepare(str(self._xid))

@@ -27,7 +27,7 @@ class Tally:
     def add(self, parcel: Parcel, checkpoints: Checkpoints) -> None:
         unmatched = parcel.routed.unmatched()
         for sink, checkpoint in checkpoints.items():
-            rows, earlier = parcel.routed.count(sink), self._unreported.get(sink, Progress(0, None))
+            rows, earlier = parcel.count(sink), self._unreported.get(sink, Progress(0, None))
             self._unreported[sink] = Progress(
                 checkpoint.block, checkpoint.serial, earlier.rows + rows, earlier.unmatched + unmatched
             )

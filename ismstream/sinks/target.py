@@ -3,9 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from ismstream.block import Block, Routed
+from ismstream.block import Block
+from ismstream.errors import Superseded
+from ismstream.handlers import Period
+from ismstream.routed import Routed
+from ismstream.sinks.rejects import Letterbox, Notice, Rejects
+from ismstream.state.records import Entry
 
 
 class Mark(NamedTuple):
@@ -26,6 +31,7 @@ class Checkpoint:
     epoch: int = 0  # Raised by each recovery, which shuts out whoever worked under the old one.
     decided_by: int = 0  # The epoch in which `block` was committed.
     ahead: Mapping[int, Mark] = field(default_factory=dict)  # Later blocks, applied without an order.
+    letters: tuple[str, ...] = ()  # Tokens of dead letters that the state database may not have confirmed yet.
 
     def has(self, number: int) -> bool:
         return number <= self.block or number in self.ahead
@@ -37,8 +43,15 @@ class Checkpoint:
             moved = replace(moved, block=moved.block + 1, serial=serial, bounds=next_mark.bounds)
         return replace(moved, ahead=ahead, decided_by=self.epoch)
 
+    def noting(self, token: str) -> "Checkpoint":
+        return replace(self, letters=(*self.letters, token))
+
 
 Checkpoints = dict[str, Checkpoint]  # by sink
+
+
+def tokens_in(checkpoints: Checkpoints) -> set[str]:
+    return {token for checkpoint in checkpoints.values() for token in checkpoint.letters}
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,34 @@ class Parcel:
     sinks: frozenset[str]
     block: Block | None  # None if it was given up
     routed: Routed
+    rejects: Rejects
+    confirmed: frozenset[str] = frozenset()  # tokens that the checkpoints need not keep
+
+    @property
+    def period(self) -> Period:
+        assert self.block is not None
+        return Period(self.block.service, self.block.date, self.block.period)
+
+    def reject(self, sink: str, place: str, reasons: Mapping[int, object]) -> None:
+        """Reject some of a sink's rows, by their index among that sink's."""
+        positions = self.routed.positions(sink) if reasons else ()
+        for row in sorted(reasons):
+            self.rejects.add(positions[row], sink, str(reasons[row]), place)
+
+    def count(self, sink: str) -> int:
+        """How many rows the sink gets."""
+        left_out = self.rejects.positions
+        if left_out and sink in self.routed.routes:
+            return sum(position not in left_out for position in self.routed.positions(sink))
+        return self.routed.count(sink)
+
+
+def make_parcel(entry: Entry, block: Block | None, sinks: frozenset[str], letterbox: Letterbox) -> Parcel:
+    routed = Routed.read(block.body if block else b"")
+    mark = Mark(block.last_serial if block and entry.late is None else None, entry.bounds)
+    return Parcel(
+        entry.number, mark, sinks, block, routed, Rejects(letterbox, block, routed, sinks), letterbox.confirmed
+    )
 
 
 class Target(ABC):
@@ -60,6 +101,8 @@ class Target(ABC):
     an error only `abort` may follow, and an error from `commit` does not mean that nothing was committed.
     """
 
+    follows: ClassVar[bool] = False  # It takes a block after the decision, and may be behind the others.
+
     def __init__(self, name: str, sinks: Collection[str]) -> None:
         self.name = name
         self.sinks = tuple(sinks)
@@ -68,6 +111,25 @@ class Target(ABC):
     def single_writer(self) -> bool:
         """Whether an open transaction keeps every other one out."""
         return False
+
+    def check(self) -> None:  # noqa: B027
+        """Raise Misconfigured for what would refuse every block."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of what it keeps between transactions."""
+
+    def advanced(self, found: Checkpoints, parcel: Parcel, epoch: int, ordered: bool) -> Checkpoints:
+        """What `claim` stores, given the checkpoints that it found."""
+        claimed = {}
+        for sink in (sink for sink in self.sinks if sink in parcel.sinks):
+            checkpoint = found.get(sink)
+            if checkpoint is None or checkpoint.epoch != epoch:
+                raise Superseded(f"another worker has taken over the target {self.name}")
+            if checkpoint.has(parcel.number) or (ordered and checkpoint.block != parcel.number - 1):
+                raise Superseded(f"the target {self.name} is at block {checkpoint.block}", block=parcel.number)
+            letters = tuple(token for token in checkpoint.letters if token not in parcel.confirmed)
+            claimed[sink] = replace(checkpoint.adding(parcel.number, parcel.mark), letters=letters)
+        return claimed
 
     @abstractmethod
     def cannot_prepare(self) -> str | None:
@@ -91,7 +153,7 @@ class Target(ABC):
 
     @abstractmethod
     def render(self, parcel: Parcel) -> Any:
-        """Bring the rows into the target's form, outside any transaction."""
+        """Bring the rows into the target's form, outside any transaction. Rejects those that do not fit."""
 
     @abstractmethod
     def begin(self, xid: str | None) -> None: ...
@@ -101,8 +163,16 @@ class Target(ABC):
         """Add the block to the checkpoints. Raises Superseded for another epoch, or a block that is not due."""
 
     @abstractmethod
-    def stage(self, rendered: Any) -> None:
-        """Write the rows, unseen until the commit."""
+    def stage(self, rendered: Any, *, sift: bool = True) -> None:
+        """Write the rows that are not rejected, unseen until the commit. With `sift`, reject those that fail."""
+
+    @abstractmethod
+    def restage(self, rendered: Any) -> bool:
+        """Stage anew if a row that was written has been rejected since. Returns whether it did."""
+
+    @abstractmethod
+    def note(self, rendered: Any, notice: Notice) -> Checkpoints:
+        """Put the token of the block's dead letters into the claimed checkpoints."""
 
     @abstractmethod
     def prepare(self) -> None:

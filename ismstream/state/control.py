@@ -27,7 +27,9 @@ class Control:
         first = 1 if refill else min(task.applied(sinks)) + 1
         with self._database.writing() as connection:
             emptied = (progress.c.task == task.id, progress.c.sink == refill)
-            connection.execute(update(progress).where(*emptied).values(block=0, serial=None, former=None))
+            connection.execute(
+                update(progress).where(*emptied).values(block=0, serial=None, former=None, joined_after=0)
+            )
             _resume(connection, task)
             connection.execute(update(tasks).where(tasks.c.id == task.id).values(catch_up=True))
             if generation := begin_resend(connection, task.id, first, mode=mode):

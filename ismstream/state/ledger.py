@@ -2,14 +2,16 @@
 
 import json
 import zlib
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
 
 from ismstream.state.database import StateDatabase
-from ismstream.state.records import Entry, Gap, Position, ResendMode
-from ismstream.state.tables import ledger, tasks
+from ismstream.state.letters import mark_replayed
+from ismstream.state.records import Entry, Gap, Letter, Position, ResendMode
+from ismstream.state.tables import ledger, progress, tasks
 from ismstream.state.tasks import change_owned
 
 _INSERT = insert(ledger)
@@ -39,6 +41,17 @@ class Ledger:
             row = connection.execute(_ONE, {"task": task, "number": number}).first()
         return None if row is None else _entry(row)
 
+    def entries(self, task: str, first: int, last: int) -> Iterator[Entry]:
+        """Those between two numbers that have not been pruned."""
+        query = select(ledger).where(ledger.c.task == task, ledger.c.number <= last).order_by(ledger.c.number)
+        while True:
+            with self._database.reading() as connection:
+                page = [_entry(row) for row in connection.execute(query.where(ledger.c.number >= first).limit(200))]
+            if not page:
+                return
+            yield from page
+            first = page[-1].number + 1
+
     def append(
         self,
         task: str,
@@ -47,6 +60,7 @@ class Ledger:
         position: Position,
         *,
         watched: Entry | None = None,
+        replayed: Sequence[Letter] = (),
         **noted: Any,
     ) -> None:
         """Record the next block and the position after it. `watched` is the block in whose gaps it was found."""
@@ -67,6 +81,7 @@ class Ledger:
             connection.execute(_INSERT, {**vars(entry), "task": task, "gaps": _pack_gaps(entry.gaps)})
             if added := {name: tasks.c[name] + count for name, count in counts.items() if count}:
                 connection.execute(update(tasks).where(tasks.c.id == task).values(added))
+            mark_replayed(connection, replayed, entry.number)
             if watched is not None:
                 _change(connection, task, watched.number, found=[*watched.found, *(entry.late or ())])
             if position.rewinding and entry.end_reached:
@@ -129,8 +144,15 @@ class Ledger:
         return int(rows or 0), oldest
 
     def prune(self, task: str, applied: int, before: float) -> None:
-        """Forget old blocks that every sink has. A skipped block stays, as the record of that decision."""
-        done = (ledger.c.number < applied, ledger.c.recheck_at.is_(None), ~ledger.c.void)
+        """Forget old blocks that every sink has. Those stay by which `verify` knows what was delivered."""
+        earlier = ledger.alias()
+        firsts = select(func.min(earlier.c.number)).where(earlier.c.task == task).group_by(earlier.c.period)
+        joins = select(progress.c.joined_after + 1).where(progress.c.task == task)
+        done = (
+            *(ledger.c.number < applied, ledger.c.recheck_at.is_(None)),
+            *(~ledger.c.void, ~ledger.c.end_reached, ledger.c.late.is_(None)),
+            *(ledger.c.number.not_in(firsts), ledger.c.number.not_in(joins)),
+        )
         with self._database.writing() as connection:
             connection.execute(delete(ledger).where(ledger.c.task == task, ledger.c.fetched_at < before, *done))
 

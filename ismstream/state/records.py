@@ -8,6 +8,7 @@ from typing import Any, Literal
 # Where a problem arises. A lane of sinks has an origin of its own, `lane_origin`.
 CONFIG, SOURCE, MAPPING = "config", "source", "mapping"
 ResendMode = Literal["topic", "source", "accept"]
+Fate = Literal["unconfirmed", "kept", "wanted", "replayed", "discarded"]
 Gap = tuple[int, int | None]  # The lowest and highest missing serial; None is open-ended.
 Plan = list[tuple[str, list[str]]]  # Each target's system and sinks, the decider first.
 
@@ -59,6 +60,7 @@ class Entry:
     gaps: list[Gap] = field(default_factory=list)  # The serials that were missing when it was read.
     found: list[int] = field(default_factory=list)  # Those of them that a late block has delivered since.
     recheck_at: float | None = None
+    replay_for: list[str] | None = None  # The sinks, if its rows are dead letters.
 
     @property
     def serials(self) -> str:
@@ -83,6 +85,25 @@ class Progress:
     unmatched: int = 0
     seen_at: float | None = None  # None until it has found or made its checkpoint in the target.
     former: str | None = None  # The name that it had before.
+    joined_after: int = 0  # The last block from before the sink was added.
+
+
+@dataclass(frozen=True)
+class Letter:
+    block: int
+    period: int
+    date: date
+    table: str | None
+    serial_column: str
+    serial: int
+    sink: str  # The one that refused the row.
+    sinks: list[str]  # All that were committed without it.
+    reason: str
+    row: bytes
+    failed_at: float
+    fate: Fate = "unconfirmed"
+    replay: int | None = None  # The block that sends it again.
+    id: int = 0
 
 
 @dataclass(frozen=True)
@@ -117,6 +138,7 @@ class Task:
     waiting_since: float | None
     late_rows: int
     end_markers: int
+    replay_wanted: bool
     now: float
     sinks: dict[str, Progress]
     problems: dict[str, Problem]

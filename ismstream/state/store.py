@@ -2,6 +2,7 @@ from ismstream.config.project import Settings
 from ismstream.state.control import Control
 from ismstream.state.database import StateDatabase
 from ismstream.state.ledger import Ledger
+from ismstream.state.letters import Letters
 from ismstream.state.records import Task
 from ismstream.state.tasks import Tasks
 
@@ -13,6 +14,7 @@ class State:
         self.database = StateDatabase(settings)
         self.tasks = Tasks(self.database)
         self.ledger = Ledger(self.database)
+        self.letters = Letters(self.database)
         self.control = Control(self.database)
 
     def __enter__(self) -> "State":

@@ -11,6 +11,7 @@ from sqlalchemy import (
     Dialect,
     Double,
     Index,
+    Integer,
     LargeBinary,
     MetaData,
     Table,
@@ -67,6 +68,7 @@ tasks = Table(
     Column("waiting_since", Double),
     _count("late_rows"),
     _count("end_markers"),
+    Column("replay_wanted", Boolean, nullable=False, default=False),
     UniqueConstraint("project", "service"),
 )
 
@@ -88,10 +90,11 @@ ledger = Table(
     Column("fetched_at", Double, nullable=False),
     Column("end_reached", Boolean, nullable=False),
     Column("void", Boolean, nullable=False),
-    Column("late", JSON),
+    Column("late", JSON(none_as_null=True)),
     Column("gaps", LargeBinary),
     Column("found", JSON),
     Column("recheck_at", Double),
+    Column("replay_for", JSON(none_as_null=True)),
     Index("ismstream_ledger_recheck", "task", "recheck_at"),
 )
 
@@ -106,6 +109,7 @@ progress = Table(
     _count("unmatched"),
     Column("seen_at", Double),
     Column("former", Text),
+    _count("joined_after"),
 )
 
 problems = Table(
@@ -117,4 +121,28 @@ problems = Table(
     Column("message", Text, nullable=False),
     Column("block", BigInteger),
     Column("since", Double, nullable=False),
+)
+
+letters = Table(
+    "ismstream_letters",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("task", Text, nullable=False),
+    Column("token", Text, nullable=False),
+    _count("block"),
+    _count("period"),
+    Column("date", Date, nullable=False),
+    Column("table", Text),
+    Column("serial_column", Text, nullable=False),
+    Column("serial", Serial, nullable=False),
+    Column("sink", Text, nullable=False),
+    Column("sinks", JSON, nullable=False),
+    Column("reason", Text, nullable=False),
+    Column("row", LargeBinary, nullable=False),
+    Column("failed_at", Double, nullable=False),
+    Column("fate", Text, nullable=False),
+    Column("replay", BigInteger),
+    Index("ismstream_letters_fate", "task", "fate", "id"),
+    Index("ismstream_letters_block", "task", "block"),
+    Index("ismstream_letters_replay", "task", "replay"),
 )

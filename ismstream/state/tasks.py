@@ -10,7 +10,7 @@ from sqlalchemy import Connection, bindparam, delete, insert, or_, select, updat
 from ismstream.errors import IsmError, Superseded
 from ismstream.state.database import StateDatabase
 from ismstream.state.records import Plan, Position, Problem, Progress, Task
-from ismstream.state.tables import problems, progress, tasks
+from ismstream.state.tables import ledger, letters, problems, progress, tasks
 
 LEASE_SECONDS = 10
 # Built once: making a statement costs more than running it.
@@ -52,8 +52,13 @@ class Tasks:
             former = gone[0] if len(new) == len(gone) == 1 else None
             model = known[former] if former else max(known.values(), key=lambda row: row.block, default=None)
             start = {"block": model.block, "serial": model.serial} if model else {}
+            joined = 0 if model is None else model.joined_after if former else model.block
             for sink in new:
-                connection.execute(insert(progress).values(task=task, sink=sink, former=former, **start))
+                connection.execute(
+                    insert(progress).values(task=task, sink=sink, former=former, joined_after=joined, **start)
+                )
+            if former:
+                _rename_in_letters(connection, str(task), former, new[0])
             if gone:
                 connection.execute(delete(progress).where(progress.c.task == task, progress.c.sink.in_(gone)))
 
@@ -151,6 +156,15 @@ class Tasks:
             connection.execute(
                 delete(problems).where(problems.c.task == task, problems.c.origin == origin, ~problems.c.failed)
             )
+
+
+def _rename_in_letters(connection: Connection, task: str, former: str, sink: str) -> None:
+    connection.execute(update(letters).where(letters.c.task == task, letters.c.sink == former).values(sink=sink))
+    for key, names in ((letters.c.id, letters.c.sinks), (ledger.c.number, ledger.c.replay_for)):
+        own = key.table.c.task == task
+        for number, sinks in connection.execute(select(key, names).where(own, names.is_not(None))).all():
+            renamed = [sink if name == former else name for name in sinks]
+            connection.execute(update(key.table).where(own, key == number).values({names: renamed}))
 
 
 def change_owned(

@@ -99,17 +99,20 @@ def host_zone(monkeypatch):
     time.tzset()
 
 
-@pytest.mark.parametrize("create", [True, False], ids=["created", "existing"])
+UPSERT = {"operation": "upsert", "key": "seq"}  # Its values take another way into the database than an insert's.
+
+
+@pytest.mark.parametrize("way", ["created", "existing", "upserted"])
 @pytest.mark.parametrize("into", DIALECTS)
-def test_random_rows_of_every_common_type(direct, scratch, db, into, create, host_zone):
+def test_random_rows_of_every_common_type(direct, scratch, db, into, way, host_zone):
     def definition(dialect):
         return ", ".join(f"{name} {types[DIALECTS.index(dialect)]}" for name, (types, _, _) in COLUMNS.items())
 
     target, expected = scratch(into), []
     db.run(f"create table orders (seq integer, {definition(db.dialect)})")
-    if not create:
-        target.run(f"create table copy (seq integer, {definition(into)})")
-    run = direct(db, target, sinks={"copy": {"create": create}})
+    if way != "created":
+        target.run(f"create table copy (seq integer primary key, {definition(into)})")
+    run = direct(db, target, sinks={"copy": {"create": True, **(UPSERT if way == "upserted" else {})}})
 
     @settings(max_examples=25)
     @given(ROWS)
@@ -128,19 +131,23 @@ def test_random_rows_of_every_common_type(direct, scratch, db, into, create, hos
         ] == rows
 
     check()
+    verdict = run.verify()
+    assert (verdict.rows, verdict.differences, verdict.unseen) == (len(expected), [], [])
 
 
 @pytest.fixture
 def carry(direct, scratch):
     """Copies literals in a column of one type into a column of another, or into a created one."""
 
-    def go(origin, type_, literals, into, into_type=None, shown="v"):
+    def go(origin, type_, literals, into, into_type=None, shown="v", **sink):
         source, target = scratch(origin), scratch(into)
         values = ", ".join(f"({n}, {literal})" for n, literal in enumerate(literals, 1))
         source.run(f"create table orders (seq integer, v {type_})", f"insert into orders values {values}")
         if into_type is not None:
-            target.run(f"create table copy (seq integer, v {into_type})")
-        direct(source, target, sinks=CREATE).copy()
+            target.run(f"create table copy (seq integer primary key, v {into_type})")
+        run = direct(source, target, sinks={"copy": {"create": True, **sink}})
+        run.copy()
+        assert run.verify().differences == []
         go.source, go.target = source, target
         return target.column(f"select {shown} from copy order by seq")
 
@@ -212,8 +219,9 @@ AS_STORED = {
 @pytest.mark.parametrize(
     ("dialect", "type_"), [(dialect, type_) for dialect in OWN_VALUES for type_ in OWN_VALUES[dialect]]
 )
-def test_every_legal_value_arrives_in_a_database_of_the_same_kind(carry, dialect, type_):
-    found = carry(dialect, type_, OWN_VALUES[dialect][type_], dialect, shown=AS_STORED[dialect])
+@pytest.mark.parametrize("sink", [{}, UPSERT], ids=["insert", "upsert"])
+def test_every_legal_value_arrives_in_a_database_of_the_same_kind(carry, dialect, type_, sink):
+    found = carry(dialect, type_, OWN_VALUES[dialect][type_], dialect, shown=AS_STORED[dialect], **sink)
     assert found == carry.source.column(f"select {AS_STORED[dialect]} from orders order by seq")
 
 
@@ -290,8 +298,9 @@ def test_a_value_changes_its_type_and_not_its_meaning(carry, origin, type_, lite
     ],
 )
 def test_a_value_that_would_change_is_a_row_error(carry, origin, type_, literal, into, into_type, reason):
-    with pytest.raises(BadRow, match=rf"serial 1 .*({reason})"):
-        carry(origin, type_, [literal], into, into_type)
+    for sink in ({}, UPSERT):
+        with pytest.raises(BadRow, match=rf"serial 1 .*({reason})"):
+            carry(origin, type_, [literal], into, into_type, **sink)
 
 
 @pytest.mark.parametrize(("into", "stored"), [(PG, "mood"), (MY, "enum('sad','it''s ok')")])
@@ -334,9 +343,10 @@ def test_any_legal_name_is_copied(direct, scratch, db, into, table):
         f"create table {quoted(db.dialect, bare)} ({columns})",
         f"insert into {quoted(db.dialect, bare)} values (1, 2, 3, 4)",
     )
-    direct(
-        db, target, source={"table": table, "serial": "SELECT"}, sinks={"copy": {"table": table, "create": True}}
-    ).copy()
+    sinks = {
+        name: {"table": table, "create": True, "operation": name, "key": names[1]} for name in ("insert", "upsert")
+    }
+    direct(db, target, source={"table": table, "serial": "SELECT"}, sinks=sinks).copy()
     listing = ", ".join(quoted(into, name) for name in names)
     assert target.run(f"select {listing} from {quoted(into, bare)}") == [(1, 2, 3, 4)]
 

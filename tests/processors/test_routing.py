@@ -5,9 +5,9 @@ from decimal import Decimal
 
 import pytest
 
-from ismstream.block import Routed
 from ismstream.errors import BadRow, Misconfigured
 from ismstream.processors.routing import Router
+from ismstream.routed import Routed
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def route(direct, scratch):
         db.run(*source) if source else db.make_orders(6)
         run = direct(db, sinks=sinks, source=options)
         run.drain()
-        return Routed.read(Router(run.service).route(run.blocks[0]).body)
+        return Routed.read(Router(run.service, run.rig.folder).route(run.blocks[0]).body)
 
     return go
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from ismstream.errors import BadRow, Superseded, Unavailable
-from ismstream.sinks.plan import make_targets
+from ismstream.sinks.plan import table_targets
 from ismstream.sinks.target import Checkpoint, Mark
 
 
@@ -20,7 +20,7 @@ class Case:
 
     def another(self):
         """The same target, as a second worker has it."""
-        [target] = make_targets(self.run.project, "orders", ["copy"], self.run.writers)
+        [target] = table_targets(self.run.project, "orders", ["copy"], self.run.writers)
         return target
 
     def write(self, number, xid=None, epoch=0, **options):

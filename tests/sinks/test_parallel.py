@@ -116,3 +116,16 @@ def test_a_handler_divides_the_rows_into_blocks(direct, scratch):
     )
     run.drain()
     assert [(block[0], block[-1]) for block in run.read()] == [(6, 10), (11, 20), (21, 30), (31, 33)]
+
+
+@pytest.mark.parametrize("level", [1, 2, 3])
+def test_upserts_of_one_key_in_neighbouring_blocks_end_with_the_newest(rig, scratch, server_db, level):
+    source = scratch().make_orders(120)
+    server_db.run("create table copy (k integer primary key, seq integer)")
+    rig.systems(source=source, target=server_db)
+    # Each key is in four neighbouring blocks and in no later one, so any swap among them would stay.
+    sink = {"operation": "upsert", "key": "k", "columns": {"k": "(seq - 1) // 8", "seq": "seq"}}
+    rig.service(source={"fetch_count": 2}, parallel={"workers": 4, "checkpoint": level}, sinks={"copy": sink})
+    rig.arm(Point.RENDERED, "delay 0.1")
+    rig.deliver()
+    assert server_db.run("select k, seq from copy order by k") == [(k, 8 * k + 8) for k in range(15)]

@@ -1,4 +1,4 @@
-"""Tasks, the ledger, sinks' progress and problems."""
+"""Tasks, the ledger, sinks' progress, problems and dead letters."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def upgrade() -> None:
         *_columns(sa.BigInteger, "resend_from resend_next unread"),
         *_columns(sa.Double, "idle_at waiting_since"),
         sa.Column("lease_until", sa.Double, nullable=False),
-        sa.Column("catch_up", sa.Boolean, nullable=False),
+        *_columns(sa.Boolean, "catch_up replay_wanted", nullable=False),
         sa.UniqueConstraint("project", "service"),
     )
     op.create_table(
@@ -37,7 +37,7 @@ def upgrade() -> None:
         *_columns(sa.Text, "table first_serial last_serial"),
         sa.Column("fetched_at", sa.Double, nullable=False),
         *_columns(sa.Boolean, "end_reached void", nullable=False),
-        *_columns(sa.JSON, "late found"),
+        *_columns(sa.JSON, "late found replay_for"),
         sa.Column("gaps", sa.LargeBinary),
         sa.Column("recheck_at", sa.Double),
     )
@@ -45,7 +45,7 @@ def upgrade() -> None:
     op.create_table(
         "ismstream_progress",
         *_columns(sa.Text, "task sink", primary_key=True),
-        *_columns(sa.BigInteger, "block rows unmatched", nullable=False),
+        *_columns(sa.BigInteger, "block rows unmatched joined_after", nullable=False),
         *_columns(sa.Text, "serial former"),
         sa.Column("seen_at", sa.Double),
     )
@@ -57,3 +57,18 @@ def upgrade() -> None:
         sa.Column("block", sa.BigInteger),
         sa.Column("since", sa.Double, nullable=False),
     )
+    op.create_table(
+        "ismstream_letters",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        *_columns(sa.Text, "task token serial_column serial sink reason fate", nullable=False),
+        *_columns(sa.BigInteger, "block period", nullable=False),
+        sa.Column("date", sa.Date, nullable=False),
+        sa.Column("table", sa.Text),
+        sa.Column("sinks", sa.JSON, nullable=False),
+        sa.Column("row", sa.LargeBinary, nullable=False),
+        sa.Column("failed_at", sa.Double, nullable=False),
+        sa.Column("replay", sa.BigInteger),
+    )
+    op.create_index("ismstream_letters_fate", "ismstream_letters", ["task", "fate", "id"])
+    op.create_index("ismstream_letters_block", "ismstream_letters", ["task", "block"])
+    op.create_index("ismstream_letters_replay", "ismstream_letters", ["task", "replay"])

@@ -86,6 +86,7 @@ class Expression:
     sql: str
     names: tuple[str, ...]  # the columns that it may use
     is_column: bool
+    functions: tuple[str, ...]
 
 
 class Evaluator:
@@ -112,7 +113,16 @@ class Evaluator:
             f"({text}\n)",
             names,
             nodes[0]["class"] == "COLUMN_REF" and len(nodes[0]["column_names"]) == 1,
+            tuple(node["function_name"] for node in nodes if "function_name" in node),
         )
+
+    def is_volatile(self, text: str) -> bool:
+        """Whether it can give another value for the same row, as now() and random() do."""
+        expression = self.parse("", text)
+        query = "select function_name from duckdb_functions() where stability <> 'CONSISTENT'"
+        volatile = {name for (name,) in self._connection.execute(query).fetchall()}
+        keywords = [name for name in expression.names if name.lower().startswith(("current_", "localtime"))]
+        return bool(keywords) or not volatile.isdisjoint(expression.functions)
 
     def run(
         self, rows: pa.Table, where: Expression | None, outputs: Mapping[str, Expression]

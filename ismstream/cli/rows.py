@@ -1,0 +1,109 @@
+"""Commands that show or compare rows, and change nothing."""
+
+import json
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ismstream.cli.common import AsJson, ServiceName, print_json, print_table, printable, project_of
+
+if TYPE_CHECKING:
+    from ismstream.inspection.verify import Verdict
+
+Sinks = Annotated[list[str] | None, typer.Option("--sink", metavar="SINK", help="Only this one; repeatable.")]
+
+
+def preview(
+    context: typer.Context,
+    service: ServiceName,
+    sinks: Sinks = None,
+    count: Annotated[int, typer.Option("--rows", "-n", min=1, max=10_000, help="How many source rows.")] = 10,
+    after: Annotated[int | None, typer.Option(metavar="SERIAL", help="Begin after this serial.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the next rows as each sink would get them. Changes nothing."""
+    from ismstream.inspection import preview
+
+    project = project_of(context, [service])
+    found = list(preview.preview(project, service, project.sinks(service, sinks), count, after))
+    if as_json:
+        print_json("sinks", found)
+        return
+    for one in found:
+        if not one.source_rows:
+            print(f"{one.sink}: the source has no rows after serial {one.after}. --after shows earlier ones")
+            continue
+        print(printable(f"{one.sink}: from the {one.source_rows} rows after serial {one.after}, to {one.destination}"))
+        good = [(row.serial, row.operation, *row.values.values()) for row in one.rows if row.values is not None]
+        if names := next((row.values for row in one.rows if row.values), None):
+            print_table(["SERIAL", "OPERATION", *names], good)
+        for row in (row for row in one.rows if row.error):
+            print(printable(f"serial {row.serial} would be refused: {row.error}"))
+        if not one.rows:
+            print("It takes none of them.")
+
+
+def verify(
+    context: typer.Context,
+    service: ServiceName,
+    sinks: Sinks = None,
+    limit: Annotated[int, typer.Option(min=0, max=1_000_000, help="Rows to list for each kind of difference.")] = 100,
+    as_json: AsJson = False,
+) -> None:
+    """Compare the mapped source with each table target, up to its checkpoint. Exits 1 if they differ."""
+    from ismstream.inspection import verify
+
+    project, verdicts = project_of(context), []
+    for verdict in verify.verify(project, service, project.sinks(service, sinks), limit):
+        verdicts.append(verdict)
+        if not as_json:
+            print(printable("\n".join(_lines(verdict))), flush=True)
+    if as_json:
+        print_json("sinks", verdicts)
+    raise typer.Exit(int(any(verdict.differs for verdict in verdicts)))
+
+
+def _lines(verdict: "Verdict") -> list[str]:
+    if not verdict.compared:
+        return [f"{verdict.sink}: not compared, because {verdict.unseen[0]}"]
+    counts = f"{verdict.missing:,} missing, {verdict.extra:,} extra, {verdict.changed:,} changed"
+    lines = [
+        f"{verdict.sink}: {counts if verdict.differs else 'equal'}; {verdict.rows:,} rows up to serial {verdict.serial}"
+    ]
+    for one in verdict.differences:
+        names = [f"serial {one.serial}"] * (one.serial is not None)
+        names += [f"{name} = {'NULL' if value is None else value[:60]}" for name, value in one.key.items()]
+        lines.append(f"  {one.kind:7} {one.table}: {', '.join(names)}{': ' * bool(one.detail)}{one.detail}")
+    if verdict.dead_letters:
+        lines.append(f"  left out as dead letters: {verdict.dead_letters:,}")
+    return lines + [f"  note: {note}" for note in verdict.unseen]
+
+
+def tail(
+    context: typer.Context,
+    service: ServiceName,
+    sink: Annotated[
+        str | None, typer.Option("--sink", metavar="SINK", help="The rows as mapped for this sink.")
+    ] = None,
+    count: Annotated[int, typer.Option("--blocks", "-n", min=0, help="The last so many of each partition.")] = 3,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on with new blocks until Ctrl-C.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each row.")] = False,
+) -> None:
+    """Print the last blocks on a service's topic as rows."""
+    from ismstream.columns import as_dicts
+    from ismstream.inspection import tail
+
+    project = project_of(context, [service])
+    project.sinks(service, [sink] if sink else None)
+    with suppress(KeyboardInterrupt), closing(tail.tail(project, service, sink, count, follow)) as blocks:
+        for block, rows in blocks:
+            if as_json:
+                print(
+                    "".join(json.dumps({"block": block.number, "row": row}) + "\n" for row in as_dicts(rows)),
+                    end="",
+                    flush=True,
+                )
+            else:
+                print(f"block {block.number}, serials {block.first_serial} to {block.last_serial}")
+                print_table(rows.column_names, [row.values() for row in as_dicts(rows)])

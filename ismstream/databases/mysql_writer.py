@@ -1,0 +1,113 @@
+"""Writes to MySQL and MariaDB: LOAD DATA for plain inserts, and a derived table of literals otherwise."""
+
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ismstream.columns import columns_of, type_of
+from ismstream.databases.mysql import MySqlSession
+from ismstream.databases.schema import Query
+from ismstream.databases.set_writer import SetWriter
+from ismstream.databases.text import as_text
+from ismstream.databases.writer import Row
+from ismstream.errors import BadRow
+from ismstream.sqltext import PARAM
+
+_ESCAPES = (("\\", "\\\\"), ("\t", "\\t"), ("\n", "\\n"))
+_STATEMENT_ROWS, _STATEMENT_CHARACTERS = 500, 2**18
+
+
+class MySqlWriter(SetWriter):
+    session: MySqlSession
+
+    def text(self, array: pa.Array) -> pa.Array:
+        return as_text(self.session.for_driver(array))
+
+    def load(self) -> None:
+        if not self.session.setting("local_infile"):
+            for rows in self.chunks(self.cells()):
+                self.insert(rows)
+            return
+        fields, targets, settings = [], [], []
+        for at, (name, type_, array) in enumerate(columns_of(self.rows)):
+            text = self.text(array)
+            if array.type == pa.string():
+                for sign, escape in _ESCAPES:
+                    text = pc.replace_substring(text, sign, escape)
+            fields.append(text.fill_null("\\N"))
+            if array.type == pa.binary() or type_.native.startswith(("bit", "year")):
+                settings.append(f"{self.session.quote(name)} = {self.typed(name, f'@c{at}')}")
+                targets.append(f"@c{at}")
+            else:
+                targets.append(self.session.quote(name))
+        lines = pc.binary_join_element_wise(*fields, "\t")
+        data = pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0].as_buffer()
+        stored = self.session.send_file(
+            f"load data local infile 'block' into table {self.table.sql} character set utf8mb4 "
+            f"({', '.join(targets)}){' set ' if settings else ''}{', '.join(settings)}",
+            data.to_pybytes() + b"\n",
+        )
+        if stored != self.rows.num_rows:
+            raise BadRow(f"{self.session.server.name} stored {stored} of {self.rows.num_rows} rows")
+
+    def chunks(self, rows: list[Row]) -> Iterator[list[Row]]:
+        start = size = 0
+        for at, row in enumerate(rows):
+            own = sum(map(len, filter(None, row)))
+            if at > start and (at - start == _STATEMENT_ROWS or size + own > _STATEMENT_CHARACTERS):
+                yield rows[start:at]
+                start, size = at, 0
+            size += own
+        yield rows[start:]
+
+    def _tells_apart(self, rows: list[Row]) -> bool:
+        # Keys in different statements of one step may meet in any order, so all are compared at once.
+        size = sum(len(row[self.given[name]]) + 24 for row in rows for name in self.key)
+        return 4 * size < self.session.setting("max_allowed_packet") and super()._tells_apart(rows)
+
+    def derived(self, places: Sequence[int], rows: list[Row]) -> Query:
+        first, marks = ", ".join(f"{PARAM} as c{at}" for at in places), ", ".join([PARAM] * len(places))
+        sql = f"(select {first}{f' union all select {marks}' * (len(rows) - 1)}) v"
+        return Query(sql, [row[at] for row in rows for at in places])
+
+    def typed(self, name: str, text: str) -> str:
+        field, column = self.rows.field(name), self.table.columns[name]
+        type_ = type_of(field)
+        if field.type == pa.binary():
+            return f"unhex({text})"
+        if type_.kind in ("integer", "boolean"):
+            return f"cast({text} as {'unsigned' if type_.unsigned else 'signed'})"
+        if type_.kind == "decimal":  # Text would be compared with it as a float.
+            size, scale = (type_.size, type_.scale or 0) if type_.size else (65, 30)
+            return f"cast({text} as decimal({size:d}, {scale:d}))"
+        if type_.kind == "float":
+            return f"({text} + 0e0)"
+        if name in self.key and column.collation:
+            return f"convert({text} using {column.collation.partition('_')[0]}) collate {column.collation}"
+        return text
+
+    def execute(self, sql: str, values: Query) -> int:
+        return self.session.execute_strictly(sql, *values.parameters)
+
+    def _on_duplicate(self, names: Sequence[str], value: str) -> str:
+        columns = [f"{self.table.sql}.{self.session.quote(name)}" for name in names]
+        return " on duplicate key update " + ", ".join(f"{column} = {value.format(column)}" for column in columns)
+
+    def insert_unique(self, rows: list[Row]) -> None:
+        # INSERT IGNORE would swallow every other error too, and this clause fires UPDATE triggers.
+        self.insert(rows, "" if self.destination.reacts else self._on_duplicate(self.written[:1], "{}"))
+
+    def insert_new(self, rows: list[Row]) -> None:
+        # The clause matches on any unique index.
+        super().insert_new(rows) if self.has_rivals or self.destination.reacts else self.insert_unique(rows)
+
+    def upsert(self, rows: list[Row]) -> None:
+        super().upsert(rows) if self.has_rivals else self.insert(rows, self._on_duplicate(self.changed, "values({})"))
+
+    def update_from(self, values: str, settings: Sequence[tuple[str, str]]) -> str:
+        changes = ", ".join(f"t.{name} = {value}" for name, value in settings)
+        return f"update {values} join {self.table.sql} t on {self.match} set {changes}"
+
+    def delete_from(self, values: str) -> str:
+        return f"delete t from {values} join {self.table.sql} t on {self.match}"

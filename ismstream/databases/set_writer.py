@@ -1,0 +1,156 @@
+"""Applies many rows with each statement, and gets the result of applying them one by one."""
+
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
+from operator import itemgetter
+
+import pyarrow as pa
+
+from ismstream.columns import MIXED, Operation, columns_of, to_values
+from ismstream.databases.convert import plain_text
+from ismstream.databases.schema import Query
+from ismstream.databases.writer import Row, Step, Writer
+from ismstream.sqltext import PARAM
+
+_ONE_SPELLING = ("integer", "uuid")  # kinds whose values are equal only if their text is
+
+
+def waves(operations: Sequence[Operation], keys: Sequence[Hashable], rows: list[Row]) -> Iterator[Step]:
+    """Each key's first row, then each key's second, and so on."""
+    seen: Counter[Hashable] = Counter()
+    groups: dict[tuple[int, Operation], list[Row]] = defaultdict(list)
+    for operation, key, row in zip(operations, keys, rows, strict=True):
+        groups[seen[key], operation].append(row)
+        seen[key] += 1
+    for wave, operation in sorted(groups):
+        yield operation, groups[wave, operation]
+
+
+def runs(operations: Sequence[Operation], keys: Sequence[Hashable], rows: list[Row]) -> Iterator[Step]:
+    """Neighbouring rows with one operation and no key twice."""
+    start, seen = 0, set[Hashable]()
+    for at, (operation, key) in enumerate(zip(operations, keys, strict=True)):
+        if operation != operations[start] or key in seen:
+            yield operations[start], rows[start:at]
+            start, seen = at, set()
+        seen.add(key)
+    yield operations[start], rows[start:]
+
+
+class SetWriter(Writer, ABC):
+    """The rows enter a statement as text, in a derived table `v` with the columns c0, c1 and so on.
+
+    A temporary table would not do: PostgreSQL cannot prepare a transaction that has touched one.
+    """
+
+    @abstractmethod
+    def text(self, array: pa.Array) -> pa.Array:
+        """A column in the form that `derived` takes."""
+
+    @abstractmethod
+    def derived(self, places: Sequence[int], rows: list[Row]) -> Query:
+        """`v`, with the columns at these places."""
+
+    @abstractmethod
+    def typed(self, name: str, text: str) -> str:
+        """SQL for a column's value, which compares as the table's column does."""
+
+    @abstractmethod
+    def update_from(self, values: str, settings: Sequence[tuple[str, str]]) -> str: ...
+
+    @abstractmethod
+    def delete_from(self, values: str) -> str: ...
+
+    def chunks(self, rows: list[Row]) -> Iterator[list[Row]]:
+        """As many rows as one statement can take."""
+        yield rows
+
+    def execute(self, sql: str, values: Query) -> int:
+        return self.session.execute(sql, *values.parameters)
+
+    @cached_property
+    def has_rivals(self) -> bool:
+        """Whether a row can collide with another by something else than the key."""
+        numbered = {name for name, column in self.table.columns.items() if column.numbered} - set(self.written)
+        others = [index for index in self.destination.indexes if not self.destination.is_key(index)]
+        return any(index.restricts and not numbered.issuperset(index.columns) for index in others)
+
+    def cells(self) -> list[Row]:
+        def column(array: pa.Array) -> list[str | None]:
+            if array.type == MIXED:
+                array = pa.array([None if value is None else plain_text(value) for value in to_values(array)], "string")
+            return list(self.text(array).to_pylist())
+
+        return list(zip(*(column(array) for _, _, array in columns_of(self.rows)), strict=True))
+
+    def steps(self, operations: Sequence[Operation], rows: list[Row]) -> Iterator[Step]:
+        for operation, step in self._plan(operations, rows):
+            yield from ((operation, chunk) for chunk in self.chunks(step))
+
+    def _plan(self, operations: Sequence[Operation], rows: list[Row]) -> Iterator[Step]:
+        kinds = set(operations)
+        if kinds <= {"insert", "insert_ignore"}:
+            yield from super().steps(operations, rows)
+            return
+        keys = list(map(itemgetter(*(self.given[name] for name in self.key)), rows))
+        distinct = list(dict(zip(keys, rows, strict=True)).values())
+        entangled = self.destination.reacts or self.has_rivals
+        numbers = any(column.numbered and name not in self.written for name, column in self.table.columns.items())
+        if not self._tells_apart(distinct):
+            yield from ((operation, [row]) for operation, row in zip(operations, rows, strict=True))
+        elif len(kinds) == 1 and len(distinct) == len(rows) and not entangled:
+            yield operations[0], rows
+        elif not (entangled or numbers):
+            yield from waves(operations, keys, rows)
+        else:
+            for operation, run in runs(operations, keys, rows):
+                # Inserts are made in the order of their rows, but a join's order is the server's choice.
+                singly = entangled and operation in ("update", "update_ignore", "delete")
+                yield from ((operation, [row]) for row in run) if singly else [(operation, run)]
+
+    def _tells_apart(self, rows: list[Row]) -> bool:
+        """Whether keys that differ in text are different to the database, unlike `a` and `A` or 1.0 and 1."""
+        if len(rows) == 1 or all(self.table.columns[name].type.kind in _ONE_SPELLING for name in self.key):
+            return True
+        values = self.keys(rows)
+        keys = ", ".join(f"{self.value(name)} as k{at}" for at, name in enumerate(self.key))
+        sql = f"select count(*) from (select distinct {keys} from {values.sql}) d"
+        return bool(self.session.value(sql, *values.parameters) == len(rows))
+
+    def keys(self, rows: list[Row]) -> Query:
+        return self.derived([self.given[name] for name in self.key], rows)
+
+    def value(self, name: str) -> str:
+        own = self.typed(name, f"v.c{self.given[name]}") if name in self.given else ""
+        return super().value(name).replace(PARAM, own)
+
+    @property
+    def match(self) -> str:
+        return " and ".join(f"t.{self.session.quote(name)} = {self.value(name)}" for name in self.key)
+
+    def insert(self, rows: list[Row], clause: str = "") -> None:
+        values = self.derived(range(len(self.given)), rows)
+        selected = ", ".join(map(self.value, self.written))
+        self.execute(f"{self.insert_into()} select {selected} from {values.sql}{clause}", values)
+
+    def insert_into(self) -> str:
+        return f"insert into {self.table.sql} ({self.session.names(self.written)})"
+
+    def exist(self, rows: list[Row]) -> bool:
+        values = self.keys(rows)
+        sql = (
+            f"select count(*) from {values.sql} where not exists (select 1 from {self.table.sql} t where {self.match})"
+        )
+        return not self.session.value(sql, *values.parameters)
+
+    def update(self, rows: list[Row]) -> bool:
+        values = self.derived(range(len(self.given)), rows)
+        settings = [(self.session.quote(name), self.value(name)) for name in self.changed]
+        count = self.execute(self.update_from(values.sql, settings), values)
+        return (count == len(rows) and self.destination.key_is_unique) or self.exist(rows)
+
+    def delete(self, rows: list[Row]) -> None:
+        values = self.keys(rows)
+        self.execute(self.delete_from(values.sql), values)

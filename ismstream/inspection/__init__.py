@@ -1,0 +1,1 @@
+"""Looks at a service from outside its workers: preview, verify, tail and dead letters."""

@@ -1,0 +1,29 @@
+"""Makes a block of dead letters that an operator wants delivered."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+import pyarrow as pa
+
+from ismstream.letter_rows import row_of
+from ismstream.producers.batch import Batch
+from ismstream.state.records import Letter
+
+
+def one_block(letters: Iterable[Letter], count: int, budget: int) -> list[Letter]:
+    """The first letters, as far as they can share a block. They stay in serial order."""
+    chosen: list[Letter] = []
+    shape, size = None, 0
+    for letter in islice(letters, count):
+        row = row_of(letter)
+        own = (letter.sinks, letter.period, letter.date, letter.table, row.schema.serialize().to_pybytes())
+        size += row.nbytes
+        if chosen and (own != shape or size > budget or letter.serial < chosen[-1].serial):
+            break
+        shape = own
+        chosen.append(letter)
+    return chosen
+
+
+def batch_of(letters: Sequence[Letter]) -> Batch:
+    return Batch.of(pa.concat_tables(map(row_of, letters)).combine_chunks(), letters[0].serial_column)
