@@ -85,7 +85,7 @@ class MySqlWriter(SetWriter):
             return f"({text} + 0e0)"
         if name in self.key and column.collation:
             return f"convert({text} using {column.collation.partition('_')[0]}) collate {column.collation}"
-        return text
+        return f"concat({text})"  # A bare column that is too long for a TEXT is cut with no warning.
 
     def execute(self, sql: str, values: Query) -> int:
         return self.session.execute_strictly(sql, *values.parameters)

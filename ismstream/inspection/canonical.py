@@ -15,10 +15,11 @@ from ismstream.databases.text import as_text
 
 _NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?\s*", re.IGNORECASE | re.ASCII)
 _FINAL_ZEROS = [(r"(\.\d*?)0+($| BC$)", r"\1\2"), (r"\.($| BC$)", r"\1")]
+_MOMENT = [(r"\+00(:00)?($| BC$)", r"\2"), *_FINAL_ZEROS]
 _RULES = {
     "decimal": _FINAL_ZEROS,
-    "timestamp": _FINAL_ZEROS,
-    "timestamptz": [(r"\+00(:00)?($| BC$)", r"\2"), *_FINAL_ZEROS],
+    "timestamp": _MOMENT,
+    "timestamptz": _MOMENT,
     "time": [(r"^(-?)(\d:)", r"\10\2"), (r"^(-?\d+:\d\d)$", r"\1:00"), *_FINAL_ZEROS],
 }
 

@@ -132,7 +132,9 @@ def test_random_rows_of_every_common_type(direct, scratch, db, into, way, host_z
 
     check()
     verdict = run.verify()
-    assert (verdict.rows, verdict.differences, verdict.unseen) == (len(expected), [], [])
+    assert (verdict.rows, verdict.differences) == (len(expected), [])
+    # MySQL's TIME becomes an interval, which PostgreSQL spells in its own way.
+    assert len(verdict.unseen) == ((db.dialect, into, way) == ("mysql", "postgresql", "created"))
 
 
 @pytest.fixture
@@ -280,7 +282,9 @@ def test_a_value_changes_its_type_and_not_its_meaning(carry, origin, type_, lite
         (PG, "text", "'abc  '", PG, "varchar(3)", "too long"),
         (PG, "text", "'a '", MY, "char(3)", "ends in a space"),
         (PG, "text", "'😀'", MY, "text character set latin1", "Incorrect string value"),
-        (PG, "text", "repeat('é', 200)", MY, "tinytext", "`v`"),
+        (PG, "text", "repeat('é', 200)", MY, "tinytext", "`v`|'v'"),
+        (PG, "text", "repeat('x', 70000)", MY, "text", "`v`|'v'"),
+        (PG, "bytea", "repeat('x', 256)::bytea", MY, "tinyblob", "`v`|'v'"),
         (PG, "text", "'A'", MY, "enum('a')", "not a label"),
         (PG, "text", "'01/02/2024'", PG, "date", "not a date"),
         (PG, "text", "'now'", PG, "timestamp", "not a date"),
