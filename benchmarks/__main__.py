@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from functools import partial
 
 from benchmarks.bench import MAPPING, Bench, compare
@@ -75,8 +76,62 @@ def guard(bench):
     print(f"  {on / off:.2f} of the speed without it")
 
 
+def upsert(bench):
+    """upsert of new keys and of keys that are all there, beside insert"""
+    source, sink = bench.orders(MILLION), {"columns": MAPPING, "operation": "upsert", "key": "seq"}
+    filled = [f"insert into copy (seq) select generate_series(1, {MILLION})", "vacuum analyze copy"]
+    insert, new, present = compare(
+        MILLION,
+        3,
+        insert=lambda: bench.copy(source),
+        new_keys=lambda: bench.copy(source, sink=sink),
+        present_keys=lambda: bench.copy(source, setup=filled, sink=sink),
+    )
+    print(f"  PostgreSQL: {new / insert:.2f} of insert with new keys, {present / insert:.2f} with present ones")
+    insert, new = compare(
+        MILLION,
+        3,
+        insert=lambda: bench.copy_to_mariadb(source),
+        new_keys=lambda: bench.copy_to_mariadb(source, sink=sink),
+    )
+    print(f"  MariaDB: {new / insert:.2f} of insert with new keys")
+
+
+def failed_rows(bench):
+    """One row in 100,000 that only the target's constraint refuses, beside no bad row"""
+    source, good = bench.orders(MILLION), "seq % 100000 <> 54321"
+    lenient = {"setup": [f"alter table copy add check ({good})"], "commit": {"rollback": "failed_rows"}}
+    clean, some = compare(
+        MILLION, 3, insert=lambda: bench.copy(source), failed_rows=lambda: bench.copy(source, arrive=good, **lenient)
+    )
+    print(f"  {some / clean:.2f} of insert")
+
+
+def verify(bench):
+    """Time and peak memory of `verify` on a true copy of one million and of five million rows"""
+
+    def measure(rig):
+        started, command = time.monotonic(), rig.command("verify", "orders")
+        _, status, usage = os.wait4(os.posix_spawn(command[0], command, rig.environment), 0)
+        assert status == 0
+        print(f"  {time.monotonic() - started:.1f} s, {usage.ru_maxrss / 1024:.0f} MB", flush=True)
+
+    for rows in (MILLION, 5 * MILLION):
+        source = bench.orders(rows)
+        bench.copy(source, afterwards=measure)
+        bench.drop(source)
+
+
+def baseline(bench):
+    """insert, beside the checkout that ISMSTREAM_BASELINE names"""
+    source, code = bench.orders(MILLION), os.environ["ISMSTREAM_BASELINE"]
+    now, before = compare(MILLION, 7, this=lambda: bench.copy(source), baseline=lambda: bench.copy(source, code=code))
+    print(f"  {now / before:.2f} of the baseline")
+
+
 def main(names):
-    known = {case.__name__: case for case in (speed, memory, two_phase, parallel, guard, flights)}
+    cases = [speed, memory, two_phase, parallel, guard, upsert, failed_rows, verify, flights]
+    known = {case.__name__: case for case in cases + [baseline] * ("ISMSTREAM_BASELINE" in os.environ)}
     if set(names) - set(known):
         sys.exit(f"The benchmarks are: {', '.join(known)}")
     print(f"{os.cpu_count()} cores")

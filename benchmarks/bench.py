@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.rig import Rig
 from tests.scratch import Scratch
-from tests.servers import Kafka, MariaDb, Postgres, program
+from tests.servers import Kafka, MariaDb, Postgres, program, until
 
 COLUMNS = (
     "seq bigint primary key, customer_id integer, product_id integer, qty integer, amount numeric(12, 2), "
@@ -78,24 +78,27 @@ class Bench(ExitStack):
         self.drop(target)
         return seconds
 
-    def transfer(self, source, targets, *, local=False, sink=None, read=None, **sections):
+    def transfer(self, source, targets, *, local=False, sink=None, read=None, code=None, afterwards=None, **sections):
         """Time the table `orders`, from the moment its lock is released to the last commit.
 
         Until then it is locked, and a second service of one row shows when all roles are up.
+        `code` is another checkout, to be run in place of this one.
         """
         folder = Path(tempfile.mkdtemp(prefix="ismstream-benchmark-"))
         rig = Rig(folder, None if local else self.kafka)
         rig.environment = dict(os.environ)  # Fault points off.
+        rig.environment |= {"PYTHONPATH": code, "PYTHONSAFEPATH": "1"} if code else {}
+        first = Scratch(folder=folder).make_orders(1).make_copy()
         systems = {f"target{n}": target for n, target in enumerate(targets)}
-        rig.systems(source=source, first=Scratch(folder=folder).make_orders(1), **systems)
-        rig.service("first", source={"system": "first"}, sinks={"copy": {"system": "first", "create": True}})
+        rig.systems(source=source, first=first, **systems)
+        rig.service("first", source={"system": "first"}, sinks={"copy": {"system": "first"}})
         sinks = {name: {"system": name, **({"columns": MAPPING} if sink is None else sink)} for name in systems}
         rig.service(source={"fetch_count": 10000, "interval": "1s", **(read or {})}, sinks=sinks, **sections)
         [last] = source.column("select max(seq) from orders")
         lock, launched = source.begin("lock table orders"), time.monotonic()
         run = rig.start()
         try:
-            rig.applied(1, "first")
+            until(lambda: first.count("copy"), 90)
             start_up = time.monotonic() - launched
             time.sleep(1)
             lock.execute("commit")
@@ -111,21 +114,32 @@ class Bench(ExitStack):
             seconds = time.monotonic() - started
             roles = ["producer", "processor", "sink", *["kafka.Kafka"] * local]
             peaks = {"run": peak(run.process.pid)} | {role: peak(run.child(role).pid) for role in roles}
+            if afterwards:
+                afterwards(rig)
             return Result(seconds, start_up, peaks)
         finally:
             run.kill()
             lock.connection.close()
             shutil.rmtree(folder)
 
-    def copy(self, source, count=1, setup=(), **options):
+    def copy(self, source, count=1, setup=(), arrive="true", **options):
         """A transfer into new PostgreSQL tables, which are compared with the source and dropped."""
         targets = [self.target(*setup) for _ in range(count)]
         result = self.transfer(source, targets, **options)
         columns = NAMES if options.get("sink") == {} else MAPPING.values()
-        expected = source.run(FINGERPRINT.format(", ".join(columns), "orders"))
+        expected = source.run(FINGERPRINT.format(", ".join(columns), f"orders where {arrive}"))
         for target in targets:
             assert target.run(FINGERPRINT.format(", ".join(NAMES), "copy")) == expected
         self.drop(*targets)
+        return result
+
+    def copy_to_mariadb(self, source, **options):
+        target = Scratch(self.mariadb)
+        target.run(f"create table copy ({COLUMNS.replace('timestamptz', 'datetime(6)')})")
+        result = self.transfer(source, [target], **options)
+        total = "select count(*), sum(seq), sum({}) from {}"
+        assert target.run(total.format("amount", "copy")) == source.run(total.format(MAPPING["amount"], "orders"))
+        target.run(f"drop database {target.name}")
         return result
 
 

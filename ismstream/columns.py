@@ -41,6 +41,7 @@ class ColumnType:
     native: str = ""  # the type as that dialect declares it
     labels: tuple[str, ...] = ()  # of an enum, or of an array of enums
     element: Kind | None = None  # of an array
+    encoding: str = ""  # of text that is stored in a code page
 
     def __str__(self) -> str:
         return self.native or self.kind
@@ -159,7 +160,7 @@ def tighten(rows: pa.Table) -> pa.Table:
     """Give each column the form that these rows alone call for, whichever rows were read beside them."""
 
     def form(type_: ColumnType, array: pa.Array) -> pa.Array:
-        if type_.dialect == "sqlite":
+        if type_.dialect == "sqlite" or type_.kind == "any":
             loose = array.type == MIXED or array.null_count == len(array)
             return from_values(to_values(array), type_) if loose else array
         return from_text(array, type_) if array.type == pa.string() != type_.arrow else array

@@ -24,13 +24,22 @@ def open_engine(url: URL, timeout: float, *, create: bool = False, **arguments: 
 
         return create_engine("sqlite://", creator=connect, **pool)
     patience = max(2, min(_CONNECT_TIMEOUT, math.ceil(timeout)))
-    if url.get_backend_name() == "mysql":
-        defaults = {"connect_timeout": patience, "read_timeout": timeout, "write_timeout": timeout}
-    else:
-        defaults = {"connect_timeout": patience, "application_name": "ismstream"}  # type: ignore[dict-item]
+    defaults: dict[str, Any] = {}
+    match url.drivername:
+        case "mysql+pymysql":
+            defaults = {"connect_timeout": patience, "read_timeout": timeout, "write_timeout": timeout}
+        case "postgresql+psycopg":
+            defaults = {"connect_timeout": patience, "application_name": "ismstream"}
+        case "oracle+oracledb":
+            defaults = {"tcp_connect_timeout": patience}
+        case "mssql+pyodbc":
+            defaults = {"timeout": patience}
+        case "db2+ibm_db_dbi" | "informix+ibm_db_dbi":
+            limits = {"ConnectTimeout": str(patience), "ReceiveTimeout": str(math.ceil(timeout))}
+            url = url.set(query={**limits, **url.query})
     arguments |= {name: value for name, value in defaults.items() if name not in url.query}
     engine = create_engine(url, connect_args=arguments, pool_pre_ping=True, hide_parameters=True, **pool)
-    if url.get_backend_name() == "postgresql":
+    if url.drivername == "postgresql+psycopg":
         _give_deadline(engine, timeout)
     return engine
 

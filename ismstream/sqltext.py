@@ -10,6 +10,7 @@ PARAM = "\0"
 SPLICED = frozenset({"TABLE_NAME", "SRC_TABLE_NAME", "TGT_TABLE_NAME"})
 
 _WRITES = ("insert", "update", "delete", "merge", "replace", "with", "select", "call", "exec", "execute")
+_ROW_LIMITS = {"oracle": "rownum", "mssql": "top", "informix": "first"}
 _PLACEHOLDER = re.compile(r"#([A-Za-z][A-Za-z0-9_]*)#")
 _STANDARD = r"""\b[eE]'(?:[^'\\]|\\.|'')*'|'(?:[^']|'')*'|\$(?P<tag>\w*)\$.*?\$(?P=tag)\$|(?P<note>--[^\n]*"""
 _MYSQL = r"""'(?:[^'\\]|\\.|'')*'|(?P<note>--(?=\s|$)[^\n]*|\#(?![A-Za-z]\w*\#)[^\n]*"""
@@ -89,6 +90,8 @@ def without_tail(query: str, dialect: str) -> tuple[str, bool]:
         depth += (word == "(") - (word == ")")
         if word in (";", PARAM):
             raise ValueError("the query must be a single SELECT statement")
+        if word == _ROW_LIMITS.get(dialect) and (word == "rownum" or re.match(r"\d|\($", following)) and not depth:
+            raise ValueError(f"{word.upper()} would pick rows in any order. Remove it; fetch_count bounds every fetch")
         if depth:
             continue
         order_matters |= (word, following) == ("distinct", "on")

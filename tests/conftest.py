@@ -44,9 +44,11 @@ def kafka():
 
 @pytest.fixture
 def scratch(request, tmp_path):
-    """Makes an empty database of a dialect."""
+    """Makes an empty database of a dialect. `plain` is PostgreSQL behind a driver that has no code of its own."""
 
     def make(dialect="sqlite"):
+        if dialect == "plain":
+            return Scratch(request.getfixturevalue("postgres")).on_plain_path()
         fixture = {"postgresql": "postgres", "mysql": "mariadb"}.get(dialect)
         return Scratch(fixture and request.getfixturevalue(fixture), tmp_path)
 

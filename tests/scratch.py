@@ -30,6 +30,11 @@ class Scratch:
             self.url = f"sqlite:///{self.file}"
             self.run("pragma journal_mode = wal")
 
+    def on_plain_path(self):
+        self.run(f"alter database {self.name} set lock_timeout = '2s'")
+        self.url = self.url.replace("postgresql:", "postgresql+pg8000:")
+        return self
+
     def url_at(self, port, user=None):
         return f"{self.dialect}://{user or self.server.user}@127.0.0.1:{port}/{self.name}"
 

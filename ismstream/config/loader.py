@@ -85,6 +85,9 @@ def _check_systems(data: dict[str, Any] | None, main: dict[str, Any] | None) -> 
 
 def _check_service(service: Service, settings: Settings) -> Findings:
     yield from _check_queries(service.source, settings.systems[service.source.system].dialect)
+    numbers = settings.systems[service.source.system].dialect in ("postgresql", "mysql", "sqlite")
+    if service.source.auto_serial and not numbers:
+        yield ("source", "auto_serial"), "this needs PostgreSQL, MySQL or SQLite. Fill the serial from a sequence"
     if service.parallel and len(service.sinks) > 1:
         yield ("parallel",), "parallel mode allows one sink. Remove parallel, or make a service for each sink"
     if service.partitions < service.workers:

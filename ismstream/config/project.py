@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, SecretStr, ValidationInfo, field_validator, model_validator
 from sqlalchemy import URL, make_url
-from sqlalchemy.exc import ArgumentError
+from sqlalchemy.exc import ArgumentError, NoSuchModuleError
 
 from ismstream.config.service import Parallel, Service
 from ismstream.config.values import Duration, Identifier, Section, Text
@@ -20,6 +20,10 @@ _DRIVERS = {
     "mysql": "mysql+pymysql",
     "mariadb": "mysql+pymysql",
     "sqlite": "sqlite",
+    "oracle": "oracle+oracledb",
+    "mssql": "mssql+pyodbc",
+    "db2": "db2+ibm_db_dbi",
+    "informix": "informix+ibm_db_dbi",
 }
 
 
@@ -32,18 +36,29 @@ def database_url(text: str, folder: Path) -> URL:
     if "@" in f"{url.host}" or (url.password and "@" in f"{url.database}"):
         raise ValueError("the URL has a second @. Write it as %40, or give the password as `password`")
     scheme, _, driver = url.drivername.lower().partition("+")
-    if scheme not in _DRIVERS:
-        raise ValueError(f"{scheme}:// is not supported. Use one of {', '.join(_DRIVERS)}")
-    if driver not in ("", "pysqlite", _DRIVERS[scheme].partition("+")[2]):
-        raise ValueError(f"the driver {driver} is not supported. Write the scheme as {scheme}://")
+    # These have settings and engines that lose data, which only their own code here looks for.
+    is_ours = scheme in ("mysql", "mariadb", "sqlite", "db2", "informix")
+    if not is_ours and (scheme not in _DRIVERS or driver not in ("", _DRIVERS[scheme].partition("+")[2])):
+        return _plain_url(url.set(drivername=url.drivername.lower()))
     url = url.set(drivername=_DRIVERS[scheme])
     if scheme != "sqlite":
-        if not url.database and url.get_backend_name() == "mysql":
-            raise ValueError("the URL names no database. Add it after the host, as in mysql://user@host/name")
+        if not url.database and is_ours:
+            raise ValueError(f"the URL names no database. Add it after the host, as in {scheme}://user@host/name")
         return url
     if url.database in (None, "", ":memory:") or url.host or url.query:
         raise ValueError("SQLite needs just a file: sqlite:///relative.db or sqlite:////absolute.db")
     return url.set(database=str((folder / str(url.database)).resolve()))
+
+
+def _plain_url(url: URL) -> URL:
+    remedy = f"Use one of {', '.join(_DRIVERS)}, or install a SQLAlchemy dialect"
+    try:
+        dialect = url.get_dialect()
+    except NoSuchModuleError:
+        raise ValueError(f"{url.drivername}:// is not supported. {remedy}") from None
+    if dialect.is_async:
+        raise ValueError(f"{url.drivername}:// is for asyncio. Write the scheme as {url.get_backend_name()}://")
+    return url
 
 
 class System(Section):
@@ -69,7 +84,9 @@ class System(Section):
 
     @property
     def dialect(self) -> str:
-        return self.address.get_backend_name()
+        """The kind of database; on the plain path, the URL's whole scheme."""
+        url = self.address
+        return url.get_backend_name() if url.drivername in _DRIVERS.values() else url.drivername
 
 
 def _cluster(value: Any) -> Any:
@@ -109,7 +126,7 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _state_is_supported(self) -> Self:
-        if self.state.dialect == "mysql":
+        if self.state.dialect not in ("sqlite", "postgresql"):
             raise ValueError("state: the state database must be SQLite or PostgreSQL")
         if self.state.given("checkpoint_table"):
             raise ValueError("state: checkpoint_table is an option of a system, not of the state database")

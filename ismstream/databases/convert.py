@@ -29,7 +29,9 @@ def integer_range(type_: ColumnType) -> tuple[int, int]:
 
 def is_padded(type_: ColumnType) -> bool:
     """CHAR(n) and BINARY(n), which fill a shorter value up."""
-    return re.match(r"(char|character|binary)\(|bpchar", type_.native) is not None and type_.dialect != "sqlite"
+    return (
+        re.match(r"(n?char|character|graphic|binary)\(|bpchar", type_.native) is not None and type_.dialect != "sqlite"
+    )
 
 
 def _number(value: Any) -> Decimal:
@@ -166,7 +168,9 @@ def _moment(value: Any, source: ColumnType, target: ColumnType) -> str:
         if moment.time() != time():
             raise ValueError("has a time of day, which a date column would drop")
         return moment.date().isoformat()
-    return moment.isoformat(" ") + ("+00:00" if target.kind == "timestamptz" and target.dialect != "mysql" else "")
+    beyond = _fraction_in(text)[6:].rstrip("0")  # the digits that Python does not keep
+    spelled = moment.isoformat(" ", "microseconds" if beyond else "auto") + beyond
+    return spelled + ("+00:00" if target.kind == "timestamptz" and target.dialect != "mysql" else "")
 
 
 def _time(value: Any, source: ColumnType, target: ColumnType) -> str:

@@ -51,7 +51,6 @@ _PACKET = 2**18
 class MySqlSession(Session):
     dialect = "mysql"
     has_two_phase = True
-    driver_error = pymysql.Error
     # LOCAL_FILES lets us send rows from memory. PyMySQL's own `local_infile` stays off, because with it
     # a server may ask for any file of this host.
     connect_arguments: ClassVar[dict[str, Any]] = {

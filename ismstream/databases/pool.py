@@ -2,25 +2,40 @@
 
 import logging
 import threading
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from sqlalchemy import inspect
+from sqlalchemy.dialects import registry
 
 from ismstream.config.project import System
 from ismstream.databases.mysql import MySqlSession
 from ismstream.databases.mysql_writer import MySqlWriter
+from ismstream.databases.others.db2 import Db2Session
+from ismstream.databases.others.informix import InformixSession
+from ismstream.databases.others.mssql import SqlServerSession
+from ismstream.databases.others.oracle import OracleSession
+from ismstream.databases.others.plain import PlainSession
+from ismstream.databases.others.vendor import MergeWriter
 from ismstream.databases.postgresql import PostgresSession
 from ismstream.databases.postgresql_writer import PostgresWriter
 from ismstream.databases.session import Server, Session
 from ismstream.databases.sqlite import SqliteSession
 from ismstream.databases.writer import SqliteWriter, Writer
 from ismstream.engines import open_engine
+from ismstream.errors import Misconfigured
 
 _DIALECTS: dict[str, tuple[type[Session], type[Writer]]] = {
     "postgresql": (PostgresSession, PostgresWriter),
     "mysql": (MySqlSession, MySqlWriter),
     "sqlite": (SqliteSession, SqliteWriter),
+    "oracle": (OracleSession, MergeWriter),
+    "mssql": (SqlServerSession, MergeWriter),
+    "db2": (Db2Session, MergeWriter),
+    "informix": (InformixSession, MergeWriter),
 }
+for _backend in ("db2", "informix"):
+    registry.register(f"{_backend}.ibm_db_dbi", "ismstream.databases.others.ibm", "IbmDialect")
 # The pool logs a traceback when it closes a broken connection; the session reports the cause itself.
 logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)
 
@@ -29,9 +44,21 @@ class Database:
     def __init__(self, name: str, system: System, *, writing: bool = False, create: bool = False) -> None:
         self.name = name
         self.system = system
-        self.kind, self.writer = _DIALECTS[system.dialect]
-        self._server = Server(name, system.timeout, writing)
-        self._engine = open_engine(system.address, system.timeout, create=create, **self.kind.connect_arguments)
+        self.kind, self.writer = _DIALECTS.get(system.dialect, (PlainSession, Writer))
+        self._writing = writing
+        self._create = create
+        self._lock = threading.Lock()
+
+    @cached_property
+    def _server(self) -> Server:
+        system = self.system
+        try:
+            engine = open_engine(system.address, system.timeout, create=self._create, **self.kind.connect_arguments)
+        except ImportError as error:
+            package = f"'ismstream[{system.dialect}]'" if system.dialect in _DIALECTS else "its package"
+            raise Misconfigured(f"{self.name}: the driver cannot be loaded: {error}", f"Install {package}.") from error
+        errors: tuple[Any, ...] = (engine.dialect.loaded_dbapi.Error, *self.kind.other_errors)
+        return Server(self.name, system.timeout, self._writing, engine, errors)
 
     @property
     def is_missing(self) -> bool:
@@ -39,14 +66,16 @@ class Database:
         return self.system.dialect == "sqlite" and not Path(str(self.system.address.database)).exists()
 
     def session(self) -> Session:
+        with self._lock:
+            server = self._server
         try:
-            pooled = self._engine.raw_connection()
+            pooled = server.engine.raw_connection()
         except Exception as error:
             cause = getattr(error, "orig", error)
-            if not isinstance(cause, self.kind.driver_error):
+            if not isinstance(cause, server.driver_errors):
                 raise
-            raise self.kind.translate(cause, self._server) from error
-        session = self.kind(pooled, self._server)
+            raise self.kind.translate(cause, server) from error
+        session = self.kind(pooled, server)
         if not pooled.info.get("configured"):
             try:
                 session.configure()
@@ -56,12 +85,9 @@ class Database:
             pooled.info["configured"] = True
         return session
 
-    def table_names(self) -> list[str]:
-        self.session().close()  # which explains a failure to connect
-        return inspect(self._engine).get_table_names()
-
     def close(self) -> None:
-        self._engine.dispose()
+        if "_server" in vars(self):
+            self._server.engine.dispose()
 
 
 class Databases:

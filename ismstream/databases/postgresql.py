@@ -35,7 +35,6 @@ _CSV_IN = csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False)
 class PostgresSession(Session):
     dialect = "postgresql"
     has_two_phase = True
-    driver_error = psycopg.Error
     folds_case = False
     snapshot_statements = (
         "begin isolation level repeatable read read only",

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 import pyarrow as pa
+from sqlalchemy import Engine, inspect
 
 from ismstream.columns import ColumnType, match_name, to_values
 from ismstream.databases.schema import PAGING, Column, Index, Query, Relation, Table, with_unique_names
@@ -26,6 +27,8 @@ class Server:
     name: str
     timeout: float
     writing: bool
+    engine: Engine
+    driver_errors: tuple[type[Exception], ...]
     catalog: dict[Hashable, tuple[float, Any]] = field(default_factory=dict)
 
     @property
@@ -38,7 +41,7 @@ class Session(ABC):
     """Runs in autocommit mode outside `begin`. Every driver error leaves as an `IsmError`."""
 
     dialect: ClassVar[str]
-    driver_error: ClassVar[type[Exception]]
+    other_errors: ClassVar[tuple[type[Exception], ...]] = ()  # that the driver raises beside its own
     folds_case: ClassVar[bool] = True  # whether two column names may not differ by case alone
     for_update: ClassVar[str] = " for update"
     has_two_phase: ClassVar[bool] = False
@@ -85,7 +88,7 @@ class Session(ABC):
             raise Unavailable(f"{self.server.name}: the connection was lost")
         try:
             yield
-        except self.driver_error as error:
+        except self.server.driver_errors as error:
             translated = self.translate(error, self.server)
             if isinstance(translated, Unavailable):
                 self.discard()
@@ -116,10 +119,9 @@ class Session(ABC):
         """For a statement that stores values: a warning that one was changed is an error."""
         return self.execute(sql, *parameters)
 
-    def execute_many(self, sql: str, rows: Sequence[Sequence[object]]) -> int:
+    def execute_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
         with self.errors(), closing(self._driver.cursor()) as cursor:
             cursor.executemany(self.driver_sql(sql), rows)
-            return int(cursor.rowcount)
 
     def rows(self, sql: str, *parameters: object) -> list[tuple[Any, ...]]:
         with self.cursor(sql, parameters) as cursor:
@@ -172,9 +174,10 @@ class Session(ABC):
         finally:
             self.discard()
 
-    def locking(self, select: str) -> str:
-        """A SELECT from one table, made to lock its rows until the transaction ends."""
-        return select + self.for_update
+    def locked_rows(self, table: Table, columns: Sequence[str], where: str, *parameters: object) -> list[Any]:
+        """Locks them until the transaction ends, in the order of the first column."""
+        select = f"select {self.names(columns)} from {table.sql} where {where} order by {self.quote(columns[0])}"
+        return self.rows(select + self.for_update, *parameters)
 
     def savepoint(self, name: str) -> None:
         self.execute(f"savepoint {name}")
@@ -206,6 +209,13 @@ class Session(ABC):
 
     # Tables
 
+    def table_names(self) -> list[str]:
+        return inspect(self.server.engine).get_table_names()
+
+    def stored_name(self, name: str) -> str:
+        """The name for something new, in the letter case in which the database's users need no quotes."""
+        return name
+
     def find_table(self, name: str) -> Table | None:
         """Look up `table` or `schema.table`, exactly or else in another letter case."""
         for schema, bare in spellings(name):
@@ -226,9 +236,10 @@ class Session(ABC):
     def table_definition(self, name: str, columns: Sequence[tuple[str, ColumnType]], key: Sequence[str]) -> str:
         schema, bare = spellings(name)[0]
         declared = self.declare([type_ for _, type_ in columns], [column in key for column, _ in columns])
-        lines = [f"{self.quote(column)} {sql}" for (column, _), sql in zip(columns, declared, strict=True)]
-        lines += [f"primary key ({self.names(key)})"] if key else []
-        qualified = f"{self.quote(schema)}.{self.quote(bare)}" if schema else self.quote(bare)
+        names = [self.quote(self.stored_name(column)) for column, _ in columns]
+        lines = [f"{column} {sql}" for column, sql in zip(names, declared, strict=True)]
+        lines += [f"primary key ({self.names([self.stored_name(column) for column in key])})"] if key else []
+        qualified = ".".join(self.quote(self.stored_name(part)) for part in (schema, bare) if part)
         return f"create table {qualified} ({', '.join(lines)})"
 
     def create_table(self, name: str, columns: Sequence[tuple[str, ColumnType]], key: Sequence[str] = ()) -> Table:
@@ -250,7 +261,7 @@ class Session(ABC):
 
     def add_column(self, table: Table, name: str, type_: ColumnType) -> None:
         try:
-            self.execute(f"alter table {table.sql} add {self.quote(name)} {self.added_type(type_)}")
+            self.execute(f"alter table {table.sql} add {self.quote(self.stored_name(name))} {self.added_type(type_)}")
         except IsmError as error:
             if isinstance(error, Unavailable) or self.table(table.name).column(name) is None:
                 raise

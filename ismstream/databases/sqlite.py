@@ -1,7 +1,6 @@
 """SQLite, in which any column may hold any value and a declared type only suggests one."""
 
 import re
-import sqlite3
 from collections.abc import Generator, Iterator, Sequence
 from decimal import Decimal
 
@@ -47,7 +46,6 @@ def turns_text_into_numbers(type_: ColumnType) -> bool:
 
 class SqliteSession(Session):
     dialect = "sqlite"
-    driver_error = sqlite3.Error
     for_update = ""
     single_writer = True
     integer_cast = "integer"

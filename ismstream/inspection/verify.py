@@ -136,6 +136,11 @@ class _Verifier:
                     for rows, _ in chunks:
                         comparison.has(rows)
                 comparison.close()
+            if self._target.checkpoints_in(session).get(sink.name) != checkpoint:
+                raise WrongCall(
+                    f"{sink.database.name} gives no snapshot, and took a block while it was read",
+                    f"Stop the sinks of {service}, and verify again.",
+                )
         return delivered
 
     def _expect(self, subject: _Subject, span: Span, batch: Batch) -> None:

@@ -20,7 +20,10 @@ def choose_guard(source: Source, view: View, clock: Clock) -> Guard:
     settings = source.config.guard
     if settings.method == "off":
         return Guard(source, view, "off. A row that commits after a higher serial was read is lost")
-    guard = {"postgresql": PostgresGuard, "mysql": MySqlGuard, "sqlite": SqliteGuard}[source.dialect](source, view)
+    exact = {"postgresql": PostgresGuard, "mysql": MySqlGuard, "sqlite": SqliteGuard}.get(source.dialect)
+    if exact is None:
+        return TimedGuard(Guard(source, view, ""), f"{source.database.system.dialect} has no exact method", clock)
+    guard = exact(source, view)
     reason = "guard.method asks for it" if settings.method == "timed" else guard.inexact
     return TimedGuard(guard, reason, clock) if reason else guard
 

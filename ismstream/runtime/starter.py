@@ -83,7 +83,7 @@ def _system(url: str, which: str, folder: Path) -> System:
 
 def _serials(system: System, names: Sequence[str], serial: str | None) -> Iterator[tuple[Table, str | None]]:
     with closing(Database("the source", system)) as database, database.session() as session:
-        for name in names or [name for name in database.table_names() if not name.startswith("ismstream_")]:
+        for name in names or [name for name in session.table_names() if not name.lower().startswith("ismstream_")]:
             table = session.table(name, "Correct --table.")
             named = table.column(serial) if serial else None
             if serial and names and named is None:

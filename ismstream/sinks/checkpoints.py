@@ -1,7 +1,7 @@
 """The checkpoint table in a target database."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from ismstream.columns import ColumnType
 from ismstream.databases.schema import Table
@@ -34,22 +34,22 @@ class CheckpointTable:
             raise Misconfigured(f"the table {self._name} cannot hold checkpoints: {self._table.unsafe}")
         return self._table is not None
 
-    def _rows(self, session: Session) -> str:
-        return " and ".join(f"{session.quote(name)} = {PARAM}" for name in KEY[:3])
+    def _equal(self, session: Session, names: Iterable[str], separator: str = " and ") -> str:
+        return separator.join(f"{session.quote(session.stored_name(name))} = {PARAM}" for name in names)
 
     def read(self, session: Session, lock: Collection[str] = ()) -> Checkpoints:
         """All of the service's rows, or just those of the sinks to `lock`."""
         if not self.exists(session):
             return {}
         assert self._table is not None
-        sql = f"select {session.names(['sink', *_VALUES])} from {self._table.sql} where {self._rows(session)}"
+        names, where = [session.stored_name(name) for name in ("sink", *_VALUES)], self._equal(session, KEY[:3])
         if lock:
-            sink = session.quote("sink")
-            sql = session.locking(f"{sql} and {sink} in ({', '.join([PARAM] * len(lock))}) order by {sink}")
+            where += f" and {session.quote(names[0])} in ({', '.join([PARAM] * len(lock))})"
+            rows = session.locked_rows(self._table, names, where, *self._key, *lock)
+        else:
+            rows = session.rows(f"select {session.names(names)} from {self._table.sql} where {where}", *self._key)
         found = {}
-        for name, version, task, block, serial, bounds, epoch, decided_by, ahead, letters in session.rows(
-            sql, *self._key, *lock
-        ):
+        for name, version, task, block, serial, bounds, epoch, decided_by, ahead, letters in rows:
             if version > FORMAT:
                 raise Misconfigured(f"{self._name} was written in format {version}", "Upgrade ismstream on this host.")
             found[name] = Checkpoint(
@@ -67,7 +67,8 @@ class CheckpointTable:
                 ddl = session.table_definition(self._name, COLUMNS, KEY)
                 raise Misconfigured(error.cause, f"Have an administrator run: {ddl}") from error
         assert self._table is not None
-        names, marks = session.names([name for name, _ in COLUMNS]), ", ".join([PARAM] * len(COLUMNS))
+        names = session.names([session.stored_name(name) for name, _ in COLUMNS])
+        marks = ", ".join([PARAM] * len(COLUMNS))
         try:
             session.execute(
                 f"insert into {self._table.sql} ({names}) values ({marks})",
@@ -83,18 +84,18 @@ class CheckpointTable:
         found = self.read(session, [former, sink])
         if former in found:
             assert self._table is not None
-            row = f"where {self._rows(session)} and {session.quote('sink')} = {PARAM}"
+            row = f"where {self._equal(session, KEY)}"
             if sink in found:
                 session.execute(f"delete from {self._table.sql} {row}", *self._key, sink)
             session.execute(
-                f"update {self._table.sql} set {session.quote('sink')} = {PARAM} {row}", sink, *self._key, former
+                f"update {self._table.sql} set {self._equal(session, ['sink'])} {row}", sink, *self._key, former
             )
 
     def write(self, session: Session, checkpoints: Checkpoints) -> None:
         """Replace rows that this transaction has locked."""
         assert self._table is not None
-        settings = ", ".join(f"{session.quote(name)} = {PARAM}" for name in _VALUES)
-        row = f"where {self._rows(session)} and {session.quote('sink')} = {PARAM}"
+        settings = self._equal(session, _VALUES, ", ")
+        row = f"where {self._equal(session, KEY)}"
         for sink, checkpoint in checkpoints.items():
             session.execute(f"update {self._table.sql} set {settings} {row}", *_values(checkpoint), *self._key, sink)
 

@@ -63,7 +63,7 @@ class TableTarget(Target):
 
     def cannot_prepare(self) -> str | None:
         if not self.database.kind.has_two_phase:
-            return f"{self.name} is {self.database.kind.dialect}, which cannot prepare a transaction"
+            return f"{self.name} is {self.database.system.dialect}, which cannot prepare a transaction"
         with self.database.session() as session:
             return session.cannot_prepare()
 

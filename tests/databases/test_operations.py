@@ -11,6 +11,11 @@ OPERATIONS = ["insert", "update", "delete", "upsert", "insert_ignore", "update_i
 BY_COLUMN = {"column": "op", "values": {name: name for name in OPERATIONS}}
 
 
+@pytest.fixture(params=["postgresql", "mysql", "sqlite", "plain"])
+def db(request, scratch):
+    return scratch(request.param)
+
+
 @pytest.fixture
 def apply(direct, scratch, db):
     """Sends rows of (op, k, v) into the table `copy`, which the statements make."""

@@ -6,6 +6,7 @@ import uuid
 from datetime import UTC, date, datetime, timedelta
 from datetime import time as clock_time
 from decimal import Decimal
+from itertools import product
 
 import pytest
 from hypothesis import given, settings
@@ -103,15 +104,15 @@ UPSERT = {"operation": "upsert", "key": "seq"}  # Its values take another way in
 
 
 @pytest.mark.parametrize("way", ["created", "existing", "upserted"])
-@pytest.mark.parametrize("into", DIALECTS)
-def test_random_rows_of_every_common_type(direct, scratch, db, into, way, host_zone):
+@pytest.mark.parametrize(("origin", "into"), [*product(DIALECTS, DIALECTS), ("plain", "mysql"), ("mysql", "plain")])
+def test_random_rows_of_every_common_type(direct, scratch, origin, into, way, host_zone):
     def definition(dialect):
         return ", ".join(f"{name} {types[DIALECTS.index(dialect)]}" for name, (types, _, _) in COLUMNS.items())
 
-    target, expected = scratch(into), []
+    db, target, expected = scratch(origin), scratch(into), []
     db.run(f"create table orders (seq integer, {definition(db.dialect)})")
     if way != "created":
-        target.run(f"create table copy (seq integer primary key, {definition(into)})")
+        target.run(f"create table copy (seq integer primary key, {definition(target.dialect)})")
     run = direct(db, target, sinks={"copy": {"create": True, **(UPSERT if way == "upserted" else {})}})
 
     @settings(max_examples=25)

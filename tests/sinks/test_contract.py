@@ -1,27 +1,31 @@
-"""What every kind of target must do."""
+"""What every kind of target must do. With ISMSTREAM_TEST_TARGET set to a URL, that database is the target."""
 
+import os
+import uuid
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
 from ismstream.errors import BadRow, Superseded, Unavailable
-from ismstream.sinks.plan import table_targets
+from ismstream.sinks.plan import table_targets, topic_targets
 from ismstream.sinks.target import Checkpoint, Mark
+
+URL = os.environ.get("ISMSTREAM_TEST_TARGET")
+TABLES = ["url"] if URL else ["postgresql", "mysql", "sqlite", "plain"]
+KINDS = TABLES if URL else [*TABLES, "topic"]
+BRANCHES = (TABLES if URL.startswith(("oracle", "mysql:", "mariadb:", "postgresql:")) else []) if URL else TABLES[:2]
 
 
 class Case:
-    def __init__(self, direct, source, db):
-        self.db = db.make_copy(columns="seq bigint check (seq <> 25), region text, amount decimal(12, 2), qty integer")
-        self.run = direct(source.make_orders(30), {"url": db.url, "timeout": "2s"}, source={"fetch_count": 10})
-        self.run.drain()
-        self.parcels = dict(enumerate(map(self.run.parcel, self.run.blocks), 1))
+    """Three blocks of ten rows. The target refuses row 25."""
+
+    def __init__(self, run):
+        self.run = run
+        run.drain()
+        self.parcels = dict(enumerate(map(run.parcel, run.blocks), 1))
         self.target = self.another()
         self.target.join("copy", Checkpoint("task"))
-
-    def another(self):
-        """The same target, as a second worker has it."""
-        [target] = table_targets(self.run.project, "orders", ["copy"], self.run.writers)
-        return target
 
     def write(self, number, xid=None, epoch=0, **options):
         rendered = self.target.render(self.parcels[number])
@@ -30,24 +34,79 @@ class Case:
         self.target.stage(rendered)
 
     def seen(self):
-        return self.db.count("copy"), self.another().checkpoints()["copy"].block
+        return self.count(), self.another().checkpoints()["copy"].block
+
+
+class TableCase(Case):
+    def __init__(self, direct, source, url):
+        self.table = f"ismstream_test_{uuid.uuid4().hex[:8]}"
+        system = {"url": url, "timeout": "2s", "checkpoint_table": f"{self.table}_at"}
+        run = direct(source, system, source={"fetch_count": 10}, sinks={"copy": {"table": self.table}})
+        self.database = run.writers.get("target", run.project.settings.systems["target"])
+        with self.database.session() as session:
+            session.execute(
+                f"create table {self.table} "
+                "(seq integer check (seq <> 25), region varchar(9), amount decimal(12, 2), qty integer)"
+            )
+        super().__init__(run)
+
+    def another(self):
+        """The same target, as a second worker has it."""
+        [target] = table_targets(self.run.project, "orders", ["copy"], self.run.writers)
+        return target
+
+    def count(self):
+        with self.database.session() as session:
+            return session.value(f"select count(*) from {self.table}")
+
+    def close(self):
+        self.target.abort()
+        with self.database.session() as session:
+            for table in (self.table, f"{self.table}_at"):
+                session.execute(f"drop table {table}")
+
+
+class TopicCase(Case):
+    def __init__(self, direct, source, kafka):
+        self.kafka, self.topic = kafka, f"out-{uuid.uuid4().hex[:8]}"
+        source.run("update orders set region = hex(randomblob(600000)) where seq = 25")
+        super().__init__(direct(source, kafka=kafka, source={"fetch_count": 10}, sinks={"copy": {"topic": self.topic}}))
+
+    def another(self):
+        [target] = topic_targets(self.run.project, "orders", ["copy"], self.run.cluster)
+        return target
+
+    def count(self):
+        return len(self.kafka.records(self.topic))
+
+    def close(self):
+        self.target.close()
 
 
 @pytest.fixture
-def case(direct, scratch, db):
-    made = Case(direct, scratch(), db)
-    yield made
-    made.target.abort()
+def case(request, direct, scratch):
+    source = scratch().make_orders(30)
+    if request.param == "topic":
+        made = TopicCase(direct, source, request.getfixturevalue("kafka"))
+    else:
+        made = TableCase(direct, source, URL or scratch(request.param).url)
+    with closing(made):
+        yield made
 
 
 @pytest.fixture
-def branch(direct, scratch, server_db):
-    made = Case(direct, scratch(), server_db)
-    made.write(1, "ismstream-test")
-    made.target.prepare()
-    return made
+def branch(case):
+    case.write(1, "ismstream-test")
+    case.target.prepare()
+    return case
 
 
+every_kind = pytest.mark.parametrize("case", KINDS, indirect=True)
+unordered_kinds = pytest.mark.parametrize("case", TABLES, indirect=True)
+preparing_kinds = pytest.mark.parametrize("case", BRANCHES, indirect=True)
+
+
+@every_kind
 def test_rows_and_checkpoint_appear_together(case):
     case.write(1)
     assert case.seen() == (0, 0)
@@ -57,6 +116,7 @@ def test_rows_and_checkpoint_appear_together(case):
 
 
 @pytest.mark.parametrize("end", ["abort", "release"])
+@every_kind
 def test_a_transaction_that_is_not_committed_leaves_nothing(case, end):
     case.write(1)
     getattr(case.target, end)()
@@ -66,16 +126,20 @@ def test_a_transaction_that_is_not_committed_leaves_nothing(case, end):
     assert case.seen() == (10, 1)
 
 
+@every_kind
 def test_a_block_is_taken_once_and_only_in_its_turn(case):
+    with pytest.raises(Superseded):
+        case.write(2)
+    case.target.abort()
     case.write(1)
     case.target.commit()
-    for number in (1, 3):
-        with pytest.raises(Superseded):
-            case.write(number)
-        case.target.abort()
+    with pytest.raises(Superseded):
+        case.write(1)
+    case.target.abort()
     assert case.seen() == (10, 1)
 
 
+@unordered_kinds
 def test_without_an_order_later_blocks_are_remembered(case):
     case.write(2, ordered=False)
     case.target.commit()
@@ -88,6 +152,7 @@ def test_without_an_order_later_blocks_are_remembered(case):
     assert case.seen() == (20, 2)
 
 
+@every_kind
 def test_a_fence_shuts_out_the_earlier_epoch(case):
     assert case.another().fence(5)["copy"].epoch == 5
     assert case.another().fence(0)["copy"].epoch == 6
@@ -99,6 +164,7 @@ def test_a_fence_shuts_out_the_earlier_epoch(case):
     assert case.target.checkpoints()["copy"].decided_by == 6
 
 
+@every_kind
 def test_a_fence_cannot_pass_an_open_transaction(case):
     case.write(1)
     try:
@@ -107,10 +173,12 @@ def test_a_fence_cannot_pass_an_open_transaction(case):
         return
     # The server has ended the idle transaction meanwhile, and then that cannot commit.
     assert fenced["copy"].block == 0
-    with pytest.raises(Unavailable):
+    with pytest.raises((Unavailable, Superseded)):
         case.target.commit()
+    assert case.seen() == (0, 0)
 
 
+@every_kind
 def test_joining_again_keeps_the_checkpoint(case):
     case.write(1)
     case.target.commit()
@@ -118,13 +186,18 @@ def test_joining_again_keeps_the_checkpoint(case):
     assert case.seen() == (10, 1)
 
 
+@every_kind
 def test_a_row_that_the_target_refuses_is_named(case):
+    for number in (1, 2):
+        case.write(number)
+        case.target.commit()
     with pytest.raises(BadRow, match="serial 25 "):
-        case.write(3, ordered=False)
+        case.write(3)
     case.target.abort()
-    assert case.seen() == (0, 0)
+    assert case.seen() == (20, 2)
 
 
+@every_kind
 def test_a_block_that_was_given_up_moves_only_the_checkpoint(case):
     case.parcels[1] = replace(case.parcels[1], block=None, mark=Mark(None, ""))
     case.write(1)
@@ -133,6 +206,7 @@ def test_a_block_that_was_given_up_moves_only_the_checkpoint(case):
 
 
 @pytest.mark.parametrize("commit", [True, False])
+@preparing_kinds
 def test_a_prepared_transaction_outlives_its_worker(branch, commit):
     branch.target.release()
     successor = branch.another()
@@ -144,6 +218,7 @@ def test_a_prepared_transaction_outlives_its_worker(branch, commit):
 
 
 @pytest.mark.parametrize(("end", "seen"), [("commit", (10, 1)), ("abort", (0, 0))])
+@preparing_kinds
 def test_its_own_worker_settles_a_prepared_transaction(branch, end, seen):
     getattr(branch.target, end)()
     assert (branch.target.in_doubt(), branch.seen()) == ([], seen)
