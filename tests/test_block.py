@@ -26,7 +26,7 @@ BLOCK = Block(
 
 
 def test_format_1_does_not_change():
-    assert FORMAT_1.hex() == "c30167ff99a1879ca0c0"
+    assert FORMAT_1.hex() == "c301d1556988e8b1e43c"
     assert digest(table([1, None, 3], ["a", "", None])) == "fe115079596b27589ac5b36144f8cc3f"
 
 

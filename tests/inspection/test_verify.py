@@ -81,7 +81,7 @@ def test_it_says_what_it_cannot_see(direct, scratch):
         assert part in text
 
 
-def test_it_works_from_a_pruned_ledger_and_allows_for_a_block_that_was_given_up(rig, scratch, direct):
+def test_it_works_from_a_pruned_ledger_and_allows_for_a_block_that_was_given_up(scratch, direct):
     source, target = scratch().make_orders(50), scratch().make_copy()
     run = direct(source, target, source={"fetch_count": 5})
     run.drain()

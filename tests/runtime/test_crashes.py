@@ -7,6 +7,7 @@ import pytest
 from confluent_kafka import TopicPartition
 
 from ismstream.faults import Point
+from ismstream.state.store import State
 from tests.servers import is_alive, until
 
 
@@ -141,7 +142,9 @@ def test_sigterm_drains_what_was_read_and_leaves_no_process(rig, pair):
     rig.service(source={"fetch_count": 10})
     rig.arm(Point.BEFORE_OFFSET, "delay 0.04")
     run = rig.start()
-    progress(target, 100)
+    with State(rig.project.settings) as state:
+        progress(target, 100)
+        until(lambda: state.tasks.get("orders").position.serial >= 1000)
     children = run.children()
     assert run.stop() == 0
     assert not any(map(is_alive, children))
