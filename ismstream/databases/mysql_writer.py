@@ -1,6 +1,7 @@
-"""Writes to MySQL and MariaDB: LOAD DATA for plain inserts, and a derived table of literals otherwise."""
+"""Writes to MySQL and MariaDB: LOAD DATA for plain inserts, and statements with literals otherwise."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property, reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,20 +10,32 @@ from ismstream.columns import columns_of, type_of
 from ismstream.databases.mysql import MySqlSession
 from ismstream.databases.schema import Query
 from ismstream.databases.set_writer import SetWriter
-from ismstream.databases.text import as_text
+from ismstream.databases.text import as_text, joined
 from ismstream.databases.writer import Row
 from ismstream.errors import BadRow
 from ismstream.sqltext import PARAM
 
-_ESCAPES = (("\\", "\\\\"), ("\t", "\\t"), ("\n", "\\n"))
-_STATEMENT_ROWS, _STATEMENT_CHARACTERS = 500, 2**18
+_IN_FILE = {"\\": "\\\\", "\t": "\\t", "\n": "\\n"}
+_IN_QUOTES = {"\\": "\\\\", "'": "''", "\0": "\\0"}  # The session's sql_mode has backslash escapes.
+_STATEMENT_ROWS, _STATEMENT_BYTES = 1000, 2**18
 
 
 class MySqlWriter(SetWriter):
     session: MySqlSession
 
-    def text(self, array: pa.Array) -> pa.Array:
-        return as_text(self.session.for_driver(array))
+    def _text(self, array: pa.Array, escapes: dict[str, str]) -> pa.Array:
+        text = as_text(self.session.for_driver(array))
+        for sign, escape in escapes.items() if array.type == pa.string() else ():
+            text = pc.replace_substring(text, sign, escape)
+        return text
+
+    def literals(self, array: pa.Array) -> pa.Array:
+        return pc.binary_join_element_wise("'", self._text(array, _IN_QUOTES), "'", "").fill_null("NULL")
+
+    def _needs_cast(self, name: str) -> bool:
+        """Whether the column would take text for something else than the value that it spells."""
+        field = self.rows.field(name)
+        return field.type == pa.binary() or type_of(field).native.startswith(("bit", "year"))
 
     def load(self) -> None:
         if not self.session.setting("local_infile"):
@@ -30,19 +43,14 @@ class MySqlWriter(SetWriter):
                 self.insert(rows)
             return
         fields, targets, settings = [], [], []
-        for at, (name, type_, array) in enumerate(columns_of(self.rows)):
-            text = self.text(array)
-            if array.type == pa.string():
-                for sign, escape in _ESCAPES:
-                    text = pc.replace_substring(text, sign, escape)
-            fields.append(text.fill_null("\\N"))
-            if array.type == pa.binary() or type_.native.startswith(("bit", "year")):
+        for at, (name, _, array) in enumerate(columns_of(self.rows)):
+            fields.append(self._text(array, _IN_FILE).fill_null("\\N"))
+            if self._needs_cast(name):
                 settings.append(f"{self.session.quote(name)} = {self.typed(name, f'@c{at}')}")
                 targets.append(f"@c{at}")
             else:
                 targets.append(self.session.quote(name))
-        lines = pc.binary_join_element_wise(*fields, "\t")
-        data = pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0].as_buffer()
+        data = joined(pc.binary_join_element_wise(*fields, "\t"), "\n").as_buffer()
         stored = self.session.send_file(
             f"load data local infile 'block' into table {self.table.sql} character set utf8mb4 "
             f"({', '.join(targets)}){' set ' if settings else ''}{', '.join(settings)}",
@@ -51,11 +59,14 @@ class MySqlWriter(SetWriter):
         if stored != self.rows.num_rows:
             raise BadRow(f"{self.session.server.name} stored {stored} of {self.rows.num_rows} rows")
 
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return list(reduce(pc.add, map(pc.binary_length, self.columns)).to_pylist())
+
     def chunks(self, rows: list[Row]) -> Iterator[list[Row]]:
         start = size = 0
-        for at, row in enumerate(rows):
-            own = sum(map(len, filter(None, row)))
-            if at > start and (at - start == _STATEMENT_ROWS or size + own > _STATEMENT_CHARACTERS):
+        for at, own in enumerate(map(self._sizes.__getitem__, rows)):
+            if at > start and (at - start == _STATEMENT_ROWS or size + own > _STATEMENT_BYTES):
                 yield rows[start:at]
                 start, size = at, 0
             size += own
@@ -63,13 +74,26 @@ class MySqlWriter(SetWriter):
 
     def _tells_apart(self, rows: list[Row]) -> bool:
         # Keys in different statements of one step may meet in any order, so all are compared at once.
-        size = sum(len(row[self.given[name]]) + 24 for row in rows for name in self.key)
-        return 4 * size < self.session.setting("max_allowed_packet") and super()._tells_apart(rows)
+        size = sum(self.columns[self.given[name]].nbytes + 24 * len(rows) for name in self.key)
+        return size < self.session.setting("max_allowed_packet") // 2 and super()._tells_apart(rows)
 
     def derived(self, places: Sequence[int], rows: list[Row]) -> Query:
-        first, marks = ", ".join(f"{PARAM} as c{at}" for at in places), ", ".join([PARAM] * len(places))
-        sql = f"(select {first}{f' union all select {marks}' * (len(rows) - 1)}) v"
-        return Query(sql, [row[at] for row in rows for at in places])
+        columns = self.taken(places, rows)
+        first = ", ".join(f"{column[0].as_py()} as c{at}" for at, column in zip(places, columns, strict=True))
+        others = pc.binary_join_element_wise(*columns, ", ").to_pylist()[1:]
+        return Query(f"(select {' union all select '.join([first, *others])}) v")
+
+    def insert(self, rows: list[Row], clause: str = "") -> None:
+        if self.destination.functions:
+            super().insert(rows, clause)
+            return
+        # The server parses VALUES much faster than a derived table.
+        columns = self.taken(range(len(self.given)), rows)
+        for name in filter(self._needs_cast, self.given):
+            before, after = self.typed(name, PARAM).split(PARAM)
+            columns[self.given[name]] = pc.binary_join_element_wise(before, columns[self.given[name]], after, "")
+        values = joined(pc.binary_join_element_wise(*columns, ","), "),(").as_py()
+        self.session.execute_strictly(f"{self.insert_into()} values ({values}){clause}")
 
     def typed(self, name: str, text: str) -> str:
         field, column = self.rows.field(name), self.table.columns[name]

@@ -294,6 +294,11 @@ class PostgresSession(Session):
                 connection.consume_input()
         return True
 
+    def execute_bound(self, sql: str, *parameters: object) -> int:
+        """Send large values beside the statement, so that neither side has to scan them for quotes."""
+        with self.errors(), psycopg.Cursor(self._driver) as cursor:
+            return cursor.execute(self.driver_sql(sql).encode(), parameters, prepare=False).rowcount
+
     def copy_in(self, statement: str, data: memoryview) -> None:
         with self.errors(), closing(self._driver.cursor()) as cursor, cursor.copy(statement) as copy:
             copy.write(data)

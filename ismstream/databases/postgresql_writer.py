@@ -11,10 +11,11 @@ from ismstream.databases import postgresql_types
 from ismstream.databases.postgresql import PostgresSession
 from ismstream.databases.schema import Query
 from ismstream.databases.set_writer import SetWriter
-from ismstream.databases.text import as_text
+from ismstream.databases.text import as_text, joined
 from ismstream.databases.writer import Row
 from ismstream.sqltext import PARAM
 
+_PARSED = ("boolean", "integer", "decimal", "float", "date", "timestamp", "timestamptz", "uuid")
 _CSV = csv.WriteOptions(include_header=False, batch_size=8192)
 
 
@@ -35,23 +36,32 @@ class PostgresWriter(SetWriter):
         statement = f"copy {self.table.sql} ({self.session.names(self.written)}) from stdin (format csv)"
         self.session.copy_in(statement, memoryview(data.getvalue()).cast("B"))
 
-    def text(self, array: pa.Array) -> pa.Array:
+    def literals(self, array: pa.Array) -> pa.Array:
         """Elements of an array literal."""
         text = _spelled(array)
         if array.type in (pa.string(), pa.binary()):
             text = pc.replace_substring(pc.replace_substring(text, "\\", "\\\\"), '"', '\\"')
-        return pc.binary_join_element_wise('"', text, '"', "").fill_null("NULL")
+            text = pc.binary_join_element_wise('"', text, '"', "")
+        return text.fill_null("NULL")
+
+    def _element(self, name: str) -> str:
+        """The common types are parsed at once, which is faster than making text and casting it."""
+        column = self.table.columns[name]
+        return column.cast if column.type.kind in _PARSED and name not in self.destination.functions else "text"
 
     def derived(self, places: Sequence[int], rows: list[Row]) -> Query:
-        columns = list(zip(*rows, strict=True))
-        arrays, names = ", ".join([f"{PARAM}::text[]"] * len(places)), ", ".join(f"c{at}" for at in places)
-        return Query(f"unnest({arrays}) v ({names})", ["{" + ",".join(columns[at]) + "}" for at in places])
+        arrays = ", ".join(f"{PARAM}::{self._element(self.rows.field(at).name)}[]" for at in places)
+        values = ["{" + joined(column, ",").as_py() + "}" for column in self.taken(places, rows)]
+        return Query(f"unnest({arrays}) v ({', '.join(f'c{at}' for at in places)})", values)
 
     def typed(self, name: str, text: str) -> str:
         if name in self.destination.functions:
             return f"{text}::{postgresql_types.declaration(type_of(self.rows.field(name)))}"
         column = self.table.columns[name]
         return f"{text}::{column.cast}" + (f" collate {column.collation}" if column.collation else "")
+
+    def execute(self, sql: str, values: Query) -> int:
+        return self.session.execute_bound(sql, *values.parameters)
 
     def insert_into(self) -> str:
         return f"{super().insert_into()} overriding system value"  # as COPY does

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
-from operator import itemgetter
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ismstream.columns import MIXED, Operation, columns_of, to_values
 from ismstream.databases.convert import plain_text
@@ -46,8 +46,8 @@ class SetWriter(Writer, ABC):
     """
 
     @abstractmethod
-    def text(self, array: pa.Array) -> pa.Array:
-        """A column in the form that `derived` takes."""
+    def literals(self, array: pa.Array) -> pa.Array:
+        """A column in the form that `derived` takes, with NULL spelled out."""
 
     @abstractmethod
     def derived(self, places: Sequence[int], rows: list[Row]) -> Query:
@@ -67,8 +67,8 @@ class SetWriter(Writer, ABC):
         """As many rows as one statement can take."""
         yield rows
 
-    def execute(self, sql: str, values: Query) -> int:
-        return self.session.execute(sql, *values.parameters)
+    @abstractmethod
+    def execute(self, sql: str, values: Query) -> int: ...
 
     @cached_property
     def has_rivals(self) -> bool:
@@ -77,13 +77,25 @@ class SetWriter(Writer, ABC):
         others = [index for index in self.destination.indexes if not self.destination.is_key(index)]
         return any(index.restricts and not numbered.issuperset(index.columns) for index in others)
 
-    def cells(self) -> list[Row]:
-        def column(array: pa.Array) -> list[str | None]:
-            if array.type == MIXED:
-                array = pa.array([None if value is None else plain_text(value) for value in to_values(array)], "string")
-            return list(self.text(array).to_pylist())
+    @cached_property
+    def columns(self) -> list[pa.Array]:
+        def plain(array: pa.Array) -> pa.Array:
+            if array.type != MIXED:
+                return array
+            return pa.array([None if value is None else plain_text(value) for value in to_values(array)], "string")
 
-        return list(zip(*(column(array) for _, _, array in columns_of(self.rows)), strict=True))
+        return [self.literals(plain(array)) for _, _, array in columns_of(self.rows)]
+
+    def cells(self) -> list[Row]:
+        """A row is its position, so that its values can stay in Arrow."""
+        return list(range(self.rows.num_rows))
+
+    def taken(self, places: Sequence[int], rows: list[Row]) -> list[pa.Array]:
+        """The literals of these rows, which are in ascending order."""
+        if rows[-1] - rows[0] == len(rows) - 1:
+            return [self.columns[at].slice(rows[0], len(rows)) for at in places]
+        positions = pa.array(rows, pa.int64())
+        return [self.columns[at].take(positions) for at in places]
 
     def steps(self, operations: Sequence[Operation], rows: list[Row]) -> Iterator[Step]:
         for operation, step in self._plan(operations, rows):
@@ -94,13 +106,16 @@ class SetWriter(Writer, ABC):
         if kinds <= {"insert", "insert_ignore"}:
             yield from super().steps(operations, rows)
             return
-        keys = list(map(itemgetter(*(self.given[name] for name in self.key)), rows))
-        distinct = list(dict(zip(keys, rows, strict=True)).values())
+        # Literals are quoted or hold no comma, so joined keys are equal only if all their parts are.
+        encoded = pc.binary_join_element_wise(*self.taken(self._key_places, rows), ",").dictionary_encode()
+        repeats = len(encoded.dictionary) < len(rows)
+        keys = encoded.indices.to_pylist() if repeats else rows
+        distinct = sorted(dict(zip(keys, rows, strict=True)).values()) if repeats else rows
         entangled = self.destination.reacts or self.has_rivals
         numbers = any(column.numbered and name not in self.written for name, column in self.table.columns.items())
         if not self._tells_apart(distinct):
             yield from ((operation, [row]) for operation, row in zip(operations, rows, strict=True))
-        elif len(kinds) == 1 and len(distinct) == len(rows) and not entangled:
+        elif len(kinds) == 1 and not (repeats or entangled):
             yield operations[0], rows
         elif not (entangled or numbers):
             yield from waves(operations, keys, rows)
@@ -119,8 +134,12 @@ class SetWriter(Writer, ABC):
         sql = f"select count(*) from (select distinct {keys} from {values.sql}) d"
         return bool(self.session.value(sql, *values.parameters) == len(rows))
 
+    @property
+    def _key_places(self) -> list[int]:
+        return [self.given[name] for name in self.key]
+
     def keys(self, rows: list[Row]) -> Query:
-        return self.derived([self.given[name] for name in self.key], rows)
+        return self.derived(self._key_places, rows)
 
     def value(self, name: str) -> str:
         own = self.typed(name, f"v.c{self.given[name]}") if name in self.given else ""

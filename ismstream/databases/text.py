@@ -17,3 +17,7 @@ def as_text(array: pa.Array, utc: str = "+00:00") -> pa.Array:
     if pa.types.is_decimal(array.type) and pc.any(pc.match_substring(text, "E")).as_py():
         return pa.array([None if value is None else f"{value:f}" for value in array.to_pylist()], pa.string())
     return text
+
+
+def joined(texts: pa.Array, separator: str) -> pa.Scalar:
+    return pc.binary_join(pa.ListArray.from_arrays([0, len(texts)], texts), separator)[0]

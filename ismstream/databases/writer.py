@@ -13,7 +13,7 @@ from ismstream.databases.session import Session
 from ismstream.errors import BadRow
 from ismstream.sqltext import PARAM
 
-Row = tuple[Any, ...]
+Row = Any  # whatever a writer's `cells` gives for a row
 Step = tuple[Operation, list[Row]]
 
 
