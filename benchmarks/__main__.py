@@ -82,7 +82,7 @@ def upsert(bench):
     filled = [f"insert into copy (seq) select generate_series(1, {MILLION})", "vacuum analyze copy"]
     insert, new, present = compare(
         MILLION,
-        3,
+        7,
         insert=lambda: bench.copy(source),
         new_keys=lambda: bench.copy(source, sink=sink),
         present_keys=lambda: bench.copy(source, setup=filled, sink=sink),

@@ -29,8 +29,8 @@ class MySqlWriter(SetWriter):
             text = pc.replace_substring(text, sign, escape)
         return text
 
-    def literals(self, array: pa.Array) -> pa.Array:
-        return pc.binary_join_element_wise("'", self._text(array, _IN_QUOTES), "'", "").fill_null("NULL")
+    def literals(self, name: str, array: pa.Array) -> pa.Array:
+        return pc.binary_join_element_wise(" '", self._text(array, _IN_QUOTES), "'", "").fill_null("NULL")
 
     def _needs_cast(self, name: str) -> bool:
         """Whether the column would take text for something else than the value that it spells."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ from pyarrow import csv
 
 from ismstream.columns import ColumnType, from_text, make_table
 from ismstream.databases import postgresql_types
+from ismstream.databases.postgresql_arrays import AsItIs
 from ismstream.databases.schema import Column, Index, Query, Relation, Table
 from ismstream.databases.session import Chunk, Server, Session
 from ismstream.errors import BadRow, Duplicate, IsmError, Misconfigured, NoSuchTable, Unavailable
@@ -294,10 +295,12 @@ class PostgresSession(Session):
                 connection.consume_input()
         return True
 
-    def execute_bound(self, sql: str, *parameters: object) -> int:
-        """Send large values beside the statement, so that neither side has to scan them for quotes."""
+    @contextmanager
+    def with_arrays(self, sql: str, arrays: Sequence[object]) -> Iterator[psycopg.Cursor[Any]]:
+        """Run a statement whose parameters are packed arrays."""
         with self.errors(), psycopg.Cursor(self._driver) as cursor:
-            return cursor.execute(self.driver_sql(sql).encode(), parameters, prepare=False).rowcount
+            cursor.adapters.register_dumper(bytes, AsItIs)
+            yield cursor.execute(self.driver_sql(sql).encode(), arrays, prepare=False)
 
     def copy_in(self, statement: str, data: memoryview) -> None:
         with self.errors(), closing(self._driver.cursor()) as cursor, cursor.copy(statement) as copy:

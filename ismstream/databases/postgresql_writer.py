@@ -6,16 +6,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from ismstream.columns import columns_of, type_of
+from ismstream.columns import columns_of, extremes, type_of
 from ismstream.databases import postgresql_types
 from ismstream.databases.postgresql import PostgresSession
+from ismstream.databases.postgresql_arrays import elements, packed
 from ismstream.databases.schema import Query
 from ismstream.databases.set_writer import SetWriter
-from ismstream.databases.text import as_text, joined
+from ismstream.databases.text import as_text
 from ismstream.databases.writer import Row
+from ismstream.errors import Duplicate, Misconfigured
 from ismstream.sqltext import PARAM
 
-_PARSED = ("boolean", "integer", "decimal", "float", "date", "timestamp", "timestamptz", "uuid")
+_NATIVE = {"integer": "int8", "timestamp": "timestamp", "timestamptz": "timestamptz"}
+_SAVEPOINT, _WORTH_A_LOOK = "ismstream_copy", 200
 _CSV = csv.WriteOptions(include_header=False, batch_size=8192)
 
 
@@ -36,23 +39,20 @@ class PostgresWriter(SetWriter):
         statement = f"copy {self.table.sql} ({self.session.names(self.written)}) from stdin (format csv)"
         self.session.copy_in(statement, memoryview(data.getvalue()).cast("B"))
 
-    def literals(self, array: pa.Array) -> pa.Array:
-        """Elements of an array literal."""
-        text = _spelled(array)
-        if array.type in (pa.string(), pa.binary()):
-            text = pc.replace_substring(pc.replace_substring(text, "\\", "\\\\"), '"', '\\"')
-            text = pc.binary_join_element_wise('"', text, '"', "")
-        return text.fill_null("NULL")
-
     def _element(self, name: str) -> str:
-        """The common types are parsed at once, which is faster than making text and casting it."""
-        column = self.table.columns[name]
-        return column.cast if column.type.kind in _PARSED and name not in self.destination.functions else "text"
+        """The type in which a column is sent. Any other is cast from text on the server."""
+        kind, arrow = self.table.columns[name].type.kind, self.rows.field(name).type
+        native = name not in self.destination.functions and arrow == self.table.columns[name].type.arrow
+        return _NATIVE.get(kind, "text") if native else "text"
+
+    def literals(self, name: str, array: pa.Array) -> pa.Array:
+        return elements(_spelled(array) if self._element(name) == "text" else array)
 
     def derived(self, places: Sequence[int], rows: list[Row]) -> Query:
-        arrays = ", ".join(f"{PARAM}::{self._element(self.rows.field(at).name)}[]" for at in places)
-        values = ["{" + joined(column, ",").as_py() + "}" for column in self.taken(places, rows)]
-        return Query(f"unnest({arrays}) v ({', '.join(f'c{at}' for at in places)})", values)
+        types = [self._element(self.rows.field(at).name) for at in places]
+        # In FROM, each unnest would first be stored whole.
+        columns = ", ".join(f"unnest({PARAM}::{type_}[]) c{at}" for at, type_ in zip(places, types, strict=True))
+        return Query(f"(select {columns}) v", list(map(packed, types, self.taken(places, rows))))
 
     def typed(self, name: str, text: str) -> str:
         if name in self.destination.functions:
@@ -61,7 +61,12 @@ class PostgresWriter(SetWriter):
         return f"{text}::{column.cast}" + (f" collate {column.collation}" if column.collation else "")
 
     def execute(self, sql: str, values: Query) -> int:
-        return self.session.execute_bound(sql, *values.parameters)
+        with self.session.with_arrays(sql, values.parameters) as cursor:
+            return cursor.rowcount
+
+    def count(self, sql: str, values: Query) -> int:
+        with self.session.with_arrays(sql, values.parameters) as cursor:
+            return int(cursor.fetchall()[0][0])
 
     def insert_into(self) -> str:
         return f"{super().insert_into()} overriding system value"  # as COPY does
@@ -71,10 +76,32 @@ class PostgresWriter(SetWriter):
         self.insert(rows, "" if self.destination.reacts else " on conflict do nothing")
 
     def insert_new(self, rows: list[Row]) -> None:
-        self.insert(rows, self.on_conflict(update=False))
+        if not self._load_if_new(rows):
+            self.insert(rows, self.on_conflict(update=False))
 
     def upsert(self, rows: list[Row]) -> None:
-        self.insert(rows, self.on_conflict(update=True))
+        if not self._load_if_new(rows):
+            self.insert(rows, self.on_conflict(update=True))
+
+    def _load_if_new(self, rows: list[Row]) -> bool:
+        """COPY is twice as fast as ON CONFLICT, and one look at the index shows if a range of keys is unused."""
+        keys, session = self.rows[self.key[0]], self.session
+        plain = len(self.key) == 1 and not (self.destination.functions or self.destination.reacts)
+        if not (plain and pa.types.is_integer(keys.type) and len(rows) == len(keys) >= _WORTH_A_LOOK):
+            return False
+        key = session.quote(self.key[0])
+        lowest = f"select min({key}) from {self.table.sql} where {key} between {PARAM} and {PARAM}"
+        if session.value(lowest, *extremes(keys)) is not None:
+            return False
+        session.savepoint(_SAVEPOINT)
+        try:
+            self.load()
+        except (Duplicate, Misconfigured):  # Another writer was faster, or row security forbids COPY.
+            session.rollback_to(_SAVEPOINT)
+            session.release(_SAVEPOINT)
+            return False
+        session.release(_SAVEPOINT)
+        return True
 
     def update_from(self, values: str, settings: Sequence[tuple[str, str]]) -> str:
         changes = ", ".join(f"{name} = {value}" for name, value in settings)

@@ -40,13 +40,13 @@ def runs(operations: Sequence[Operation], keys: Sequence[Hashable], rows: list[R
 
 
 class SetWriter(Writer, ABC):
-    """The rows enter a statement as text, in a derived table `v` with the columns c0, c1 and so on.
+    """The rows enter a statement as a derived table `v` with the columns c0, c1 and so on.
 
     A temporary table would not do: PostgreSQL cannot prepare a transaction that has touched one.
     """
 
     @abstractmethod
-    def literals(self, array: pa.Array) -> pa.Array:
+    def literals(self, name: str, array: pa.Array) -> pa.Array:
         """A column in the form that `derived` takes, with NULL spelled out."""
 
     @abstractmethod
@@ -70,6 +70,9 @@ class SetWriter(Writer, ABC):
     @abstractmethod
     def execute(self, sql: str, values: Query) -> int: ...
 
+    def count(self, sql: str, values: Query) -> int:
+        return int(self.session.value(sql, *values.parameters))
+
     @cached_property
     def has_rivals(self) -> bool:
         """Whether a row can collide with another by something else than the key."""
@@ -84,7 +87,7 @@ class SetWriter(Writer, ABC):
                 return array
             return pa.array([None if value is None else plain_text(value) for value in to_values(array)], "string")
 
-        return [self.literals(plain(array)) for _, _, array in columns_of(self.rows)]
+        return [self.literals(name, plain(array)) for name, _, array in columns_of(self.rows)]
 
     def cells(self) -> list[Row]:
         """A row is its position, so that its values can stay in Arrow."""
@@ -106,8 +109,9 @@ class SetWriter(Writer, ABC):
         if kinds <= {"insert", "insert_ignore"}:
             yield from super().steps(operations, rows)
             return
-        # Literals are quoted or hold no comma, so joined keys are equal only if all their parts are.
-        encoded = pc.binary_join_element_wise(*self.taken(self._key_places, rows), ",").dictionary_encode()
+        # A literal shows where it ends, so joined keys are equal only if all their parts are.
+        parts = self.taken(self._key_places, rows)
+        encoded = pc.binary_join_element_wise(*parts, pa.scalar("", parts[0].type)).dictionary_encode()
         repeats = len(encoded.dictionary) < len(rows)
         keys = encoded.indices.to_pylist() if repeats else rows
         distinct = sorted(dict(zip(keys, rows, strict=True)).values()) if repeats else rows
@@ -132,7 +136,7 @@ class SetWriter(Writer, ABC):
         values = self.keys(rows)
         keys = ", ".join(f"{self.value(name)} as k{at}" for at, name in enumerate(self.key))
         sql = f"select count(*) from (select distinct {keys} from {values.sql}) d"
-        return bool(self.session.value(sql, *values.parameters) == len(rows))
+        return self.count(sql, values) == len(rows)
 
     @property
     def _key_places(self) -> list[int]:
@@ -162,7 +166,7 @@ class SetWriter(Writer, ABC):
         sql = (
             f"select count(*) from {values.sql} where not exists (select 1 from {self.table.sql} t where {self.match})"
         )
-        return not self.session.value(sql, *values.parameters)
+        return not self.count(sql, values)
 
     def update(self, rows: list[Row]) -> bool:
         values = self.derived(range(len(self.given)), rows)

@@ -20,4 +20,4 @@ def as_text(array: pa.Array, utc: str = "+00:00") -> pa.Array:
 
 
 def joined(texts: pa.Array, separator: str) -> pa.Scalar:
-    return pc.binary_join(pa.ListArray.from_arrays([0, len(texts)], texts), separator)[0]
+    return pc.binary_join(pa.ListArray.from_arrays([0, len(texts)], texts), pa.scalar(separator, texts.type))[0]

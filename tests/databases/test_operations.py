@@ -1,10 +1,13 @@
 """Operations give the result of applying the rows one by one, and match on the key alone."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ismstream.errors import BadRow, Misconfigured
+from tests.servers import until
 
 LENIENT = {"rollback": "failed_rows", "max_failed_share": "100%"}
 OPERATIONS = ["insert", "update", "delete", "upsert", "insert_ignore", "update_ignore"]
@@ -87,6 +90,28 @@ def test_random_operations_against_a_dictionary(apply, db, shape):
     check()
     assert bad
     assert shape == "caseless" or not apply.run.verify().differs
+
+
+@pytest.mark.parametrize(("operation", "kept"), [("upsert", "new"), ("insert_ignore", "old")])
+def test_large_blocks_of_new_and_of_present_keys(apply, operation, kept):
+    rows = [("", key, "new") for key in range(900)]
+    found = apply([*KEYED, "insert into copy values (450, 'old')"], rows, fetch_count=300, operation=operation, key="k")
+    assert found == [(key, kept if key == 450 else "new") for key in range(900)]
+
+
+def test_a_key_that_another_writer_commits_meanwhile_is_updated(direct, scratch):
+    source, target = scratch().make_orders(300), scratch("postgresql")
+    target.run("create table copy (seq bigint primary key, region text, amount numeric, qty integer)")
+    run = direct(source, target, sinks={"copy": {"operation": "upsert", "key": "seq"}})
+    other = target.begin("insert into copy (seq) values (150)")
+    with ThreadPoolExecutor() as pool:
+        copying = pool.submit(run.copy)
+        until(
+            lambda: target.run("select 1 from pg_stat_activity where wait_event = 'transactionid' and query ~ '^copy'")
+        )
+        other.execute("commit")
+        copying.result()
+    assert target.orders("copy") == source.orders()
 
 
 def test_two_upserts_of_one_key_in_a_block_leave_the_later(apply):
