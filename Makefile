@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/ismstream demo --for 20s
 
 test: lint servers
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 4 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
