@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sqlalchemy.dialects import registry
+from sqlalchemy.exc import SQLAlchemyError
 
 from ismstream.config.project import System
 from ismstream.databases.mysql import MySqlSession
@@ -57,6 +58,8 @@ class Database:
         except ImportError as error:
             package = f"'ismstream[{system.dialect}]'" if system.dialect in _DIALECTS else "its package"
             raise Misconfigured(f"{self.name}: the driver cannot be loaded: {error}", f"Install {package}.") from error
+        except (SQLAlchemyError, ValueError) as error:
+            raise Misconfigured(f"{self.name}: {error}", "Correct the system's URL.") from error
         errors: tuple[Any, ...] = (engine.dialect.loaded_dbapi.Error, *self.kind.other_errors)
         return Server(self.name, system.timeout, self._writing, engine, errors)
 
@@ -70,6 +73,8 @@ class Database:
             server = self._server
         try:
             pooled = server.engine.raw_connection()
+        except TypeError as error:  # The URL has an option that the driver does not know.
+            raise Misconfigured(f"{self.name}: {error}", "Correct the system's URL.") from error
         except Exception as error:
             cause = getattr(error, "orig", error)
             if not isinstance(cause, server.driver_errors):

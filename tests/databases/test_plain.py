@@ -96,7 +96,15 @@ def test_a_server_that_is_down_is_unavailable(direct, scratch, postgres, proxy):
         direct(source.url.replace(f":{postgres.port}/", f":{link.port}/")).poll()
 
 
-def test_a_missing_driver_is_named(local_rig):
-    local_rig.systems(source="postgresql+psycopg2cffi://app@127.0.0.1:1/shop", target="sqlite:///copy.db")
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("postgresql+psycopg2cffi://app@127.0.0.1:1/shop", "the driver cannot be loaded"),
+        ("postgresql+pg8000://app@127.0.0.1:1/shop?colour=red", "colour"),
+        ("oracle://app@127.0.0.1:1/shop?service_name=shop", "service_name"),
+    ],
+)
+def test_a_url_that_cannot_work_is_explained(local_rig, url, cause):
+    local_rig.systems(source=url, target="sqlite:///copy.db")
     local_rig.service(sinks={"copy": {"create": True}})
-    assert "the driver cannot be loaded" in local_rig.cli("check", status=1)
+    assert cause in local_rig.cli("check", status=1)

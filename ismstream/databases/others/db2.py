@@ -31,6 +31,7 @@ _SIZED = ("character", "varchar", "graphic", "vargraphic", "clob", "dbclob", "bl
 
 class Db2Session(IbmSession):
     dialect = "db2"
+    upper_case = True
     paging = "select {what} from {rest} fetch first {limit} rows only"
     most_digits, key_bytes = 31, 1000
     types: ClassVar[dict[str, ColumnType]] = {
@@ -69,9 +70,6 @@ class Db2Session(IbmSession):
 
     def savepoint(self, name: str) -> None:
         self.execute(f"savepoint {name} on rollback retain cursors")
-
-    def stored_name(self, name: str) -> str:
-        return name.upper() if re.fullmatch(r"[a-z][a-z0-9_]*", name) else name
 
     def columns(self, schema: str, table: str) -> Iterator[Column]:
         for name, base, length, scale, page, nulls, filled, generated, identity in self.rows(

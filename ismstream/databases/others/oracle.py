@@ -42,6 +42,7 @@ _LONGEST_BIND = 1000  # in characters of four bytes; a longer value is sent as a
 
 class OracleSession(VendorSession):
     dialect = "oracle"
+    upper_case = True
     has_two_phase = True
     paging = "select {what} from {rest} fetch first {limit} rows only"
     snapshot_statements = ("set transaction read only",)
@@ -172,9 +173,6 @@ class OracleSession(VendorSession):
                 "Grant its user SELECT on DBA_PENDING_TRANSACTIONS, and FORCE ANY TRANSACTION"
             )
         return None
-
-    def stored_name(self, name: str) -> str:
-        return name.upper() if re.fullmatch(r"[a-z][a-z0-9_]*", name) else name
 
     def columns(self, schema: str, table: str) -> Iterator[Column]:
         charset = self.value("select value from nls_database_parameters where parameter = 'NLS_CHARACTERSET'")

@@ -19,6 +19,7 @@ class VendorSession(DbapiSession):
     moments_as_text = True  # Drivers bind them with fewer digits than the servers hold.
     types: ClassVar[dict[str, ColumnType]]  # by name, without what stands in brackets
     declarations: ClassVar[dict[Kind, str]]  # A kind that is missing is kept as text.
+    upper_case: ClassVar[bool] = False  # whether a name without quotes stands for one in upper case
     most_digits: ClassVar[int]
     key_bytes: ClassVar[int]
     tables_query: ClassVar[str]  # schema_name, table_name and kind, which is T for a table
@@ -38,6 +39,9 @@ class VendorSession(DbapiSession):
         elif type_.kind in MOMENTS and numbers:
             type_ = replace(type_, scale=numbers[0])
         return replace(type_, dialect=cls.dialect, native=native, encoding=encoding if type_.kind == "text" else "")
+
+    def stored_name(self, name: str) -> str:
+        return name.upper() if self.upper_case and re.fullmatch(r"[a-z][a-z0-9_]*", name) else name
 
     def table_names(self) -> list[str]:
         sql = f"select table_name from ({self.tables_query}) t where kind = 'T' and {self.own_schema} order by 1"
