@@ -50,9 +50,12 @@ def fit(
         if column is None:
             continue
         if column.name in untouched:
+            reasons: dict[int, str] = {}
+            if kind and source.dialect == "sqlite" != kind.dialect:
+                source, array = _as_declared(source, array, reasons)
             fitted.append((column.name, source, array))
-            refusals = kind.refused(array, ColumnType("any")) if kind else ()
-            rejected = {row: Rejection(column.name, why) for row, why in _reasons(refusals).items()} | rejected
+            reasons |= _reasons(kind.refused(array, ColumnType("any")) if kind else ())
+            rejected = {row: Rejection(column.name, why) for row, why in reasons.items()} | rejected
             continue
         reasons = {}
         if not column.nullable and array.null_count:
@@ -63,6 +66,13 @@ def fit(
         rejected = {row: Rejection(column.name, reason) for row, reason in reasons.items()} | rejected
         fitted.append((column.name, column.type, values))
     return make_table(fitted), rejected
+
+
+def _as_declared(source: ColumnType, array: pa.Array, reasons: dict[int, str]) -> tuple[ColumnType, pa.Array]:
+    """SQLite's declared type is only a hint, and another database's cast to it would change what does not fit."""
+    if source.kind in ("decimal", "boolean", "binary"):
+        return ColumnType(source.kind), _convert(array, source, ColumnType(source.kind), reasons)
+    return (ColumnType("any") if source.kind in ("date", "time", "timestamp", "timestamptz") else source), array
 
 
 def _reasons(refusals: Iterable[tuple[pa.Array, str]]) -> dict[int, str]:

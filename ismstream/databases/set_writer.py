@@ -12,6 +12,7 @@ from ismstream.columns import MIXED, Operation, columns_of, to_values
 from ismstream.databases.convert import plain_text
 from ismstream.databases.schema import Query
 from ismstream.databases.writer import Row, Step, Writer
+from ismstream.errors import BadRow
 from ismstream.sqltext import PARAM
 
 _ONE_SPELLING = ("integer", "uuid")  # kinds whose values are equal only if their text is
@@ -85,7 +86,10 @@ class SetWriter(Writer, ABC):
         def plain(array: pa.Array) -> pa.Array:
             if array.type != MIXED:
                 return array
-            return pa.array([None if value is None else plain_text(value) for value in to_values(array)], "string")
+            try:
+                return pa.array([None if value is None else plain_text(value) for value in to_values(array)], "string")
+            except ValueError as error:
+                raise BadRow(f"a value in a column of mixed types {error}") from None
 
         return [self.literals(name, plain(array)) for name, _, array in columns_of(self.rows)]
 
@@ -127,6 +131,7 @@ class SetWriter(Writer, ABC):
             for operation, run in runs(operations, keys, rows):
                 # Inserts are made in the order of their rows, but a join's order is the server's choice.
                 singly = entangled and operation in ("update", "update_ignore", "delete")
+                singly |= self.destination.reacts and operation == "upsert"  # A trigger may make two keys one.
                 yield from ((operation, [row]) for row in run) if singly else [(operation, run)]
 
     def _tells_apart(self, rows: list[Row]) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -61,6 +62,9 @@ class Writer:
                     self.insert_unique(rows)
                 case "insert":
                     self.insert(rows)
+                case "insert_ignore" | "upsert" if self._lacks_values:
+                    # The database's own statement would check the incomplete row before it looks for the key.
+                    (Writer.upsert if operation == "upsert" else Writer.insert_new)(self, rows)
                 case "insert_ignore":
                     self.insert_new(rows)
                 case "upsert":
@@ -69,6 +73,11 @@ class Writer:
                     self.delete(rows)
                 case _ if not self.update(rows) and operation == "update":
                     raise BadRow(f"there is no row to update with this {', '.join(self.key)}")
+
+    @cached_property
+    def _lacks_values(self) -> bool:
+        others = (column for name, column in self.table.columns.items() if name not in self.written)
+        return not all(column.nullable or column.has_default or column.generated for column in others)
 
     def _ignores_any_duplicate(self, operation: Operation) -> bool:
         return self.destination.ignore_duplicates or (operation == "insert_ignore" and not self.key)

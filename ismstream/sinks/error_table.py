@@ -93,6 +93,11 @@ class ErrorTable:
                     self._table = session.create_table(name, columns)
                     log.info("%s: created the table %s in %s", self._service, name, self._database.name)
 
+    @property
+    def name(self) -> str:
+        assert self._table is not None
+        return self._table.sql
+
     def write(self, session: Session, parcel: Parcel, notice: Notice) -> None:
         assert self._table is not None
         try:

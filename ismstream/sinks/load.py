@@ -25,6 +25,7 @@ class Load:
     positions: Sequence[int]  # among the block's rows, ascending
     write: Callable[[Session, pa.Table, Sequence[Operation]], None]
     duplicates_ignored_by: Collection[Operation] = ()
+    repeats: Callable[[Session, pa.Table], bool] = lambda *_: True  # whether a row is the duplicate that was reported
     _left_out: set[int] = field(default_factory=set)
 
     @property
@@ -36,11 +37,11 @@ class Load:
 
     def is_stale(self, rejects: Rejects) -> bool:
         """Whether it has written a row that was rejected later."""
-        return any(map(self._count, rejects.positions - self._left_out))
+        return any(map(self._count, rejects.left_out_of(self.sink) - self._left_out))
 
     def stage(self, session: Session, rejects: Rejects, *, sift: bool) -> None:
         """Without `sift` the first error is raised as it is."""
-        self._left_out = set(rejects.positions)
+        self._left_out = set(rejects.left_out_of(self.sink))
         rows, operations, positions = self.rows, self.operations, self.positions
         if self._left_out:
             kept = [row for row, position in enumerate(positions) if position not in self._left_out]
@@ -63,7 +64,8 @@ class Load:
             self.write(session, rows, operations)
             return
         for row, error in bad_rows(len(positions), attempt):
-            if not (isinstance(error, Duplicate) and operations[row] in self.duplicates_ignored_by):
+            ignorable = isinstance(error, Duplicate) and operations[row] in self.duplicates_ignored_by
+            if not (ignorable and self.repeats(session, rows[row : row + 1])):
                 rejects.add(positions[row], self.sink, error.cause, self.place)
                 if self._count(positions[row]) == 1:
                     self._left_out.add(positions[row])

@@ -37,12 +37,13 @@ class Rejects:
         self._box = box
         self._block = block
         self._routed = routed
-        self._sinks = sinks
         self._lock = threading.Lock()
         self._allowance = box.allowance(block) if block else None
-        self._earlier: Collection[int] = ()
+        self._earlier: dict[str, Collection[int]] = dict.fromkeys(sinks, ())
         if block and block.body and block.number <= box.last_block:
-            self._earlier = locate(box.earlier(block.number, sinks), routed.source, self._serials)
+            found = box.earlier(block.number)
+            for sink in sinks:
+                self._earlier[sink] = locate([one for one in found if sink in one.sinks], routed.source, self._serials)
         self.new: dict[int, tuple[str, str]] = {}  # position: sink and reason
         for sink, route in routed.routes.items():
             for position, reason in sorted(route.rejected.items()) if sink in sinks else ():
@@ -57,15 +58,14 @@ class Rejects:
     def lenient(self) -> bool:
         return self._allowance is not None
 
-    @property
-    def positions(self) -> frozenset[int]:
+    def left_out_of(self, sink: str) -> frozenset[int]:
         with self._lock:
-            return frozenset([*self._earlier, *self.new])
+            return frozenset([*self._earlier[sink], *self.new])
 
     def add(self, position: int, sink: str, reason: str, place: str = "") -> None:
         """Raises BadRow if the row may not become a dead letter."""
         with self._lock:
-            if position in self._earlier or position in self.new:
+            if position in self._earlier[sink] or position in self.new:
                 return
             if self._allowance is not None and len(self.new) < self._allowance:
                 self.new[position] = (sink, reason)
@@ -94,7 +94,7 @@ class Rejects:
             position: Letter(
                 *(block.number, block.period, block.date, block.table, block.serial_column, self._serials[position]),
                 sink=sink,
-                sinks=sorted(self._sinks),
+                sinks=sorted(name for name, has in self._earlier.items() if position not in has),
                 reason=reason.replace("\0", "\\0"),
                 row=pack_row(self._routed.source, position),
                 failed_at=time.time(),
@@ -124,9 +124,8 @@ class Letterbox:
             self.last_block = self.letters.last_block(self._task.id)
             self.confirmed = frozenset(tokens)
 
-    def earlier(self, number: int, sinks: Collection[str]) -> list[Letter]:
-        found = self.letters.of_blocks(self._task.id, number, number)
-        return [letter for letter in found if not set(letter.sinks).isdisjoint(sinks)]
+    def earlier(self, number: int) -> list[Letter]:
+        return list(self.letters.of_blocks(self._task.id, number, number))
 
     def allowance(self, block: Block) -> int | None:
         """A small block is judged together with those before it, or a trickle of bad rows would never stop."""

@@ -140,8 +140,9 @@ class TableTarget(Target):
 
     def note(self, rendered: Rendered, notice: Notice) -> Checkpoints:
         parcel, _ = rendered
-        for sink in parcel.sinks & self.error_tables.keys():
-            self.error_tables[sink].write(self._transaction, parcel, notice)
+        tables = [table for sink, table in self.error_tables.items() if sink in parcel.sinks]
+        for table in {table.name: table for table in tables}.values():  # Sinks may share one.
+            table.write(self._transaction, parcel, notice)
         self._claimed = {sink: checkpoint.noting(notice.token) for sink, checkpoint in self._claimed.items()}
         self._checkpoints.write(self._transaction, self._claimed)
         return self._claimed

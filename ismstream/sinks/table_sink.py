@@ -146,5 +146,12 @@ class TableSink:
         def write(session: Session, some: pa.Table, theirs: Sequence[Operation]) -> None:
             self.database.writer(session, destination, some).write(theirs)
 
-        positions = parcel.routed.positions(self.name)
-        return Load(self.name, destination.table.name, fitted, operations, positions, write, self.duplicates_ignored_by)
+        def repeats(session: Session, row: pa.Table) -> bool:
+            # A trigger may have hit a duplicate in another table, which is no reason to drop this row.
+            given = set(row.column_names)
+            unique = [index.columns for index in destination.indexes if index.restricts and given >= set(index.columns)]
+            writers = (self.database.writer(session, replace(destination, key=key), row) for key in unique)
+            return not destination.reacts or any(writer.exist(writer.cells()) for writer in writers)
+
+        positions, place = parcel.routed.positions(self.name), destination.table.name
+        return Load(self.name, place, fitted, operations, positions, write, self.duplicates_ignored_by, repeats)

@@ -79,7 +79,7 @@ class Parcel:
 
     def count(self, sink: str) -> int:
         """How many rows the sink gets."""
-        left_out = self.rejects.positions
+        left_out = self.rejects.left_out_of(sink)
         if left_out and sink in self.routed.routes:
             return sum(position not in left_out for position in self.routed.positions(sink))
         return self.routed.count(sink)

@@ -137,7 +137,7 @@ class TopicTarget(Target):
 
     def stage(self, rendered: Rendered, *, sift: bool = True) -> None:
         parcel, records = rendered
-        if records and (left_out := parcel.rejects.positions):
+        if records and (left_out := parcel.rejects.left_out_of(self._sink)):
             pairs = zip(records, parcel.routed.positions(self._sink), strict=True)
             records = [record for record, position in pairs if position not in left_out]
         self._own()[0].send(self._topic, records)

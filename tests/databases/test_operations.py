@@ -207,3 +207,71 @@ def test_a_new_source_column(direct, scratch, db, choice, expected):
     else:
         run.copy()
     assert db.run("select * from copy order by seq") == (expected or [(1,)])
+
+
+TRIGGERS = {
+    "postgresql": [
+        "create function log() returns trigger language plpgsql as $$ begin insert into audit values (new.v); "
+        "return new; end $$",
+        "create trigger log after insert on copy for each row execute function log()",
+    ],
+    "mysql": ["create trigger log after insert on copy for each row insert into audit values (new.v)"],
+    "sqlite": ["create trigger log after insert on copy begin insert into audit values (new.v); end"],
+}
+
+
+def test_a_duplicate_that_a_trigger_meets_elsewhere_is_not_ignored(apply, db):
+    statements = [*KEYED, "create table audit (v varchar(5) primary key)", *TRIGGERS[db.dialect]]
+    rows = [("", 1, "a"), ("", 2, "a"), ("", 1, "b")]
+    assert apply(statements, rows, commit=LENIENT, operation="insert_ignore") == [(1, "a")]
+    assert [letter.serial for letter in apply.run.letters()] == [2]
+
+
+def test_an_upsert_updates_a_row_whose_other_columns_it_could_not_fill(apply):
+    statements = [
+        "create table copy (k integer primary key, v varchar(5), own integer not null)",
+        "insert into copy values (1, 'old', 7)",
+    ]
+    assert apply(statements, [("", 1, "new")], operation="upsert", key="k") == [(1, "new")]
+
+
+def test_a_trigger_that_makes_two_keys_one(direct, scratch):
+    source, target = scratch(), scratch("postgresql")
+    source.run("create table orders (seq integer, k text)", "insert into orders values (1, 'A'), (2, 'a')")
+    target.run(
+        "create table copy (seq integer, k text primary key)",
+        "create function fold() returns trigger language plpgsql as $$ begin new.k = lower(new.k); return new; end $$",
+        "create trigger fold before insert on copy for each row execute function fold()",
+    )
+    direct(source, target, sinks={"copy": {"operation": "upsert", "key": "k"}}).copy()
+    assert target.run("select * from copy") == [(2, "a")]
+
+
+@pytest.mark.parametrize("into", ["postgresql", "plain"])
+@pytest.mark.parametrize(
+    ("declared", "literals", "stored", "bad"),
+    [
+        ("datetime", ["'2024-01-01T10:00:00+09:00'"], ["2024-01-01T10:00:00+09:00"], []),
+        ("date", ["'2024-01-01 10:30:00'"], ["2024-01-01 10:30:00"], []),
+        ("boolean", ["'false'", "1", "'maybe'"], ["false", "true"], [3]),
+        ("decimal(10, 2)", ["0.1", "''"], ["0.1"], [2]),
+    ],
+)
+def test_a_function_gets_what_sqlite_holds_whatever_it_declares(direct, scratch, into, declared, literals, stored, bad):
+    source, target = scratch(), scratch(into)
+    values = ", ".join(f"({n}, {literal})" for n, literal in enumerate(literals, 1))
+    source.run(f"create table orders (seq integer, v {declared})", f"insert into orders values {values}")
+    target.run("create table copy (seq integer, v text)")
+    run = direct(source, target, commit=LENIENT, sinks={"copy": {"functions": {"v": "cast(#VALUE# as text)"}}})
+    run.copy()
+    assert target.column("select v from copy order by seq") == stored
+    assert [letter.serial for letter in run.letters()] == bad
+
+
+def test_bytes_beside_text_that_a_function_cannot_be_sent_are_a_row_error(direct, scratch, server_db):
+    source = scratch()
+    source.run("create table orders (seq integer, v)", "insert into orders values (1, x'fffe'), (2, 'txt')")
+    server_db.run("create table copy (seq integer, v text)")
+    run = direct(source, server_db, commit=LENIENT, sinks={"copy": {"functions": {"v": "upper(#VALUE#)"}}})
+    run.copy()
+    assert (server_db.run("select * from copy"), len(run.letters())) == ([(2, "TXT")], 1)

@@ -29,12 +29,12 @@ def test_rows_arrive_once_through_kills_and_a_lost_answer(rig, scratch, postgres
 
 
 def test_values_that_the_driver_would_change_are_read_as_text(direct, scratch):
-    source, target = scratch("plain"), scratch("postgresql")
-    definition = "(seq integer, j jsonb, i interval, t time, a numeric[], d date, n numeric)"
+    source, target = scratch("plain"), scratch("plain")
+    definition = "(seq integer, j jsonb, i interval, t time, a numeric[], d date, n numeric, ides timestamp)"
     source.run(
         f"create table orders {definition}",
         """insert into orders values (1, '[0.10000000000000000001]', '1 mon -1 day', '24:00', '{1.50}', '2024-02-29',
-        1e40)""",
+        1e40, '0044-03-15 12:00 BC')""",
     )
     target.run(f"create table copy {definition}")
     direct(source, target).copy()

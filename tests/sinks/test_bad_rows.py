@@ -101,6 +101,26 @@ def test_an_error_table_gets_the_letters_in_the_blocks_transaction(direct, scrat
     assert (serials(db), db.count("errors"), len(run.letters())) == ([1, 3], 1, 1)
 
 
+def test_sinks_that_share_an_error_table_write_a_letter_once(direct, scratch):
+    db, errors = scratch(), {"table": "errors", "create": True}
+    sinks = {"copy": {"errors": errors}, "other": {"table": "other", "create": True, "errors": errors}}
+    direct(three_rows(scratch, db), db, sinks=sinks, commit=LENIENT).copy()
+    assert db.count("errors") == 1
+
+
+def test_a_block_that_is_applied_again_leaves_a_row_out_only_where_its_letter_says(direct, scratch):
+    db = scratch()
+    run = direct(three_rows(scratch, db), db, commit=LENIENT)
+    run.copy()
+    run.rig.service(commit=LENIENT, sinks={"copy": {}, "later": {"table": "later", "create": True}})
+    run.restart()
+    run.copy()
+    db.run("delete from copy", "update ismstream_checkpoint set last_block = 0, bounds = ''")
+    run.copy()
+    assert (serials(db), db.column("select seq from later")) == ([1, 3], [1, 2, 3])
+    assert [letter.sinks for letter in run.letters()] == [["copy"]]
+
+
 def test_while_the_letters_cannot_be_stored_the_checkpoint_stays(direct, scratch, db):
     state = scratch()
     run = direct(three_rows(scratch, db), db, commit=LENIENT, settings={"state": state.url})

@@ -11,6 +11,7 @@ from sqlalchemy.exc import CompileError, DBAPIError
 
 from ismstream.columns import ColumnType, Kind
 from ismstream.databases.others.dbapi import DbapiSession
+from ismstream.databases.others.values import MOMENTS
 from ismstream.databases.schema import Column, Index, Query, Table
 from ismstream.errors import Misconfigured
 
@@ -152,6 +153,7 @@ class PlainSession(DbapiSession):
 
     def as_selected(self, name: str, type_: ColumnType) -> str:
         # Drivers parse JSON with floats, and have no exact Python type for an interval or for 24:00.
-        if type_.kind in ("json", "time", "other"):
+        has_eras = self._dialect.name == "postgresql" and type_.kind in MOMENTS  # pg8000 reads BC as AD.
+        if has_eras or type_.kind in ("json", "time", "other"):
             return self._compiled(sa.cast(sa.literal_column("{}"), sa.UnicodeText())).format(name)
         return name
