@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 _PIECE = re.compile(r"'((?:[^']|'')*)'|(([A-Za-z])\3*)|(.)", re.DOTALL)
 _IN_BRACES = re.compile(r"\{([yMdDE][^{}]*)\}")
+_ANY_IN_BRACES = re.compile(r"\{([^{}]+)\}")
 _MONTHS = "January February March April May June July August September October November December"
 _WEEKDAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 
@@ -76,6 +77,15 @@ _TIME_FIELDS = {
 }
 
 
+# Where each field stands in `2024-01-31 13:45:59.123456`.
+_IN_ISO = {
+    (_DATE_FIELDS | _TIME_FIELDS)[letters]: range(start, start + len(letters))
+    for letters, start in {
+        "yyyy": 0, "yy": 2, "MM": 5, "dd": 8, "HH": 11, "mm": 14, "ss": 17, "S": 20, "SS": 20, "SSS": 20, "SSSSSS": 20,
+    }.items()
+}  # fmt: skip
+
+
 class Pattern:
     """Every method raises ValueError with the reason."""
 
@@ -95,6 +105,13 @@ class Pattern:
 
     def format(self, moment: datetime) -> str:
         return "".join([piece if isinstance(piece, str) else piece.write(moment) for piece in self._pieces])
+
+    @cached_property
+    def iso_pieces(self) -> list[str | range] | None:
+        """Its fixed texts and the parts of an ISO timestamp, if those are all that it needs."""
+        if not all(field in _IN_ISO for field in self._fields):
+            return None
+        return [piece if isinstance(piece, str) else _IN_ISO[piece] for piece in self._pieces]
 
     @cached_property
     def regex(self) -> re.Pattern[str]:
@@ -147,6 +164,15 @@ def has_date(name: str) -> bool:
 def fill_date(name: str, day: date) -> str:
     """Turn `orders_{yyyyMMdd}` into `orders_20240101`."""
     return _IN_BRACES.sub(lambda found: format_date(day, found[1]), name)
+
+
+def patterns_in(name: str) -> list[Pattern]:
+    """Those of a file's name, which may show the time of day."""
+    return [Pattern(found[1]) for found in _ANY_IN_BRACES.finditer(name)]
+
+
+def fill_moment(name: str, moment: Callable[[Pattern], datetime]) -> str:
+    return _ANY_IN_BRACES.sub(lambda found: (pattern := Pattern(found[1])).format(moment(pattern)), name)
 
 
 def read_date(value: object) -> date:

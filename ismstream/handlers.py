@@ -25,8 +25,8 @@ class Period:
     number: int
 
 
-def load_handler(name: str, folder: Path) -> Callable[..., Any]:
-    """Import a handler. It may raise `Unavailable` to be retried; any other error stops its service."""
+def load_handler(name: str, folder: Path, passing: tuple[type[Exception], ...] = ()) -> Callable[..., Any]:
+    """Import a handler. It may raise `Unavailable` to be retried; an error that is not `passing` stops its service."""
     with _importing:
         if str(folder) not in sys.path:
             sys.path.insert(0, str(folder))
@@ -43,9 +43,9 @@ def load_handler(name: str, folder: Path) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         try:
             return function(*arguments)
-        except IsmError:
-            raise
         except Exception as error:
+            if isinstance(error, (IsmError, *passing)):
+                raise
             raise Misconfigured(
                 f"the handler {name} raised {type(error).__name__}: {error}", "Correct the handler."
             ) from error

@@ -1,11 +1,16 @@
 import logging
+import os
+import subprocess
 import uuid
+from contextlib import ExitStack
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from ismstream.clock import wall_clock
 from tests.direct import Direct
+from tests.file_servers import OpenSsh, Place, Pyftpdlib, Vsftpd
 from tests.proxy import Proxy
 from tests.rig import Rig
 from tests.scratch import Scratch
@@ -40,6 +45,41 @@ def mariadb():
 def kafka():
     with Kafka() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def file_server():
+    """Starts a kind of server with some settings, once."""
+    kinds = {"pyftpdlib": Pyftpdlib, "vsftpd": Vsftpd, "openssh": OpenSsh}
+    with ExitStack() as stack:
+        yield cache(lambda kind, **settings: stack.enter_context(kinds[kind](**settings)))
+
+
+@pytest.fixture
+def place(file_server, tmp_path):
+    """Makes an empty directory, on this host or on a kind of server."""
+
+    def make(kind="local", **settings):
+        if kind == "local":
+            return Place.local(tmp_path / f"d{uuid.uuid4().hex[:8]}")
+        return file_server(kind, **settings).place()
+
+    return make
+
+
+@pytest.fixture
+def small_disk():
+    """Puts a place on a file system of 1 MB."""
+    if os.geteuid():
+        pytest.skip("only root can mount one")
+    with ExitStack() as stack:
+
+        def mount(where):
+            subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", where.folder], check=True)
+            stack.callback(subprocess.run, ["umount", "--lazy", where.folder], check=True)
+            return where
+
+        yield mount
 
 
 @pytest.fixture

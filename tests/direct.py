@@ -13,10 +13,12 @@ from ismstream.producers.publisher import make_block
 from ismstream.producers.source import Source
 from ismstream.runtime.supervisor import configured_cluster
 from ismstream.sinks.plan import Opening
+from ismstream.sinks.post_tasks import PostTasks
 from ismstream.sinks.rejects import Letterbox
 from ismstream.sinks.target import make_parcel, tokens_in
 from ismstream.state.records import Progress
 from ismstream.state.store import State
+from ismstream.tasks.runner import TaskRunner
 
 
 class Direct:
@@ -63,13 +65,17 @@ class Direct:
         return [int(serial) for block in self.read() for serial in block]
 
     def parcel(self, block):
+        lacking = frozenset([*self.service.sinks, *self.service.task_systems])
         routed = Router(self.service, self.project.folder).route(block)
         entry = self.state.ledger.get(block.task, block.number)
-        return make_parcel(entry, None if entry.void else routed, frozenset(self.service.sinks), self.letterbox)
+        return make_parcel(entry, None if entry.void else routed, lacking, self.letterbox)
 
     def open(self):
         sinks = list(self.service.sinks)
-        return Opening(self.project, self.state, self.task, sinks, self.writers, self.cluster).open(self.letterbox)
+        runner = TaskRunner(self.project, self.name, self.writers, self.cluster)
+        self.post_tasks = PostTasks(self.project, self.task, sinks, self.state.outbox, runner)
+        opening = Opening(self.project, self.state, self.task, sinks, self.writers, self.cluster)
+        return opening.open(self.letterbox, self.post_tasks.before_decision if self.service.post_tasks else None)
 
     def verify(self, sink="copy"):
         return next(verify(self.project, self.name, [sink], 100))
@@ -80,13 +86,16 @@ class Direct:
     def copy(self):
         self.drain()
         coordinator, checkpoints = self.open()
-        with closing(coordinator):
-            for block in self.blocks[min(checkpoint.block for checkpoint in checkpoints.values()) :]:
+        applied = min(checkpoint.block for checkpoint in checkpoints.values())
+        with closing(coordinator), closing(self.post_tasks):
+            self.post_tasks.catch_up(applied, lambda: None)
+            for block in self.blocks[applied:]:
                 moved = coordinator.commit(parcel := self.parcel(block))
                 self.letterbox.confirm(tokens_in(moved), {sink: at.block for sink, at in moved.items()})
                 self.letterbox.committed(block, parcel.rejects)
                 progress = {sink: Progress(at.block, at.serial) for sink, at in moved.items()}
                 self.state.tasks.report_progress(block.task, progress)
+                self.post_tasks.catch_up(block.number, lambda: None)
 
     def close(self):
         for resource in (self.readers, self.writers, self.state.database):

@@ -81,8 +81,9 @@ class Rig:
         write_yaml(self.folder / "ismstream.yaml", self.settings)
 
     def systems(self, **systems):
-        """Each is a scratch database, a URL or a map."""
-        self.configure(systems=self.settings["systems"] | {k: getattr(v, "url", v) for k, v in systems.items()})
+        """Each is a scratch database, a place for files, a URL or a map."""
+        given = {name: getattr(one, "url", None) or getattr(one, "system", one) for name, one in systems.items()}
+        self.configure(systems=self.settings["systems"] | given)
 
     def service(self, name="orders", source=None, sinks=None, **sections):
         """By default, `orders` in the system `source` goes to `copy` in the system `target`."""
@@ -91,7 +92,8 @@ class Rig:
         source = {"system": "source", **table, "serial": "seq", "interval": "50ms", **given}
 
         def complete(options):
-            table = {} if {"table_handler", "statement", "statement_handler"} & set(options) else {"table": "copy"}
+            others = {"table_handler", "statement", "statement_handler", "file", "file_handler"}
+            table = {} if others & set(options) else {"table": "copy"}
             return options if "topic" in options else {"system": "target", **table, **options}
 
         sinks = {sink: complete(options) for sink, options in (sinks or {"copy": {}}).items()}

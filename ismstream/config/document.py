@@ -6,6 +6,7 @@ import re
 import typing
 from dataclasses import dataclass
 from pathlib import Path
+from types import UnionType
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -22,7 +23,7 @@ Model = TypeVar("Model", bound=BaseModel)
 Place = tuple[str | int, ...]
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 _FALSE_SPACES = {"\t": "tab", "\xa0": "no-break space", "\u3000": "full-width space"}
-_LOST_PLACEHOLDER = re.compile(r":?\s+(#[A-Za-z_]+#)")
+_LOST_PLACEHOLDER = re.compile(r":?\s+(#[A-Za-z_]+(?::\d+)?#)")
 
 
 @dataclass(frozen=True, order=True)
@@ -71,7 +72,7 @@ class Document:
             for error in failure.errors():
                 place = tuple(step for step in error["loc"] if step != "[key]")
                 if place[:-1] not in self._reported or place in self._lines:
-                    self.report(place, _explain(error, model))
+                    self.report(place, _explain(error, model, self.data))
             return None
 
     def _read(self, path: Path) -> dict[str, Any]:
@@ -110,6 +111,8 @@ class Document:
         if isinstance(node, MappingNode):
             return self._mapping(node, place)
         if isinstance(node, SequenceNode):
+            for at, item in enumerate(node.value):
+                self._find_lost_placeholder(item, (*place, at))
             return [self._convert(item, (*place, at)) for at, item in enumerate(node.value)]
         if str(node.tag).endswith(":null"):
             return None
@@ -143,7 +146,8 @@ class Document:
                 self.report(
                     place,
                     f"YAML reads {lost[1]} and the rest of the line as a comment. "
-                    f"Put the value in double quotes, or write `{place[-1]}: |` with the text below it",
+                    "Put the value in double quotes"
+                    + (f", or write `{place[-1]}: |` with the text below it" if isinstance(place[-1], str) else ""),
                 )
 
     def _variable(self, found: re.Match[str], place: Place) -> str:
@@ -156,20 +160,20 @@ class Document:
         return value or ""
 
 
-def _keys_beside(place: Place, model: Any) -> list[str]:
+def _keys_beside(place: Place, model: Any, value: Any) -> list[str]:
     """The keys that are valid in the section that holds `place`."""
     for step in place[:-1]:
         is_section = isinstance(model, type) and issubclass(model, BaseModel)
-        model = model.model_fields[step].annotation if is_section else typing.get_args(model)[-1]
-        if type(None) in typing.get_args(model):
-            model = typing.get_args(model)[0]
+        model, value = model.model_fields[step].annotation if is_section else typing.get_args(model)[-1], value[step]
+        while typing.get_origin(model) in (typing.Annotated, typing.Union, UnionType):
+            model = next(one for one in typing.get_args(model) if not hasattr(one, "suits") or one.suits(value))
     return [field.alias or name for name, field in getattr(model, "model_fields", {}).items()]
 
 
-def _explain(error: ErrorDetails, model: type[BaseModel]) -> str:
+def _explain(error: ErrorDetails, model: type[BaseModel], data: dict[str, Any]) -> str:
     match error["type"]:
         case "extra_forbidden":
-            keys = _keys_beside(error["loc"], model)
+            keys = _keys_beside(error["loc"], model, data)
             close = difflib.get_close_matches(str(error["loc"][-1]).lower(), keys, 1, 0.75)
             advice = f"Did you mean {close[0]}?" if close else f"The keys here are {', '.join(keys)}"
             return f"this version has no such key. {advice}"
@@ -183,6 +187,8 @@ def _explain(error: ErrorDetails, model: type[BaseModel]) -> str:
             return "the value is missing. Give one, or remove the key"
         case "model_type" | "dict_type":
             return "settings in the form `name: value` are expected here"
+        case "list_type":
+            return "a list is expected here. Begin each entry with `- `"
         case "bool_parsing" | "bool_type":
             return "write true or false"
         case "int_parsing" | "int_type":

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, SecretStr, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, SecretStr, ValidationInfo, field_validator, model_validator
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError, NoSuchModuleError
 
 from ismstream.config.service import Parallel, Service
+from ismstream.config.stores import StoreSystem
 from ismstream.config.values import Duration, Identifier, Section, Text
 from ismstream.errors import WrongCall
 
@@ -51,7 +52,7 @@ def database_url(text: str, folder: Path) -> URL:
 
 
 def _plain_url(url: URL) -> URL:
-    remedy = f"Use one of {', '.join(_DRIVERS)}, or install a SQLAlchemy dialect"
+    remedy = f"Use one of {', '.join(_DRIVERS)}, file, ftp, ftps, sftp, ssh, or install a SQLAlchemy dialect"
     try:
         dialect = url.get_dialect()
     except NoSuchModuleError:
@@ -83,10 +84,19 @@ class System(Section):
         return url.set(password=self.password.get_secret_value()) if self.password else url
 
     @property
+    def identity(self) -> tuple[URL, str]:
+        """Systems that agree in this are one target, and share a transaction."""
+        return self.address, self.checkpoint_table
+
+    @property
     def dialect(self) -> str:
         """The kind of database; on the plain path, the URL's whole scheme."""
         url = self.address
         return url.get_backend_name() if url.drivername in _DRIVERS.values() else url.drivername
+
+
+def _system(value: Any, info: ValidationInfo) -> Section:
+    return (StoreSystem if StoreSystem.suits(value) else System).model_validate(value, context=info.context)
 
 
 def _cluster(value: Any) -> Any:
@@ -118,7 +128,7 @@ class Settings(Section):
     kafka: Annotated[dict[str, SecretStr] | None, BeforeValidator(_cluster)] = None  # None: local
     state: System = Field(default=DEFAULT_STATE, validate_default=True)
     prefix: Identifier = "ismstream"
-    systems: dict[Text, System] = Field(default_factory=dict)
+    systems: dict[Text, Annotated[StoreSystem | System, PlainValidator(_system)]] = Field(default_factory=dict)
     parallel: Parallel = Parallel()
     ignore_duplicates: bool = False
     schema_registry: Registry | None = None
@@ -131,6 +141,19 @@ class Settings(Section):
         if self.state.given("checkpoint_table"):
             raise ValueError("state: checkpoint_table is an option of a system, not of the state database")
         return self
+
+    def database(self, name: str | None) -> System:
+        system = self.systems[str(name)]
+        assert isinstance(system, System)
+        return system
+
+    def store(self, name: str | None) -> StoreSystem:
+        system = self.systems[str(name)]
+        assert isinstance(system, StoreSystem)
+        return system
+
+    def is_store(self, name: str | None) -> bool:
+        return isinstance(self.systems.get(name or ""), StoreSystem)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
 from ismstream.config.sink import Sink
 from ismstream.config.source import Source
+from ismstream.config.task import PostTask
 from ismstream.config.values import AnyCase, Duration, HandlerName, Identifier, Section, Share
 from ismstream.errors import BadRow
 
@@ -66,6 +67,15 @@ def _switch(value: Any) -> Any:
     return {} if TypeAdapter(bool).validate_python(value) else None
 
 
+def task_checkpoint(system: str) -> str:
+    """The name under which a database's post tasks have a checkpoint, as a sink has. No sink can have this name."""
+    return f"@{system}"[:100]
+
+
+def is_sink(checkpoint: str) -> bool:
+    return not checkpoint.startswith("@")
+
+
 class Service(Section):
     kind: Annotated[Literal["deferred"], AnyCase] = "deferred"
     topic: Topic = Topic()
@@ -73,6 +83,7 @@ class Service(Section):
     commit: Commit = Commit()
     parallel: Annotated[Parallel | None, BeforeValidator(_switch)] = None
     sinks: dict[Identifier, Sink] = Field(min_length=1)
+    post_tasks: list[PostTask] = Field(default_factory=list, max_length=100)
 
     @property
     def workers(self) -> int:
@@ -91,6 +102,11 @@ class Service(Section):
     def lanes(self) -> list[tuple[str, ...]]:
         """The groups of sinks that advance together."""
         return [tuple(self.sinks)] if self.commit.two_phase else [(sink,) for sink in self.sinks]
+
+    @property
+    def task_systems(self) -> dict[str, str]:
+        """The databases that join the commit for post tasks, by the name of their checkpoint."""
+        return {task_checkpoint(task.system): task.system for task in self.post_tasks if task.in_commit and task.system}
 
     @property
     def routing(self) -> str:

@@ -1,22 +1,33 @@
 """One entry of the `sinks` section of a topic config."""
 
-import re
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
 from ismstream.columns import Operation, match_name
-from ismstream.config.values import AnyCase, HandlerName, Section, TablePattern, Text
-from ismstream.dates import Pattern
+from ismstream.config.format import Format
+from ismstream.config.stores import Permissions, TransferMode
+from ismstream.config.values import (
+    AnyCase,
+    FilePattern,
+    HandlerName,
+    Listed,
+    Section,
+    TablePattern,
+    Text,
+    TimePattern,
+    TopicName,
+)
 from ismstream.errors import Misconfigured
+from ismstream.parameters import OF_BLOCK, check_known, used_in
 
 # YAML reads a bare `null` as nothing; in SQL it is a value.
 Expression = Annotated[Text, BeforeValidator(lambda value: "NULL" if value is None else value)]
 _LETTERS: dict[str, Operation] = {"I": "insert", "U": "update", "D": "delete"}
 _TABLE_ONLY = (
-    "system", "table", "table_handler", "create", "new_columns", "functions", "statement", "statement_handler",
-    "errors",
+    "table", "table_handler", "create", "new_columns", "functions", "statement", "statement_handler", "errors",
 )  # fmt: skip
+_FILE_ONLY = ("file", "file_handler", "if_exists", "permissions", "transfer_mode")
 
 
 class Operations(Section):
@@ -47,14 +58,6 @@ class Operations(Section):
         return {self.name} if self.name else set(self.meanings.values())
 
 
-class Format(Section):
-    type: Annotated[Literal["avro", "json"], AnyCase]
-
-    @classmethod
-    def from_short_form(cls, value: Any) -> Any:
-        return {"type": value}
-
-
 class ErrorMapping(Section):
     """A table in the sink's database that gets a row for each dead letter."""
 
@@ -75,27 +78,26 @@ def _conditions(value: Any) -> Any:
     return {}
 
 
-def _topic(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_.-]{1,249}", name) or not name.strip("."):
-        raise ValueError(f"'{name}' is not a topic's name, which holds A-Z, a-z, 0-9, _, - and dots, 249 at most")
-    return name
-
-
 class Sink(Section):
     system: Text | None = None
     table: TablePattern | None = None
     table_handler: HandlerName | None = None
-    topic: Annotated[str, AfterValidator(_topic)] | None = None
+    topic: TopicName | None = None
+    file: FilePattern | None = None
+    file_handler: HandlerName | None = None
+    if_exists: Annotated[Literal["fail", "overwrite", "append"], AnyCase] = "fail"
+    permissions: Permissions | None = None
+    transfer_mode: TransferMode | None = None
     format: Format = Format(type="avro")
     operation: Operations = Operations(name="insert")
-    key: Annotated[tuple[Text, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = ()
+    key: Annotated[tuple[Text, ...], Listed] = ()
     create: bool = False
     new_columns: Annotated[Literal["stop", "ignore", "add"], AnyCase] = "stop"
     handler: HandlerName | None = None
     where: Text | None = None
     conditions: Annotated[dict[Text, Text], BeforeValidator(_conditions)] = Field(default={}, alias="validate")
     columns: dict[Text, Expression] | None = Field(default=None, min_length=1)
-    date_formats: dict[Text, Annotated[Text, AfterValidator(lambda text: Pattern(text).text)]] = Field(default={})
+    date_formats: dict[Text, TimePattern] = Field(default={})
     functions: dict[Text, Text] = Field(default={})
     statement: Text | None = None
     statement_handler: HandlerName | None = None
@@ -106,18 +108,42 @@ class Sink(Section):
         if len({name.casefold() for name in self.key}) < len(self.key):
             raise ValueError("key names a column twice")
         if self.topic:
-            self._refuse(_TABLE_ONLY, "a topic sink")
+            self._refuse(("system", *_TABLE_ONLY, *_FILE_ONLY), "a topic sink")
+            if self.format.type not in ("avro", "json") or self.format.compression:
+                raise ValueError("a topic's format is avro or json")
         elif self.system is None:
-            raise ValueError("say where to write: give a system and a table, or a topic")
+            raise ValueError("say where to write: give a system and a table or a file, or a topic")
+        elif self.writes_file:
+            self._refuse((*_TABLE_ONLY, "operation", "key"), "a file")
+            self._check_file()
         elif self.has_statement:
-            self._refuse(("format", "operation", "key", "create", "new_columns", "functions"), "a statement")
+            self._refuse(
+                (*_FILE_ONLY, "format", "operation", "key", "create", "new_columns", "functions"), "a statement"
+            )
             if self.statement and self.statement_handler:
                 raise ValueError("give statement or statement_handler, not both")
         elif bool(self.table) == bool(self.table_handler):
-            raise ValueError("say where to write: give either table or table_handler")
+            raise ValueError("say where to write: give one of table, table_handler, file and file_handler")
         else:
-            self._refuse(("format",), "a table")
+            self._refuse((*_FILE_ONLY, "format"), "a table")
         return self
+
+    def _check_file(self) -> None:
+        if self.file and self.file_handler:
+            raise ValueError("give file or file_handler, not both")
+        check_known(used_in(self.file or ""), OF_BLOCK)
+        layout = self.file_format
+        if layout.type == "json":
+            raise ValueError("a file holds JSON as one object a line. Write format: jsonl")
+        if self.if_exists != "append":
+            return
+        if layout.type == "parquet":
+            raise ValueError("nothing can be appended to a Parquet file. Name a file for each block, with #JOB_ORDER#")
+        if layout.trailer or any(field.is_total for field in layout.groups["header"]):
+            raise ValueError(
+                "a trailer or a total would be wrong after the next append. Name a file for each block, with "
+                "#JOB_ORDER#, or leave them out"
+            )
 
     @model_validator(mode="after")
     def _can_match(self) -> Self:
@@ -143,6 +169,24 @@ class Sink(Section):
                 f"They are {', '.join(names)}.",
             )
         return key
+
+    @property
+    def writes_file(self) -> bool:
+        return bool(self.file or self.file_handler)
+
+    @property
+    def writes_table(self) -> bool:
+        return not (self.topic or self.writes_file)
+
+    @property
+    def file_format(self) -> Format:
+        """What `format` leaves open, the name's suffix decides."""
+        name = self.file or ""
+        layout = self.format if self.given("format") else Format.by_suffix(name)
+        if layout is None:
+            raise ValueError("give the file a format, such as format: csv")
+        zipped = layout.compression is None and name.lower().endswith(".gz")
+        return layout.model_copy(update={"compression": "gzip"}) if zipped else layout
 
     @property
     def has_statement(self) -> bool:

@@ -1,5 +1,6 @@
 """The kinds of value that settings take. The reader hands every scalar over as text."""
 
+import codecs
 import re
 from datetime import date
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ from zoneinfo import available_timezones
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ismstream.columns import match_name
-from ismstream.dates import fill_date, format_date, read_date
+from ismstream.dates import Pattern, fill_date, format_date, patterns_in, read_date
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1, "kb": 2**10, "mb": 2**20, "kib": 2**10, "mib": 2**20}
@@ -27,6 +28,11 @@ class Section(BaseModel):
     def from_short_form(cls, value: Any) -> Any:
         """What a single value stands for where this section's map is expected."""
         return value
+
+    @classmethod
+    def suits(cls, value: Any) -> bool:
+        """Whether a value is meant as this section, where one of several may stand."""
+        return True
 
     def given(self, *names: str) -> list[str]:
         """Those of these settings that the file spells out."""
@@ -87,6 +93,27 @@ def _identifier(name: str) -> str:
     return name
 
 
+def _topic(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.-]{1,249}", name) or not name.strip("."):
+        raise ValueError(f"'{name}' is not a topic's name, which holds A-Z, a-z, 0-9, _, - and dots, 249 at most")
+    return name
+
+
+def _file(name: str) -> str:
+    if ".." in name.split("/") or name.rpartition("/")[2] in ("", ".") or re.search(r"[\x00-\x1f\x7f\\*?]", name):
+        raise ValueError("write the name of one file, without .., wildcards, backslashes or control characters")
+    patterns_in(name)
+    return name
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name
+    except (LookupError, UnicodeError):
+        raise ValueError(f"'{name}' is not an encoding. Use Python's name, such as utf-8, cp949 or cp932") from None
+
+
 def _word(value: object) -> object:
     return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
 
@@ -101,4 +128,9 @@ HandlerName = Annotated[str, AfterValidator(_handler)]
 DatePattern = Annotated[Text, AfterValidator(_date_pattern)]
 TablePattern = Annotated[Text, AfterValidator(_table)]
 Identifier = Annotated[str, AfterValidator(_identifier)]
+TimePattern = Annotated[Text, AfterValidator(lambda text: Pattern(text).text)]
+FilePattern = Annotated[Text, AfterValidator(_file)]
+TopicName = Annotated[str, AfterValidator(_topic)]
+Encoding = Annotated[Text, AfterValidator(_encoding)]
+Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 AnyCase = BeforeValidator(_word)

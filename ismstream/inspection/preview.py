@@ -12,14 +12,15 @@ from ismstream.columns import Operation, as_dicts
 from ismstream.config.project import Project
 from ismstream.databases.fit import Rejection
 from ismstream.databases.pool import Databases
+from ismstream.files.formats.choice import file_writer
 from ismstream.handlers import Period
 from ismstream.processors.routing import Router
 from ismstream.producers.batch import Batch
 from ismstream.producers.periods import Periods
 from ismstream.producers.source import Source, View
+from ismstream.records import fit_records
 from ismstream.routed import Routed
 from ismstream.sinks.plan import table_targets
-from ismstream.sinks.records import fit_records
 from ismstream.sinks.table_sink import TableSink
 from ismstream.state.store import State
 
@@ -81,6 +82,9 @@ def _fitted(
     config = project.services[source.name].sinks[sink]
     if config.topic:
         return f"the topic {config.topic}", *fit_records(rows, avro=config.format.type == "avro")
+    if config.writes_file:
+        writer = file_writer(config.file_format, source.config.timezone)
+        return f"a {writer.layout.type} file in {config.system}", rows, writer.encode(rows).rejected
     [target] = table_targets(project, source.name, [sink], databases)
     member = target.members[sink]
     if not isinstance(member, TableSink):

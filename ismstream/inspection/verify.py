@@ -58,7 +58,8 @@ def verify(project: Project, service: str, sinks: list[str], limit: int) -> Iter
                 source = Source(service, project, databases)
                 yield _Verifier(project, state, source, targets[0], member, limit).run()
             else:
-                yield Verdict(sink, unseen=[f"it writes {'by a statement' if member else 'to a topic'}"])
+                way = "to a topic" if project.services[service].sinks[sink].topic else "files"
+                yield Verdict(sink, unseen=[f"it writes {'by a statement' if member else way}"])
 
 
 @dataclass
@@ -201,9 +202,9 @@ class _Verifier:
                 subject.serial_column = column.name
 
     def _shares_table(self) -> bool:
-        own, systems = self._sink.config, self._project.settings.systems
+        own, database = self._sink.config, self._project.settings.database
         return any(
-            sink is not own and sink.system and systems[sink.system].address == systems[str(own.system)].address
+            sink is not own and sink.writes_table and database(sink.system).address == database(own.system).address
             and (sink.table or "").casefold() == (own.table or "").casefold()
             for service in self._project.services.values()
             for sink in service.sinks.values()

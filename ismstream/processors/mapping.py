@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 
 from ismstream.columns import ColumnType, columns_of, make_table, match_name, shown, to_values
 from ismstream.config.sink import Sink
+from ismstream.date_formats import convert_dates
 from ismstream.dates import Pattern
 from ismstream.errors import Misconfigured
 from ismstream.expressions import Evaluator, Expression
-from ismstream.processors.date_formats import convert_dates
 from ismstream.processors.handler import MappingHandler
 from ismstream.routed import Route
 

@@ -72,7 +72,7 @@ class Source:
         self.name = name
         self.config = config = service.source
         self.folder = project.folder
-        self.database = databases.get(config.system, project.settings.systems[config.system])
+        self.database = databases.get(config.system, project.settings.database(config.system))
         self.dialect = self.database.kind.dialect
         self._query = config.query and sqltext.without_tail(config.query, self.dialect)[0]
         self._table_in = table_namer(config.table, config.table_handler, project.folder)

@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 from ismstream.errors import Misconfigured, WrongCall
 from ismstream.kafka.cluster import MAX_MESSAGE
 from ismstream.runtime.jars import KAFKA_VERSION, kafka_jars
-from ismstream.runtime.tether import tethered
+from ismstream.tether import tethered
 
 log = logging.getLogger("ismstream")
 _START_SECONDS = 120

@@ -19,8 +19,10 @@ from ismstream.producers.exact_guards import choose_guard, table_behind
 from ismstream.producers.numbering import Numbering
 from ismstream.producers.periods import Periods
 from ismstream.producers.source import Source, View
+from ismstream.runtime.file_checks import check_file
 from ismstream.runtime.sink_checks import Level, Notes, SinkCheck
 from ismstream.runtime.supervisor import configured_cluster
+from ismstream.runtime.task_checks import check_task
 from ismstream.sinks.plan import decider_first, table_targets
 from ismstream.sinks.table import TableTarget
 from ismstream.sqltext import PARAM
@@ -91,15 +93,21 @@ class _ServiceCheck:
             yield from _run(self._name, "serial", self._serial)
         reachable, sinks = True, SinkCheck(self._project, self._name, self._task, self._view, self._rows)
         for lane in self._service.lanes:
-            targets = table_targets(self._project, self._name, lane, self._databases)
+            targets = table_targets(self._project, self._name, [*lane, *self._service.task_systems], self._databases)
+            files = [sink for sink in lane if self._service.sinks[sink].writes_file]
             for sink in lane:
                 target = next((target for target in targets if sink in target.sinks), None)
                 notes = partial(sinks.table, target, sink) if target else partial(sinks.topic, sink)
+                if sink in files:
+                    notes = partial(check_file, self._project, self._name, sink, partial(sinks.mapped, sink))
                 results = list(_run(self._name, f"sink {sink}", notes))
                 reachable &= all(result.level != "error" for result in results)
                 yield from results
-            if len(targets) > 1 and reachable:
-                yield from _run(self._name, "commit", partial(self._commit, targets))
+            if len(targets) + len(files) > 1 and reachable:
+                yield from _run(self._name, "commit", partial(self._commit, targets, files))
+        for at in range(len(self._service.post_tasks)):
+            notes = partial(check_task, self._project, self._name, at, self._databases)
+            yield from _run(self._name, f"post task {at + 1}", notes)
 
     def _source(self) -> Notes:
         self._reader = source = Source(self._name, self._project, self._databases)
@@ -199,6 +207,7 @@ class _ServiceCheck:
                         "without AUTOINCREMENT, a row that reuses the serial of a deleted last row is missed",
                     )
 
-    def _commit(self, targets: list[TableTarget]) -> Notes:
-        decider, *branches = decider_first(targets)
-        yield "ok", f"two-phase: {decider.name} decides; prepared in {', '.join(branch.name for branch in branches)}"
+    def _commit(self, targets: list[TableTarget], files: list[str]) -> Notes:
+        decider, *branches = [target.name for target in decider_first(targets)] or ["the state database"]
+        branches += dict.fromkeys(str(self._service.sinks[sink].system) for sink in files)
+        yield "ok", f"two-phase: {decider} decides; prepared in {', '.join(branches)}"

@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 
 from ismstream.roles import Orders
-from ismstream.runtime.tether import tethered
+from ismstream.tether import tethered
 
 log = logging.getLogger("ismstream")
 _FROZEN_SECONDS = 25

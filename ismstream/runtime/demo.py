@@ -1,5 +1,6 @@
-"""`ismstream demo`: a shop that takes orders, and two tables that follow it."""
+"""`ismstream demo`: a shop that takes orders, and two tables and a file that follow it."""
 
+import csv
 import itertools
 import logging
 import random
@@ -21,6 +22,7 @@ kafka: local
 systems:
   shop: sqlite:///shop.db
   warehouse: sqlite:///warehouse.db
+  archive: file:archive
 """
 _SERVICE = """\
 source:
@@ -41,6 +43,10 @@ sinks:
     columns:
       seq: seq
       total: amount * qty
+  archive:
+    system: archive
+    file: orders.csv
+    if_exists: append
 """
 _TABLE = """
 pragma journal_mode = wal;
@@ -79,14 +85,18 @@ def _compare(folder: Path) -> bool:
         copies = warehouse.execute("select * from orders order by rowid").fetchall()
         totals = [(seq, Decimal(total)) for seq, total in warehouse.execute("select * from eu_totals order by rowid")]
     expected = [(seq, Decimal(str(amount)) * qty) for seq, _, region, amount, qty, _ in orders if region == "eu"]
-    for table, found, wanted in (("orders", copies, orders), ("eu_totals", totals, expected)):
+    with (folder / "archive" / "orders.csv").open(newline="") as file:
+        _, *lines = csv.reader(file)
+    filed = [(int(seq), who, region, float(amount), int(qty), at) for seq, who, region, amount, qty, at in lines]
+    outcomes = [("orders", copies, orders), ("eu_totals", totals, expected), ("orders.csv", filed, orders)]
+    for table, found, wanted in outcomes:
         verdict = (
             "equal to the source, in serial order"
             if found == wanted
             else f"DIFFERENT from the source's {len(wanted):,}"
         )
         print(f"{table}: {len(found):,} rows, {verdict}")
-    return copies == orders and totals == expected
+    return all(found == wanted for _, found, wanted in outcomes)
 
 
 def run_demo(seconds: float | None) -> bool:

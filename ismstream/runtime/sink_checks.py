@@ -13,8 +13,8 @@ from ismstream.dates import fill_date
 from ismstream.handlers import Period
 from ismstream.processors.routing import Router
 from ismstream.producers.source import View
+from ismstream.records import fit_records
 from ismstream.sinks.plan import check_owner
-from ismstream.sinks.records import fit_records
 from ismstream.sinks.table import TableTarget
 from ismstream.sinks.table_sink import TableSink
 from ismstream.state.records import Task
@@ -35,7 +35,7 @@ class SinkCheck:
         self._view = view
         self._rows = rows
 
-    def _mapped(self, sink: str) -> pa.Table | None:
+    def mapped(self, sink: str) -> pa.Table | None:
         router, config = Router(self._service, self._project.folder), self._service.sinks[sink]
         if self._rows is None or config.handler:  # A handler need not cope with a table without rows.
             return None
@@ -44,14 +44,14 @@ class SinkCheck:
         return rows
 
     def topic(self, sink: str) -> Notes:
-        config, rows = self._service.sinks[sink], self._mapped(sink)
+        config, rows = self._service.sinks[sink], self.mapped(sink)
         if rows is not None:
             fit_records(rows, avro=config.format.type == "avro")
         registry = "with" if self._project.settings.schema_registry else "without"
         yield "ok", f"the topic {config.topic}: {config.format.type}, {registry} a schema registry"
 
     def table(self, target: TableTarget, sink: str) -> Notes:
-        config, rows, view = self._service.sinks[sink], self._mapped(sink), self._view
+        config, rows, view = self._service.sinks[sink], self.mapped(sink), self._view
         member = target.members[sink]
         if config.create and target.database.is_missing:
             yield "ok", f"{target.name}: the file and the table will be created"

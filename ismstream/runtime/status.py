@@ -98,10 +98,13 @@ def _working_sinks(task: Task, service: Service) -> list[str]:
 
 
 def is_delivered(task: Task, service: Service) -> bool:
-    """Whether every sink that has not failed has every recorded block that can still reach it."""
+    """Whether every sink that has not failed has every recorded block that can still reach it, and its post tasks."""
     last = task.last_block
     if task.has_failed(SOURCE):  # Nothing is sent again.
         last = task.published if task.resend_next is None else task.resend_next - 1
+    runs_tasks = service.lanes[0][0] in _working_sinks(task, service)
+    if runs_tasks and task.outbox_from is not None and task.outbox_from <= min(task.applied(service.sinks)):
+        return False
     return all(block >= last or not task.can_map(block + 1) for block in task.applied(_working_sinks(task, service)))
 
 

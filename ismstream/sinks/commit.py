@@ -5,7 +5,7 @@ is the record of it. The others are branches, or followers, which take the block
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from typing import Any
@@ -18,10 +18,15 @@ from ismstream.sinks.target import Checkpoints, Parcel, Target
 
 log = logging.getLogger("ismstream")
 
+Finale = Callable[[Parcel, Mapping[Target, Any]], None]  # runs when all have staged, and none has prepared
+
 
 class Coordinator:
-    def __init__(self, project: str, service: str, task: str, targets: Sequence[Target]) -> None:
+    def __init__(
+        self, project: str, service: str, task: str, targets: Sequence[Target], finale: Finale | None = None
+    ) -> None:
         self.targets = list(targets)
+        self.finale = finale
         self.epoch = 0
         self._service = service
         self._names = (project, task)
@@ -74,6 +79,8 @@ class Coordinator:
         self, parcel: Parcel, decider: Target, branches: list[Target], rendered: dict[Target, Any]
     ) -> tuple[Checkpoints, Notice | None]:
         targets, lenient, notice = [decider, *branches], parcel.rejects.lenient, None
+        # Another target may yet reject one of a branch's rows, or a post task write to it.
+        waits = lenient or self.finale is not None
 
         def stage(target: Target) -> None:
             if target is decider:
@@ -84,7 +91,7 @@ class Coordinator:
             checkpoints.update(target.claim(parcel, self.epoch))
             target.stage(rendered[target])
             reach(Point.BRANCH_STAGED)
-            if not lenient:  # Else another target may yet reject one of these rows.
+            if not waits:
                 prepare(target)
 
         def prepare(branch: Target) -> None:
@@ -98,6 +105,7 @@ class Coordinator:
         with ExitStack() as undo:
             for target in targets:
                 undo.callback(target.abort)
+            self._on_all(lambda target: target.preload(rendered[target]), targets)
             # 1. Hold the decider's checkpoint, so that no recovery can pass until this block is decided.
             decider.begin(None)
             checkpoints = dict(decider.claim(parcel, self.epoch))
@@ -109,6 +117,9 @@ class Coordinator:
                 if notice := parcel.rejects.store():
                     for target in targets:
                         checkpoints |= target.note(rendered[target], notice)
+            if self.finale is not None:
+                self.finale(parcel, {target: rendered[target] for target in targets})
+            if waits:
                 self._on_all(prepare, branches)
             reach(Point.BEFORE_DECISION)
             undo.pop_all()
@@ -123,8 +134,8 @@ class Coordinator:
             # 4. Commit every branch before the next block begins.
             self._on_all(finish, branches)
         finally:
-            for branch in branches:
-                branch.release()
+            for target in targets:
+                target.release()
         return checkpoints, notice
 
     def recover(self, at_least: int = 0) -> Checkpoints:

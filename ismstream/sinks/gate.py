@@ -7,7 +7,8 @@ from collections.abc import Callable
 from ismstream.config.service import Parallel
 from ismstream.errors import BadRow, Superseded, Unavailable
 from ismstream.faults import Point, reach
-from ismstream.sinks.target import Checkpoints, Parcel, Target
+from ismstream.sinks.commit import Coordinator
+from ismstream.sinks.target import Checkpoints, Parcel
 
 _LOOK_SECONDS = 0.05  # between looks at the checkpoint, for the sake of workers on other hosts
 _SHORTEST_PATIENCE = 1.0
@@ -43,10 +44,11 @@ class ParallelCommit:
     """Applies one worker's blocks. `keep_alive` is called during waits, and raises to end one."""
 
     def __init__(
-        self, target: Target, epoch: int, settings: Parallel, gate: Gate, keep_alive: Callable[[], None]
+        self, coordinator: Coordinator, settings: Parallel, gate: Gate, keep_alive: Callable[[], None]
     ) -> None:
-        self._target = target
-        self._epoch = epoch
+        self._target = target = coordinator.targets[0]
+        self._epoch = coordinator.epoch
+        self._finale = coordinator.finale
         self._timeout = settings.commit_timeout
         would_yield = target.single_writer or time.monotonic() < gate.in_turn_until
         self._level = 2 if settings.checkpoint == 3 and would_yield else settings.checkpoint
@@ -72,6 +74,9 @@ class ParallelCommit:
         started = time.monotonic()
 
         def may_commit() -> bool:
+            if self._level == 3 and not self._target.holds_locks:
+                self._await_turn(parcel)
+                return True
             # The earlier block may be waiting for a lock that this transaction holds, and no database
             # can see that deadlock. So wait only about as long as a write takes.
             patience = min(self._timeout, max(_SHORTEST_PATIENCE, 2 * (time.monotonic() - started)))
@@ -102,6 +107,8 @@ class ParallelCommit:
             if checkpoints is not None:
                 if notice := parcel.rejects.store():
                     checkpoints = target.note(rendered, notice)
+                if self._finale is not None:
+                    self._finale(parcel, {target: rendered})
                 reach(Point.BEFORE_DECISION)
                 target.commit()
                 reach(Point.DECIDED)

@@ -16,10 +16,12 @@ from ismstream.sinks.commit import Coordinator
 from ismstream.sinks.gate import Gate, ParallelCommit
 from ismstream.sinks.inbox import Inbox
 from ismstream.sinks.plan import Opening
+from ismstream.sinks.post_tasks import PostTasks
 from ismstream.sinks.rejects import Letterbox
 from ismstream.sinks.tally import Tally
 from ismstream.sinks.target import Checkpoints, Parcel, make_parcel, tokens_in
 from ismstream.state.records import Entry, Task, lane_origin
+from ismstream.tasks.runner import TaskRunner
 
 log = logging.getLogger("ismstream")
 _WAIT_SECONDS = 0.1
@@ -46,6 +48,8 @@ class Lane(Worker):
         self._partitions = context.partitions[task.service]
         self._tally = Tally(self.state, task)
         self._letterbox = Letterbox(self.state.letters, task, self.service.commit)
+        runner = TaskRunner(project, task.service, databases, context.cluster)
+        self._post_tasks = PostTasks(project, task, sinks, self.state.outbox, runner)
         self._coordinator: Coordinator | None = None
         self._checkpoints: Checkpoints = {}
         self._assignment = 0
@@ -69,6 +73,7 @@ class Lane(Worker):
 
     def close(self) -> None:
         self.forget()
+        self._post_tasks.close()
         try:
             self._tally.flush(now=True)
         finally:
@@ -84,6 +89,9 @@ class Lane(Worker):
             self._assignment = inbox.assignments
         if inbox.partitions:
             coordinator = self._coordinator or self._open()
+            self._run_post_tasks()
+            if inbox.assignments != self._assignment:  # They changed while a task ran.
+                return
             parcel = self._next_parcel()
             if parcel is not None:
                 self._apply(coordinator, parcel)
@@ -96,10 +104,26 @@ class Lane(Worker):
         self.state.tasks.start(self.task.service, self.service.sinks)
         task = self.state.tasks.get(self.task.service)
         opening = Opening(self.project, self.state, task, self._sinks, self._databases, self.context.cluster)
-        self._coordinator, self._checkpoints = opening.open(self._letterbox)
-        self._catching_up, self._looked_at = self.service.commit.two_phase, time.monotonic()
+        finale = self._post_tasks.before_decision if self.service.post_tasks else None
+        self._coordinator, self._checkpoints = opening.open(self._letterbox, finale)
+        self._catching_up, self._looked_at = len(self.service.lanes) == 1, time.monotonic()
         self._note_caught_up()
         return self._coordinator
+
+    def _run_post_tasks(self) -> None:
+        """One worker of the service runs them: the first lane's that has partition 0."""
+        task, lanes = self.current, self.service.lanes
+        if self._sinks[0] != lanes[0][0] or 0 not in self._inbox.partitions:
+            return
+        own = min(checkpoint.block for checkpoint in self._checkpoints.values())
+        own = max(own, *task.applied(self._sinks)) if self.service.parallel else own
+        applied = min([own, *task.applied(sink for lane in lanes[1:] for sink in lane)])
+
+        def keep_alive() -> None:
+            self._inbox.poll(0)
+            self._tally.flush()
+
+        self._post_tasks.catch_up(applied, keep_alive, pending=(task.outbox_from or applied + 1) <= applied)
 
     def _note_caught_up(self) -> None:
         if self._catching_up and len({checkpoint.block for checkpoint in self._checkpoints.values()}) == 1:
@@ -215,10 +239,7 @@ class Lane(Worker):
             if (parallel := self.service.parallel) is None:
                 moved = coordinator.commit(parcel)
             else:
-                committer = ParallelCommit(
-                    coordinator.targets[0], coordinator.epoch, parallel, self._gate, self._keep_alive
-                )
-                moved = committer.commit(parcel)
+                moved = ParallelCommit(coordinator, parallel, self._gate, self._keep_alive).commit(parcel)
         except IsmError as error:
             error.block = parcel.number
             raise

@@ -7,6 +7,7 @@ from functools import cached_property
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.databases.session import Session
+from ismstream.parameters import Parameters
 from ismstream.sinks.checkpoints import CheckpointTable
 from ismstream.sinks.error_table import ErrorTable
 from ismstream.sinks.load import Load
@@ -29,7 +30,7 @@ class TableTarget(Target):
         # A target from a former plan may have sinks that are gone.
         self._configs = {sink: config for sink, config in project.services[service].sinks.items() if sink in sinks}
         creates = any(config.create for config in self._configs.values())
-        self.database = databases.get(system, project.settings.systems[system], create=creates)
+        self.database = databases.get(system, project.settings.database(system), create=creates)
         self._checkpoints = CheckpointTable(self.database.system.checkpoint_table, project.settings.prefix, service)
         self._session: Session | None = None
         self._claimed: Checkpoints = {}
@@ -110,50 +111,58 @@ class TableTarget(Target):
         self._session.begin(xid)
 
     @property
-    def _transaction(self) -> Session:
+    def transaction(self) -> Session:
         assert self._session is not None
         return self._session
 
     def claim(self, parcel: Parcel, epoch: int, *, ordered: bool = True) -> Checkpoints:
-        found = self._checkpoints.read(self._transaction, [sink for sink in self.sinks if sink in parcel.sinks])
+        found = self._checkpoints.read(self.transaction, [sink for sink in self.sinks if sink in parcel.sinks])
         self._claimed = self.advanced(found, parcel, epoch, ordered)
-        self._checkpoints.write(self._transaction, self._claimed)
+        self._checkpoints.write(self.transaction, self._claimed)
         return self._claimed
 
     def stage(self, rendered: Rendered, *, sift: bool = True) -> None:
         parcel, loads = rendered
         if parcel.rejects.lenient or any(load.ignores_duplicates for load in loads):
-            self._transaction.check_at_once()
+            self.transaction.check_at_once()
         if parcel.rejects.lenient:
-            self._transaction.savepoint(_SAVEPOINT)
+            self.transaction.savepoint(_SAVEPOINT)
         for load in loads:
-            load.stage(self._transaction, parcel.rejects, sift=sift)
+            load.stage(self.transaction, parcel.rejects, sift=sift)
 
     def restage(self, rendered: Rendered) -> bool:
         parcel, loads = rendered
         if not any(load.is_stale(parcel.rejects) for load in loads):
             return False
-        self._transaction.rollback_to(_SAVEPOINT)
+        self.transaction.rollback_to(_SAVEPOINT)
         for load in loads:
-            load.stage(self._transaction, parcel.rejects, sift=True)
+            load.stage(self.transaction, parcel.rejects, sift=True)
         return True
+
+    def outputs(self, rendered: Rendered) -> dict[str, Parameters]:
+        parcel, _ = rendered
+        return {
+            sink: {"TGT_TABLE_NAME": member.table_name(parcel.period, parcel.entry.table)}
+            for sink, member in self.members.items()
+            if sink in parcel.sinks and isinstance(member, TableSink)
+        }
 
     def note(self, rendered: Rendered, notice: Notice) -> Checkpoints:
         parcel, _ = rendered
         tables = [table for sink, table in self.error_tables.items() if sink in parcel.sinks]
         for table in {table.name: table for table in tables}.values():  # Sinks may share one.
-            table.write(self._transaction, parcel, notice)
+            table.write(self.transaction, parcel, notice)
         self._claimed = {sink: checkpoint.noting(notice.token) for sink, checkpoint in self._claimed.items()}
-        self._checkpoints.write(self._transaction, self._claimed)
+        self._checkpoints.write(self.transaction, self._claimed)
         return self._claimed
 
     def prepare(self) -> None:
-        self._transaction.prepare(str(self._xid))
+        self.transaction.prepare(str(self._xid))
         self._prepared = True
 
     def commit(self) -> None:
         try:
-            self._transaction.settle(str(self._xid), commit=True) if self._prepared else self._transaction.commit()
+            self.transaction.settle(str(self._xid), commit=True) if self._prepared else self.transaction.commit()
         finally:
             self.release()
 

@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter
 
+from ismstream.config.service import is_sink
 from ismstream.roles import SIGN_OF_LIFE
 from ismstream.sinks.target import Checkpoints, Parcel
 from ismstream.state.records import Progress, Task
@@ -26,7 +27,7 @@ class Tally:
 
     def add(self, parcel: Parcel, checkpoints: Checkpoints) -> None:
         unmatched = parcel.routed.unmatched()
-        for sink, checkpoint in checkpoints.items():
+        for sink, checkpoint in (item for item in checkpoints.items() if is_sink(item[0])):
             rows, earlier = parcel.count(sink), self._unreported.get(sink, Progress(0, None))
             self._unreported[sink] = Progress(
                 checkpoint.block, checkpoint.serial, earlier.rows + rows, earlier.unmatched + unmatched

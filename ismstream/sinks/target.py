@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 from ismstream.block import Block
+from ismstream.config.service import is_sink
 from ismstream.errors import Superseded
 from ismstream.handlers import Period
+from ismstream.parameters import Parameters
 from ismstream.routed import Routed
 from ismstream.sinks.rejects import Letterbox, Notice, Rejects
 from ismstream.state.records import Entry
@@ -32,6 +34,11 @@ class Checkpoint:
     decided_by: int = 0  # The epoch in which `block` was committed.
     ahead: Mapping[int, Mark] = field(default_factory=dict)  # Later blocks, applied without an order.
     letters: tuple[str, ...] = ()  # Tokens of dead letters that the state database may not have confirmed yet.
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Checkpoint":
+        ahead = {int(number): Mark(*mark) for number, mark in stored["ahead"].items()}
+        return cls(**{**stored, "ahead": ahead, "letters": tuple(stored["letters"])})
 
     def has(self, number: int) -> bool:
         return number <= self.block or number in self.ahead
@@ -58,13 +65,17 @@ def tokens_in(checkpoints: Checkpoints) -> set[str]:
 class Parcel:
     """A block on its way to the sinks that lack it."""
 
-    number: int
+    entry: Entry
     mark: Mark
-    sinks: frozenset[str]
+    sinks: frozenset[str]  # with the checkpoints of post tasks
     block: Block | None  # None if it was given up
     routed: Routed
     rejects: Rejects
     confirmed: frozenset[str] = frozenset()  # tokens that the checkpoints need not keep
+
+    @property
+    def number(self) -> int:
+        return self.entry.number
 
     @property
     def period(self) -> Period:
@@ -88,9 +99,8 @@ class Parcel:
 def make_parcel(entry: Entry, block: Block | None, sinks: frozenset[str], letterbox: Letterbox) -> Parcel:
     routed = Routed.read(block.body if block else b"")
     mark = Mark(block.last_serial if block and entry.late is None else None, entry.bounds)
-    return Parcel(
-        entry.number, mark, sinks, block, routed, Rejects(letterbox, block, routed, sinks), letterbox.confirmed
-    )
+    rejects = Rejects(letterbox, block, routed, frozenset(filter(is_sink, sinks)))
+    return Parcel(entry, mark, sinks, block, routed, rejects, letterbox.confirmed)
 
 
 class Target(ABC):
@@ -102,6 +112,7 @@ class Target(ABC):
     """
 
     follows: ClassVar[bool] = False  # It takes a block after the decision, and may be behind the others.
+    holds_locks: ClassVar[bool] = True  # A transaction that has staged rows can hold up another.
 
     def __init__(self, name: str, sinks: Collection[str]) -> None:
         self.name = name
@@ -117,6 +128,16 @@ class Target(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Let go of what it keeps between transactions."""
+
+    def mend(self) -> None:  # noqa: B027
+        """Complete a block that is committed but not yet whole. It shuts out no worker."""
+
+    def preload(self, rendered: Any) -> None:  # noqa: B027
+        """Do the slow part of `stage` that needs no transaction. `abort` undoes it."""
+
+    def outputs(self, rendered: Any) -> dict[str, Parameters]:
+        """For post tasks: the file or table to which each sink's rows are staged."""
+        return {}
 
     def advanced(self, found: Checkpoints, parcel: Parcel, epoch: int, ordered: bool) -> Checkpoints:
         """What `claim` stores, given the checkpoints that it found."""

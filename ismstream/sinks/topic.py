@@ -10,8 +10,8 @@ from ismstream.errors import Misconfigured
 from ismstream.kafka.cluster import Cluster
 from ismstream.kafka.topics import Topics
 from ismstream.kafka.transactions import Transactions, last_values
+from ismstream.records import Register, as_avro, as_json, fit_records
 from ismstream.sinks.checkpoints import FORMAT
-from ismstream.sinks.records import Register, as_avro, as_json, fit_records
 from ismstream.sinks.rejects import Notice
 from ismstream.sinks.target import Checkpoint, Checkpoints, Parcel, Target
 
@@ -67,7 +67,7 @@ class TopicTarget(Target):
                 raise Misconfigured(
                     f"{self._checkpoint_topic} is in format {version}", "Upgrade ismstream on this host."
                 )
-            found[sink.decode()] = Checkpoint(**{**stored, "letters": tuple(stored["letters"])})
+            found[sink.decode()] = Checkpoint.from_json(stored)
         return found
 
     def _own(self) -> tuple[Transactions, Checkpoints]:

@@ -8,7 +8,7 @@ from ismstream.errors import WrongCall
 from ismstream.state.database import StateDatabase
 from ismstream.state.ledger import begin_resend
 from ismstream.state.records import MAPPING, ResendMode, Task
-from ismstream.state.tables import ledger, problems, progress, tasks
+from ismstream.state.tables import file_sinks, ledger, problems, progress, tasks
 
 
 class Control:
@@ -30,6 +30,7 @@ class Control:
             connection.execute(
                 update(progress).where(*emptied).values(block=0, serial=None, former=None, joined_after=0)
             )
+            connection.execute(delete(file_sinks).filter_by(task=task.id, sink=refill, held=None))
             _resume(connection, task)
             connection.execute(update(tasks).where(tasks.c.id == task.id).values(catch_up=True))
             if generation := begin_resend(connection, task.id, first, mode=mode):

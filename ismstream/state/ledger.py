@@ -11,7 +11,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select,
 from ismstream.state.database import StateDatabase
 from ismstream.state.letters import mark_replayed
 from ismstream.state.records import Entry, Gap, Letter, Position, ResendMode
-from ismstream.state.tables import ledger, progress, tasks
+from ismstream.state.tables import job_orders, ledger, progress, tasks
 from ismstream.state.tasks import change_owned
 
 _INSERT = insert(ledger)
@@ -35,6 +35,9 @@ def _entry(row: Row[Any]) -> Entry:
 class Ledger:
     def __init__(self, database: StateDatabase) -> None:
         self._database = database
+        first = database.insert(job_orders).values(last=1)
+        counted = first.on_conflict_do_update(index_elements=["task", "date"], set_={"last": job_orders.c.last + 1})
+        self._next_job = counted.returning(job_orders.c.last)
 
     def get(self, task: str, number: int) -> Entry | None:
         with self._database.reading() as connection:
@@ -78,7 +81,11 @@ class Ledger:
                 waiting_since=None,
                 **noted,
             )
-            connection.execute(_INSERT, {**vars(entry), "task": task, "gaps": _pack_gaps(entry.gaps)})
+            is_job = entry.row_count or entry.end_reached
+            order = connection.scalar(self._next_job, {"task": task, "date": entry.date}) if is_job else 0
+            connection.execute(
+                _INSERT, {**vars(entry), "task": task, "gaps": _pack_gaps(entry.gaps), "job_order": order}
+            )
             if added := {name: tasks.c[name] + count for name, count in counts.items() if count}:
                 connection.execute(update(tasks).where(tasks.c.id == task).values(added))
             mark_replayed(connection, replayed, entry.number)

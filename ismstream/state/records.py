@@ -61,6 +61,7 @@ class Entry:
     found: list[int] = field(default_factory=list)  # Those of them that a late block has delivered since.
     recheck_at: float | None = None
     replay_for: list[str] | None = None  # The sinks, if its rows are dead letters.
+    job_order: int = 0  # Its number on its date, given by the ledger. 0 if it neither has rows nor ends a period.
 
     @property
     def serials(self) -> str:
@@ -140,6 +141,7 @@ class Task:
     end_markers: int
     replay_wanted: bool
     now: float
+    outbox_from: int | None  # The first block whose post tasks are still to run.
     sinks: dict[str, Progress]
     problems: dict[str, Problem]
 

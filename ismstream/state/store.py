@@ -3,6 +3,7 @@ from ismstream.state.control import Control
 from ismstream.state.database import StateDatabase
 from ismstream.state.ledger import Ledger
 from ismstream.state.letters import Letters
+from ismstream.state.outbox import Outbox
 from ismstream.state.records import Task
 from ismstream.state.tasks import Tasks
 
@@ -15,6 +16,7 @@ class State:
         self.tasks = Tasks(self.database)
         self.ledger = Ledger(self.database)
         self.letters = Letters(self.database)
+        self.outbox = Outbox(self.database)
         self.control = Control(self.database)
 
     def __enter__(self) -> "State":

@@ -95,7 +95,16 @@ ledger = Table(
     Column("found", JSON),
     Column("recheck_at", Double),
     Column("replay_for", JSON(none_as_null=True)),
+    _count("job_order"),
     Index("ismstream_ledger_recheck", "task", "recheck_at"),
+)
+
+job_orders = Table(
+    "ismstream_job_orders",
+    metadata,
+    Column("task", Text, primary_key=True),
+    Column("date", Date, primary_key=True),
+    _count("last"),
 )
 
 progress = Table(
@@ -145,4 +154,34 @@ letters = Table(
     Index("ismstream_letters_fate", "task", "fate", "id"),
     Index("ismstream_letters_block", "task", "block"),
     Index("ismstream_letters_replay", "task", "replay"),
+)
+
+file_sinks = Table(
+    "ismstream_file_sinks",
+    metadata,
+    Column("task", Text, primary_key=True),
+    Column("sink", Text, primary_key=True),
+    Column("checkpoint", JSON, nullable=False),
+    Column("held", JSON(none_as_null=True)),
+    Column("data", LargeBinary),
+)
+
+temp_files = Table(
+    "ismstream_temp_files",
+    metadata,
+    Column("task", Text, primary_key=True),
+    Column("sink", Text, primary_key=True),
+    Column("path", Text, primary_key=True),
+    Column("server", Text, nullable=False),
+    _count("block"),
+)
+
+outbox = Table(
+    "ismstream_outbox",
+    metadata,
+    Column("task", Text, primary_key=True),
+    Column("block", BigInteger, primary_key=True),
+    Column("lane", Text, primary_key=True),
+    Column("job", JSON, nullable=False),
+    Column("done", JSON, nullable=False),
 )

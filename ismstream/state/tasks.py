@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, insert, or_, select, update
+from sqlalchemy import Connection, bindparam, delete, func, insert, or_, select, update
 
 from ismstream.errors import IsmError, Superseded
 from ismstream.state.database import StateDatabase
 from ismstream.state.records import Plan, Position, Problem, Progress, Task
-from ismstream.state.tables import ledger, letters, problems, progress, tasks
+from ismstream.state.tables import ledger, letters, outbox, problems, progress, tasks
 
 LEASE_SECONDS = 10
 # Built once: making a statement costs more than running it.
@@ -26,9 +26,10 @@ class Tasks:
         counts = {name: progress.c[name] + bindparam(f"more_{name}") for name in ("rows", "unmatched")}
         self._add_counts = _MOVE.values(seen_at=database.now, **counts)
         chosen = [tasks.c.project == database.project]
+        first_due = select(func.min(outbox.c.block)).where(outbox.c.task == tasks.c.id).label("outbox_from")
         self._queries = {
             one: (
-                select(tasks, database.now.label("now")).where(*where),
+                select(tasks, database.now.label("now"), first_due).where(*where),
                 select(progress).join(tasks, tasks.c.id == progress.c.task).where(*where),
                 select(problems).join(tasks, tasks.c.id == problems.c.task).where(*where),
             )

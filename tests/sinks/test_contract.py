@@ -8,13 +8,17 @@ from dataclasses import replace
 import pytest
 
 from ismstream.errors import BadRow, Superseded, Unavailable
-from ismstream.sinks.plan import table_targets, topic_targets
+from ismstream.sinks.plan import file_targets, table_targets, topic_targets
 from ismstream.sinks.target import Checkpoint, Mark
 
 URL = os.environ.get("ISMSTREAM_TEST_TARGET")
 TABLES = ["url"] if URL else ["postgresql", "mysql", "sqlite", "plain"]
-KINDS = TABLES if URL else [*TABLES, "topic"]
-BRANCHES = (TABLES if URL.startswith(("oracle", "mysql:", "mariadb:", "postgresql:")) else []) if URL else TABLES[:2]
+KINDS = TABLES if URL else [*TABLES, "file", "topic"]
+BRANCHES = (
+    (TABLES if URL.startswith(("oracle", "mysql:", "mariadb:", "postgresql:")) else [])
+    if URL
+    else [*TABLES[:2], "file"]
+)
 
 
 class Case:
@@ -83,11 +87,31 @@ class TopicCase(Case):
         self.target.close()
 
 
+class FileCase(Case):
+    def __init__(self, direct, source, place):
+        self.place = place
+        source.run("update orders set region = '한' where seq = 25")
+        sink = {"file": "#JOB_ORDER#.csv", "format": {"type": "csv", "header": False, "encoding": "ascii"}}
+        super().__init__(direct(source, place, source={"fetch_count": 10}, sinks={"copy": sink}))
+
+    def another(self):
+        [target] = file_targets(self.run.project, self.run.state, self.run.task, ["copy"])
+        return target
+
+    def count(self):
+        return sum(data.count(b"\n") for name, data in self.place.files().items() if name.endswith(".csv"))
+
+    def close(self):
+        self.target.close()
+
+
 @pytest.fixture
-def case(request, direct, scratch):
+def case(request, direct, scratch, place):
     source = scratch().make_orders(30)
     if request.param == "topic":
         made = TopicCase(direct, source, request.getfixturevalue("kafka"))
+    elif request.param == "file":
+        made = FileCase(direct, source, place())
     else:
         made = TableCase(direct, source, URL or scratch(request.param).url)
     with closing(made):
@@ -102,7 +126,7 @@ def branch(case):
 
 
 every_kind = pytest.mark.parametrize("case", KINDS, indirect=True)
-unordered_kinds = pytest.mark.parametrize("case", TABLES, indirect=True)
+unordered_kinds = pytest.mark.parametrize("case", [kind for kind in KINDS if kind != "topic"], indirect=True)
 preparing_kinds = pytest.mark.parametrize("case", BRANCHES, indirect=True)
 
 

@@ -1,4 +1,4 @@
-"""Tasks, the ledger, sinks' progress, problems and dead letters."""
+"""Tasks, the ledger, sinks' progress, problems, dead letters, file sinks and the outbox of post tasks."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ def upgrade() -> None:
         "ismstream_ledger",
         sa.Column("task", sa.Text, primary_key=True),
         sa.Column("number", sa.BigInteger, primary_key=True),
-        *_columns(sa.BigInteger, "generation period row_count", nullable=False),
+        *_columns(sa.BigInteger, "generation period row_count job_order", nullable=False),
         sa.Column("date", sa.Date, nullable=False),
         *_columns(sa.Text, "after upto digest", nullable=False),
         *_columns(sa.Text, "table first_serial last_serial"),
@@ -72,3 +72,29 @@ def upgrade() -> None:
     op.create_index("ismstream_letters_fate", "ismstream_letters", ["task", "fate", "id"])
     op.create_index("ismstream_letters_block", "ismstream_letters", ["task", "block"])
     op.create_index("ismstream_letters_replay", "ismstream_letters", ["task", "replay"])
+    op.create_table(
+        "ismstream_job_orders",
+        sa.Column("task", sa.Text, primary_key=True),
+        sa.Column("date", sa.Date, primary_key=True),
+        sa.Column("last", sa.BigInteger, nullable=False),
+    )
+    op.create_table(
+        "ismstream_file_sinks",
+        *_columns(sa.Text, "task sink", primary_key=True),
+        sa.Column("checkpoint", sa.JSON, nullable=False),
+        sa.Column("held", sa.JSON),
+        sa.Column("data", sa.LargeBinary),
+    )
+    op.create_table(
+        "ismstream_temp_files",
+        *_columns(sa.Text, "task sink path", primary_key=True),
+        sa.Column("server", sa.Text, nullable=False),
+        sa.Column("block", sa.BigInteger, nullable=False),
+    )
+    op.create_table(
+        "ismstream_outbox",
+        sa.Column("task", sa.Text, primary_key=True),
+        sa.Column("block", sa.BigInteger, primary_key=True),
+        sa.Column("lane", sa.Text, primary_key=True),
+        *_columns(sa.JSON, "job done", nullable=False),
+    )

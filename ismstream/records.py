@@ -1,4 +1,4 @@
-"""Rows as Kafka records, in Avro or JSON."""
+"""Rows as Avro or JSON records, for topics and files."""
 
 import io
 import json
@@ -47,12 +47,14 @@ def _carried(source: ColumnType, avro: bool) -> ColumnType:
     return replace(plain, kind="text")
 
 
-def fit_records(rows: pa.Table, *, avro: bool) -> tuple[pa.Table, dict[int, Rejection]]:
+def fit_records(rows: pa.Table, *, avro: bool, any_name: bool = False) -> tuple[pa.Table, dict[int, Rejection]]:
     columns = {field.name: Column(field.name, _carried(type_of(field), avro)) for field in rows.schema}
-    if wrong := [name for name in columns if avro and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)]:
+    if wrong := [
+        name for name in columns if avro and not any_name and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)
+    ]:
         raise Misconfigured(
             f"Avro allows only A-Z, a-z, 0-9 and _ in a name, which rules out the column {wrong[0]}",
-            "Rename it in the sink's `columns`, or set format: json.",
+            "Rename it in the sink's `columns`, or choose a JSON format.",
         )
     fitted, rejected = fit(rows, Table("", "", "", "", columns), None)
 
@@ -79,22 +81,29 @@ def _dicts(names: list[str], columns: list[list[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
+def avro_schema(rows: pa.Table, name: str) -> dict[str, Any]:
+    fields = [{"name": f.name, "type": ["null", *_avro_types(type_of(f))], "default": None} for f in rows.schema]
+    return {"type": "record", "name": name, "namespace": "ismstream", "fields": fields}
+
+
+def avro_rows(rows: pa.Table) -> list[dict[str, Any]]:
+    def values(array: pa.Array) -> list[Any]:
+        # As numbers, which no library can shift by the host's time zone.
+        return to_values(array.view(pa.int64()) if pa.types.is_timestamp(array.type) else array)
+
+    return _dicts(rows.column_names, [values(array) for _, _, array in columns_of(rows)])
+
+
 def as_avro(rows: pa.Table, name: str, register: Register | None) -> list[bytes]:
     """In Confluent's wire format with a registry, and else in Avro's single-object encoding."""
-    fields = [{"name": f.name, "type": ["null", *_avro_types(type_of(f))], "default": None} for f in rows.schema]
-    schema = {"type": "record", "name": name, "namespace": "ismstream", "fields": fields}
+    schema = avro_schema(rows, name)
     parsed = fastavro.parse_schema(schema)
     if register:
         head = b"\0" + register(json.dumps(schema), "AVRO").to_bytes(4)
     else:
         head = b"\xc3\x01" + bytes.fromhex(fingerprint(to_parsing_canonical_form(parsed), "CRC-64-AVRO"))
-
-    def values(array: pa.Array) -> list[Any]:
-        # As numbers, which no library can shift by the host's time zone.
-        return to_values(array.view(pa.int64()) if pa.types.is_timestamp(array.type) else array)
-
     records = []
-    for row in _dicts(rows.column_names, [values(array) for _, _, array in columns_of(rows)]):
+    for row in avro_rows(rows):
         body = io.BytesIO()
         fastavro.schemaless_writer(body, parsed, row)
         records.append(head + body.getvalue())

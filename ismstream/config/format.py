@@ -1,0 +1,162 @@
+"""The `format` of a file or of a topic's records."""
+
+import codecs
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
+
+from ismstream.config.values import AnyCase, Encoding, Section, Text, TimePattern
+from ismstream.parameters import OF_BLOCK, check_known, used_in
+
+_TEXT = ("encoding", "record_delimiter", "fields", "header", "trailer", "compression")
+_SETTINGS = {
+    "csv": (*_TEXT, "delimiter", "null_text", "escape_formulas"),
+    "delimited": (*_TEXT, "delimiter", "null_text"),
+    "fixed": _TEXT,
+    "jsonl": ("encoding", "compression"),
+    "avro": ("compression",),
+    "parquet": ("compression",),
+    "json": (),
+}
+_BY_SUFFIX = {
+    "csv": {"type": "csv"}, "tsv": {"type": "csv", "delimiter": "\t"}, "jsonl": {"type": "jsonl"},
+    "ndjson": {"type": "jsonl"}, "avro": {"type": "avro"}, "parquet": {"type": "parquet"},
+}  # fmt: skip
+
+
+def _delimiter(text: str) -> str:
+    if any(typed in text for typed in ("\\n", "\\r", "\\t", "\\x", "\\u")):
+        raise ValueError(f'YAML reads {text} as a control character only in double quotes. Write "{text}"')
+    return text
+
+
+Delimiter = Annotated[str, AfterValidator(_delimiter)]
+
+
+class FileField(Section):
+    """A field of a record: a column, a fixed `value`, or the `sum` of a column."""
+
+    name: Text | None = None
+    value: str | None = None
+    sum: Text | None = None
+    length: int | None = Field(default=None, ge=1, le=2**20)  # in bytes
+    type: Annotated[Literal["text", "integer", "decimal", "date"], AnyCase] = "text"
+    format: TimePattern | None = None
+    scale: int | None = Field(default=None, ge=0, le=38)
+    point: bool = True
+    align: Annotated[Literal["left", "right"], AnyCase] = "left"
+    fill: str = Field(default=" ", min_length=1, max_length=1)
+    truncate: bool = False
+
+    @classmethod
+    def from_short_form(cls, value: Any) -> Any:
+        return {"name": value}
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.value is not None and self.sum:
+            raise ValueError("give value or sum, not both")
+        check_known(used_in(self.value or ""), OF_BLOCK)
+        if self.format and self.given("type") and self.type != "date":
+            raise ValueError("format is a date pattern. Set type: date, or remove format")
+        if self.type != "decimal" and (idle := self.given("scale", "point")):
+            raise ValueError(f"{idle[0]} has no effect without type: decimal")
+        if not self.point and self.scale is None:
+            raise ValueError("point: false needs scale, the number of digits after the implied point")
+        if self.truncate and (self.type != "text" or self.format or self.sum or not self.length):
+            raise ValueError("truncate is for a text field with a length")
+        if self.fill.isdigit() and self.align == "left" and (self.type in ("integer", "decimal") or self.sum):
+            raise ValueError(f"a {self.fill} after a number would change it. Add align: right")
+        return self
+
+    @property
+    def is_column(self) -> bool:
+        return self.value is None and self.sum is None
+
+    @property
+    def is_total(self) -> bool:
+        """Whether it changes when rows are added to the file."""
+        return bool(self.sum or used_in(self.value or "") & {"DATA_COUNT", "END_SEQ"})
+
+
+def _header(value: Any) -> Any:
+    """`true` is the columns' names, which is an empty group here."""
+    if isinstance(value, list):
+        return value or None
+    return [] if TypeAdapter(bool).validate_python(value) else None
+
+
+class Format(Section):
+    type: Annotated[Literal["csv", "delimited", "fixed", "jsonl", "avro", "parquet", "json"], AnyCase]
+    encoding: Encoding = "utf-8"
+    compression: Annotated[Literal["none", "gzip"], AnyCase] | None = None
+    delimiter: Annotated[Delimiter, Field(min_length=1)] = ","
+    record_delimiter: Annotated[Delimiter, BeforeValidator(lambda value: value or "")] = "\n"
+    null_text: str = ""
+    escape_formulas: bool = False
+    fields: list[FileField] | None = Field(default=None, min_length=1)
+    header: Annotated[list[FileField] | None, BeforeValidator(_header)] = None
+    trailer: list[FileField] | None = Field(default=None, min_length=1)
+
+    @classmethod
+    def from_short_form(cls, value: Any) -> Any:
+        return {"type": value}
+
+    @classmethod
+    def by_suffix(cls, name: str) -> "Format | None":
+        settings = _BY_SUFFIX.get(name.lower().removesuffix(".gz").rpartition(".")[2])
+        return None if settings is None else cls.model_validate(settings)
+
+    @property
+    def names_header(self) -> bool:
+        return self.header == [] if self.given("header") else self.type == "csv"
+
+    @property
+    def groups(self) -> dict[str, list[FileField]]:
+        return {"header": self.header or [], "fields": self.fields or [], "trailer": self.trailer or []}
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if idle := sorted(self.model_fields_set - {"type", *_SETTINGS[self.type]}):
+            raise ValueError(f"{idle[0]} has no effect with type: {self.type}. Remove it")
+        if self.type == "csv" and (len(self.delimiter) > 1 or self.delimiter in '"\r\n'):
+            raise ValueError("a CSV's delimiter is one character other than a quote. Or use type: delimited")
+        if self.type == "csv" and self.record_delimiter not in ("\n", "\r\n"):
+            raise ValueError('a CSV\'s record_delimiter is "\\n" or "\\r\\n". Or use type: delimited')
+        if self.type == "delimited" and not self.given("delimiter"):
+            raise ValueError('give the delimiter between fields, such as delimiter: "|"')
+        if self.type == "delimited" and self.record_delimiter and self.record_delimiter in self.delimiter:
+            raise ValueError('the record_delimiter is part of the delimiter. For none, write record_delimiter: ""')
+        if set(self.null_text) & set(self.delimiter + self.record_delimiter + '"\r\n'):
+            raise ValueError("null_text holds a quote, a line break or a part of a delimiter")
+        if self.type == "fixed" and (not self.fields or self.names_header):
+            group = "header" if self.fields else "fields"
+            raise ValueError(f"type: fixed needs {group} as a list, with a length for each field")
+        for text in (self.delimiter, self.record_delimiter, self.null_text):
+            self._size(text)
+        for group, fields in self.groups.items():
+            for number, field in enumerate(fields, 1):
+                if why := self._fault(group, field):
+                    raise ValueError(f"{group}, field {field.name or number}: {why}")
+        return self
+
+    def _size(self, text: str) -> int:
+        try:
+            return len(codecs.encode(text, self.encoding)) - len(codecs.encode("", self.encoding))
+        except UnicodeError:
+            raise ValueError(f"{text!r} cannot be written in {self.encoding}") from None
+
+    def _fault(self, group: str, field: FileField) -> str | None:
+        if group != "fields" and field.is_column:
+            return 'give it a value, such as H or "#DATA_COUNT#", or the sum of a column'
+        if group == "fields" and (field.sum or used_in(field.value or "")):
+            return "a sum or a parameter belongs in the header or the trailer"
+        if field.is_column and not field.name:
+            return "give it the name of a column, or a value"
+        if self.type != "fixed":
+            return next((f"{idle} is for type: fixed" for idle in field.given("align", "fill")), None)
+        if field.length is None:
+            return "give its length in bytes"
+        if field.fill in self.record_delimiter or self._size(field.fill) != self._size(" "):
+            return f"the fill must be as wide as a space in {self.encoding}, and no part of the record_delimiter"
+        return f"no text in {self.encoding} has {field.length} bytes" if field.length % self._size(" ") else None

@@ -1,0 +1,177 @@
+"""The rules that hold between the sections of a topic config, and between it and the systems."""
+
+from collections.abc import Iterator
+
+from ismstream import sqltext
+from ismstream.config.document import Place
+from ismstream.config.project import Settings
+from ismstream.config.service import Service
+from ismstream.config.source import Source
+from ismstream.config.task import PostTask
+from ismstream.errors import Misconfigured
+from ismstream.parameters import OF_TASK, check_known
+
+_NEED_EARLIER_ROWS = {"update", "update_ignore", "delete"}
+_AFTERWARDS = "Set afterwards: true, and it runs after the commit, at least once"
+Findings = Iterator[tuple[Place, str]]
+
+
+def check_service(service: Service, settings: Settings) -> Findings:
+    if wrong := list(_check_kinds(service, settings)):
+        yield from wrong
+        return
+    yield from _check_queries(service.source, settings.database(service.source.system).dialect)
+    numbers = settings.database(service.source.system).dialect in ("postgresql", "mysql", "sqlite")
+    if service.source.auto_serial and not numbers:
+        yield ("source", "auto_serial"), "this needs PostgreSQL, MySQL or SQLite. Fill the serial from a sequence"
+    if service.parallel and len(service.sinks) > 1:
+        yield ("parallel",), "parallel mode allows one sink. Remove parallel, or make a service for each sink"
+    if service.partitions < service.workers:
+        yield (
+            ("topic", "partitions"),
+            f"{service.workers} workers need as many partitions. Raise it or remove it",
+        )
+    if settings.kafka is None and (service.topic.replication or 1) > 1:
+        yield ("topic", "replication"), "kafka: local is one broker. Remove replication, or name a cluster"
+    systems = {str(sink.system): settings.database(sink.system) for sink in service.sinks.values() if sink.writes_table}
+    files = {system.address: name for name, system in systems.items() if system.dialect == "sqlite"}
+    if service.commit.two_phase and len(files) > 1:
+        yield (
+            ("sinks",),
+            f"{' and '.join(files.values())} cannot commit together, because SQLite cannot prepare a "
+            "transaction. Keep one SQLite file among the targets, or set commit: {two_phase: false}",
+        )
+    for name, sink in service.sinks.items():
+        check = _check_topic if sink.topic else _check_file if sink.writes_file else _check_table
+        yield from ((("sinks", name, *place), text) for place, text in check(name, service, settings))
+    for at, task in enumerate(service.post_tasks):
+        yield from ((("post_tasks", at, *place), text) for place, text in _check_task(task, service, settings))
+
+
+def _check_kinds(service: Service, settings: Settings) -> Findings:
+    users: list[tuple[Place, str | None, bool]] = [(("source",), service.source.system, False)]
+    users += [(("sinks", name), sink.system, sink.writes_file) for name, sink in service.sinks.items()]
+    users += [(("post_tasks", at), task.system, not task.is_sql) for at, task in enumerate(service.post_tasks)]
+    for place, system, needs_store in users:
+        if system and settings.is_store(system) != needs_store:
+            kinds = "is a database, and this needs a folder or a server" if needs_store else "is not a database"
+            yield (*place, "system"), f"{system} {kinds}. Name another system"
+
+
+def _check_file(name: str, service: Service, settings: Settings) -> Findings:
+    sink = service.sinks[name]
+    system, layout = settings.store(sink.system), sink.file_format
+    schemes = {address.scheme for address in system.addresses}
+    twin = next(other for other, one in service.sinks.items() if (one.system, one.file) == (sink.system, sink.file))
+    if sink.file and twin != name:
+        yield ("file",), f"the sink {twin} writes this file too. Give each its own"
+    if sink.if_exists == "append" and service.parallel and service.parallel.checkpoint == 0:
+        yield ("if_exists",), "append needs the blocks in order. Set parallel.checkpoint to 1, 2 or 3"
+    if sink.if_exists == "append" and not system.rename:
+        yield ("if_exists",), f"append needs a rename, and {sink.system} has rename: false. Name a file for each block"
+    if sink.transfer_mode and not schemes & {"ftp", "ftps"}:
+        yield ("transfer_mode",), "this is for FTP. Remove it"
+    is_binary = layout.compression == "gzip" or layout.type in ("avro", "parquet")
+    if (sink.transfer_mode or system.transfer_mode) == "ascii" and (
+        is_binary or not "a\n".encode(layout.encoding).endswith(b"a\n")
+    ):
+        yield ("format",), "ascii mode would damage such a file. Set transfer_mode: binary on this sink"
+
+
+def _check_task(task: PostTask, service: Service, settings: Settings) -> Findings:
+    if task.sink and task.sink not in service.sinks:
+        yield ("sink",), f"there is no such sink. The sinks are {', '.join(service.sinks)}"
+        return
+    sinks = [service.sinks[task.sink]] if task.sink else list(service.sinks.values())
+    if "TGT_FILE_NAME" in task.parameters and not any(sink.writes_file for sink in sinks):
+        yield (task.kind,), "#TGT_FILE_NAME# needs a sink that writes a file"
+    if task.when == "end_reached" and service.source.reset.when == "none":
+        yield ("when",), "without a reset no end is reached. Add source.reset, or remove when"
+    if task.command and task.system and {one.scheme for one in settings.store(task.system).addresses} - {"ssh", "sftp"}:
+        yield ("system",), "a command runs on an ssh:// or sftp:// system. Without a system it runs on this host"
+    if task.is_sql:
+        dialect = settings.database(task.system).dialect
+        try:
+            if task.procedure and dialect == "sqlite":
+                raise ValueError("SQLite has no stored procedures. Use sql")
+            check_known(sqltext.placeholders(task.statement(dialect), dialect), OF_TASK)
+            sqltext.bind(task.statement(dialect), dialect, dict.fromkeys(OF_TASK, "name"))
+        except (ValueError, Misconfigured) as error:
+            yield (task.kind,), str(error)
+        if task.in_commit and (why := _cannot_join(task, service, settings)):
+            yield (task.kind,), f"it cannot join the block's commit: {why}. {_AFTERWARDS}"
+
+
+def _cannot_join(task: PostTask, service: Service, settings: Settings) -> str | None:
+    system = settings.database(task.system)
+    try:
+        sqltext.check_statement(task.statement(system.dialect), system.dialect)
+    except ValueError as error:
+        return f"it might end the transaction. To join, {error}"
+    if len(service.lanes) > 1:
+        return "with two_phase: false each sink has a commit of its own"
+    names = [sink.system for sink in service.sinks.values() if sink.writes_table]
+    if service.parallel and system.identity not in [settings.database(name).identity for name in names]:
+        return "parallel mode commits to the sink's target alone"
+    for name in [*names, *(other.system for other in service.post_tasks if other.in_commit)]:
+        other = settings.database(name)
+        if system.dialect == other.dialect == "sqlite" and system.identity != other.identity:
+            return f"{task.system} and {name} are both SQLite, which cannot prepare a transaction"
+    return None
+
+
+def _check_topic(name: str, service: Service, settings: Settings) -> Findings:
+    topic = str(service.sinks[name].topic)
+    if service.parallel:
+        yield ("topic",), "a topic takes one block at a time. Remove parallel"
+    if (first := next(other for other, sink in service.sinks.items() if sink.topic == topic)) != name:
+        yield ("topic",), f"the sink {first} writes to this topic too. Give each its own"
+    if topic.startswith(f"{settings.prefix}.") and topic.endswith((".source", ".routed", ".checkpoint")):
+        yield ("topic",), "names of this form are those of ismstream's own topics. Choose another"
+
+
+def _check_table(name: str, service: Service, settings: Settings) -> Findings:
+    sink, source = service.sinks[name], service.source
+    system = settings.database(sink.system)
+    same_database = system.address == settings.database(source.system).address
+    if same_database and sink.table and sink.table == source.table and not (source.query or sink.has_statement):
+        yield ("table",), "this is the source table itself. Name another table"
+    if service.parallel and service.parallel.checkpoint == 3 and sink.operation.possible & _NEED_EARLIER_ROWS:
+        yield ("operation",), "at checkpoint 3 this would miss an earlier block's rows. Set parallel.checkpoint: 2"
+    if sink.errors and service.commit.rollback == "all":
+        yield ("errors",), "a bad row stops this service. Set commit: {rollback: failed_rows}, or remove errors"
+    if sink.errors and sink.errors.table == sink.table:
+        yield ("errors",), "this is the sink's own table. Name another table"
+    try:
+        if sink.statement:
+            sqltext.check_statement(sink.statement, system.dialect)
+    except ValueError as error:
+        yield ("statement",), str(error)
+    for column, function in sink.functions.items():
+        if unknown := sorted(sqltext.placeholders(function, system.dialect) - {"VALUE"}):
+            yield ("functions", column), f"#{unknown[0]}# is not a placeholder. The column's value is #VALUE#"
+
+
+def _check_queries(source: Source, dialect: str) -> Findings:
+    known = {"STARTSEQ": 0, "DATE": "", "TABLE_NAME": "t"}
+    for place, query in {
+        ("source", "query"): source.query,
+        ("source", "reset", "query"): source.reset.query,
+    }.items():
+        if query is None:
+            continue
+        used = sqltext.placeholders(query, dialect)
+        if unknown := sorted(used - set(known)):
+            yield place, f"#{unknown[0]}# is not a placeholder. Use #STARTSEQ#, #DATE# or #TABLE_NAME#"
+        if "TABLE_NAME" in used and not (source.table or source.table_handler):
+            yield place, "#TABLE_NAME# has no value. Add table or table_handler to the source"
+        try:
+            sqltext.bind(query, dialect, known)
+            _, limited = sqltext.without_tail(query, dialect)
+        except (ValueError, Misconfigured) as error:
+            yield place, str(error)
+            continue
+        if place == ("source", "query") and limited and "STARTSEQ" not in used:
+            yield place, "this LIMIT would hide all later rows. Remove it; fetch_count bounds every fetch"
+        if place == ("source", "query") and "DATE" in used and source.reset.when == "none":
+            yield place, "without a reset #DATE# never changes. Add one, such as reset: system_date"

@@ -1,0 +1,115 @@
+"""One entry of `post_tasks`."""
+
+import re
+import shlex
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, SecretStr, model_validator
+
+from ismstream.config.values import AnyCase, Duration, Encoding, FilePattern, HandlerName, Section, Text, TopicName
+from ismstream.parameters import OF_TASK, check_known, used_in
+
+_MESSAGE = ("message", "message_handler")
+_SETTINGS = {
+    "sql": ("system", "afterwards"),
+    "procedure": ("system", "afterwards"),
+    "command": ("system", "timeout"),
+    "url": ("method", "headers", "timeout", *_MESSAGE),
+    "topic": _MESSAGE,
+    "file": ("system", "content", "encoding"),
+    "handler": (),
+}
+_SHELL_WORDS = {"|", "||", "&&", "&", ";", ">", ">>", "<", "2>&1"}
+
+
+def _arguments(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        words = shlex.split(value)
+    except ValueError:
+        raise ValueError("a quote in the command is not closed") from None
+    if signs := _SHELL_WORDS.intersection(shlex.split(value, posix=False)):
+        raise ValueError(f"no shell reads the command, so {min(signs)} would be an argument. Put it into a script")
+    return words
+
+
+def _http(url: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"https?://[^\s/?#]+([/?]\S*)?", url.get_secret_value(), re.IGNORECASE):
+        raise ValueError("write a URL like https://host/path, with parameters only after the host")
+    return url
+
+
+def _header(value: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[ -~]*", value.get_secret_value()):
+        raise ValueError("a header holds printable ASCII only")
+    return value
+
+
+class PostTask(Section):
+    sql: Text | None = None
+    procedure: Text | None = None
+    command: Annotated[list[str], BeforeValidator(_arguments), Field(min_length=1)] | None = Field(None, repr=False)
+    url: Annotated[SecretStr, AfterValidator(_http)] | None = None
+    topic: TopicName | None = None
+    file: FilePattern | None = None
+    handler: HandlerName | None = None
+    system: Text | None = None
+    sink: Text | None = None
+    when: Annotated[Literal["always", "end_reached"], AnyCase] = "always"
+    afterwards: bool = False
+    timeout: Duration = Field(default=60.0, gt=0)
+    method: Annotated[Literal["post", "put", "patch", "get", "delete"], AnyCase] = "post"
+    headers: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], Annotated[SecretStr, AfterValidator(_header)]] = (
+        Field(default_factory=dict)
+    )
+    message: JsonValue = None
+    message_handler: HandlerName | None = None
+    content: str = ""
+    encoding: Encoding = "utf-8"
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if len(kinds := [kind for kind in _SETTINGS if getattr(self, kind)]) != 1:
+            raise ValueError(f"a task has exactly one of {', '.join(_SETTINGS)}")
+        # The other kinds run afterwards anyway, and may say so.
+        allowed = {kinds[0], "sink", "when", *_SETTINGS[kinds[0]], *["afterwards"] * self.afterwards}
+        if idle := sorted(self.model_fields_set - allowed):
+            raise ValueError(f"{idle[0]} has no effect with {kinds[0]}. Remove it")
+        if self.system is None and kinds[0] in ("sql", "procedure", "file"):
+            raise ValueError(f"{kinds[0]} needs a system")
+        if self.command and used_in(self.command[0]):
+            raise ValueError("a parameter may be an argument, not the program")
+        check_known(self.parameters, OF_TASK)
+        return self
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in _SETTINGS if getattr(self, kind))
+
+    @property
+    def is_sql(self) -> bool:
+        return bool(self.sql or self.procedure)
+
+    @property
+    def in_commit(self) -> bool:
+        return self.is_sql and not self.afterwards
+
+    @property
+    def parameters(self) -> set[str]:
+        """Those that it uses outside SQL."""
+        hidden = [secret.get_secret_value() for secret in (self.url, *self.headers.values()) if secret]
+        return used_in(" ".join([*(self.command or ()), *hidden, str(self.message), self.file or "", self.content]))
+
+    @property
+    def fingerprint(self) -> str:
+        return self.model_dump_json(exclude_unset=True) + (self.url.get_secret_value() if self.url else "")
+
+    def statement(self, dialect: str) -> str:
+        if self.procedure is None:
+            return str(self.sql)
+        call = re.sub(r"^(call|exec(ute)?( +procedure)?)\s+", "", self.procedure.strip("; \t\r\n"), flags=re.IGNORECASE)
+        name, _, arguments = call.partition("(")
+        if dialect == "mssql":
+            return f"exec {name} {arguments.removesuffix(')')}"
+        return f"{'execute procedure' if dialect == 'informix' else 'call'} {name}({arguments or ')'}"

@@ -1,0 +1,44 @@
+"""The names and paths of the files that are written."""
+
+import posixpath
+import re
+from collections.abc import Callable
+from datetime import datetime
+
+from ismstream.dates import Pattern, fill_moment
+from ismstream.errors import Misconfigured
+from ismstream.files.stores.store import Store
+from ismstream.parameters import Parameters, fill
+
+_FORBIDDEN = re.compile(r"[\x00-\x1f\x7f\\]")
+
+
+def fill_name(pattern: str, parameters: Parameters, moment: Callable[[Pattern], datetime]) -> str:
+    def inside_directory(value: str) -> str:
+        if "/" in value:
+            raise Misconfigured(f"{value!r} cannot be part of a file's name", "Take its parameter out of the name.")
+        return value
+
+    times = {name: re.sub(r"\D", "", str(value)) for name, value in parameters.items() if name.endswith("_TIME")}
+    file = {"TGT_FILE_NAME": posixpath.basename(str(parameters.get("TGT_FILE_NAME") or ""))}
+    name = fill(fill_moment(pattern, moment), {**parameters, **times, **file}, inside_directory)
+    return name if pattern.startswith("/") else name.lstrip("/")
+
+
+def locate(store: Store, name: str) -> str:
+    """Below the system's directory, unless the name is absolute and the system allows that."""
+    parts = name.split("/")
+    if ".." in parts or parts[-1] in ("", ".") or _FORBIDDEN.search(name):
+        raise Misconfigured(
+            f"{name!r} cannot be a file's name", "It may hold no .., backslash or control character. Change it."
+        )
+    if name.startswith("/") and store.system.absolute_paths:
+        return posixpath.normpath(name)
+    return posixpath.normpath(posixpath.join(store.address.directory, name.lstrip("/")))
+
+
+def temp_path(store: Store, path: str, tag: str) -> str:
+    """It shares nothing with the final name, so that no receiver's wildcard takes it."""
+    if store.system.temp_directory:
+        return posixpath.join(store.address.directory, store.system.temp_directory, f"ismstream-{tag}.tmp")
+    return posixpath.join(posixpath.dirname(path), f".ismstream-{tag}.tmp")

@@ -1,0 +1,103 @@
+"""Gives a staged file its final name, or adds it to the file of that name. A repeat does no harm."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ismstream.errors import Diverged, Misconfigured
+from ismstream.faults import Point, reach
+from ismstream.files.stores.store import Store
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A whole file under a temporary name. That this name is gone is the proof that it was published."""
+
+    server: str
+    temp: str | None  # None where the server cannot rename, and the bytes are kept elsewhere
+    path: str
+    if_exists: Literal["fail", "overwrite", "append"]
+    size: int
+    head: int = 0  # the number of its first bytes that an append leaves out
+    offset: int = 0  # the size of the file that it is appended to
+
+    @property
+    def final_size(self) -> int:
+        return self.offset + self.size - self.head if self.offset else self.size
+
+    @property
+    def witness(self) -> str:
+        """A second name for the file that is appended to, which shows how far it got if it is taken away."""
+        return f"{self.temp}.link"
+
+
+def placed(store: Store, file: Staged) -> Staged:
+    """With the place at which it would be appended now."""
+    return replace(file, offset=store.size(file.path) or 0) if file.if_exists == "append" else file
+
+
+def in_the_way(file: Staged) -> Misconfigured:
+    return Misconfigured(
+        f"the file {file.path} exists already",
+        "Move it away, or give each block a name of its own with #PROC_DT# and #JOB_ORDER#, or change if_exists.",
+    )
+
+
+def is_staged(store: Store, temp: str) -> bool:
+    if store.exists(temp):
+        return True
+    if not store.has_directory(store.address.directory):  # Such as a disk that is not mounted yet.
+        raise FileNotFoundError(f"the directory {store.address.directory} is missing, and a file is under way in it")
+    return False
+
+
+def publish(store: Store, file: Staged, data: bytes | None, *, again: bool) -> None:
+    """`data` is the staged file's bytes, if they are at hand. `again` means that an attempt may have been made."""
+    if file.temp is None:
+        assert data is not None
+        store.put(file.path, data)
+    elif is_staged(store, file.temp):
+        try:
+            if not (file.offset and _append(store, file, data, again)):
+                _rename(store, file)
+        except (FileNotFoundError, Misconfigured, Diverged):
+            if is_staged(store, file.temp):  # Else another worker has finished it meanwhile.
+                raise
+    reach(Point.FILE_PUBLISHED)
+    if file.offset:
+        store.remove(file.witness)
+
+
+def _rename(store: Store, file: Staged) -> None:
+    taken = (
+        store.size(file.path) if file.if_exists == "append" else file.if_exists == "fail" and store.exists(file.path)
+    )
+    if taken:
+        raise in_the_way(file)
+    store.rename(str(file.temp), file.path)
+
+
+def _append(store: Store, file: Staged, data: bytes | None, again: bool) -> bool:
+    """False if the file was taken away without any of these rows, which then begin a new one."""
+    temp, size = str(file.temp), store.size(file.path) or 0
+    if file.offset <= size <= file.final_size:
+        store.link(file.path, file.witness)
+        rest = (b"".join(store.read(temp)) if data is None else data)[file.head :]
+        reach(Point.FILE_APPENDING)
+        try:
+            store.write_at(file.path, file.offset, rest)
+        except FileNotFoundError:
+            if again:
+                raise
+            return False
+        if store.system.check_size and file.offset <= (store.size(file.path) or 0) < file.final_size:
+            raise OSError(f"the server has kept only a part of what was appended to {file.path}")
+        reach(Point.FILE_APPENDED)
+    elif size < file.offset and (not again or store.size(file.witness) == file.offset):
+        return False
+    elif size > file.final_size or store.size(file.witness) != file.final_size:
+        raise Diverged(
+            f"{file.path} was taken away or changed while rows were added to it after byte {file.offset:,}",
+            f"The rows are in {temp}. If the receiver has them all, delete that. Else put the file back as it was.",
+        )
+    store.remove(temp)
+    return True

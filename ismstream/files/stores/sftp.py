@@ -1,0 +1,161 @@
+"""An SSH server: its files, and the connection on which a task runs a command."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+import paramiko
+from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
+from paramiko.sftp import CMD_EXTENDED
+
+from ismstream.config.stores import Address, StoreSystem
+from ismstream.errors import Misconfigured
+from ismstream.files.stores.store import CHUNK, Store
+
+_TRUST = "Compare it with what the server's owner gives you. Then add it to known_hosts, or set host_key."
+
+
+@contextmanager
+def ssh_errors() -> Iterator[None]:
+    try:
+        yield
+    except (paramiko.SSHException, paramiko.SFTPError, EOFError) as error:
+        raise ConnectionError(str(error) or "the server has hung up") from error
+
+
+class _Unknown(paramiko.MissingHostKeyPolicy):
+    def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
+        raise Misconfigured(f"the host key of {hostname} is unknown: {key.get_name()} {key.fingerprint}", _TRUST)
+
+
+def _trust(client: paramiko.SSHClient, system: StoreSystem, address: Address) -> None:
+    client.set_missing_host_key_policy(_Unknown())
+    host = address.host if address.port in (None, 22) else f"[{address.host}]:{address.port}"
+    try:
+        if system.known_hosts or not system.host_key:
+            client.load_system_host_keys(system.known_hosts)
+        if system.host_key:
+            entry = HostKeyEntry.from_line(f"{host} {system.host_key.strip()}")
+            if entry is None or entry.key is None:
+                raise ValueError
+            client.get_host_keys().add(host, entry.key.get_name(), entry.key)
+    except OSError as error:
+        raise Misconfigured(f"{system.known_hosts} cannot be read: {error.strerror}", "Correct known_hosts.") from error
+    except (InvalidHostKey, paramiko.SSHException, ValueError) as error:
+        raise Misconfigured(
+            "host_key or a line of known_hosts is not a public key", "Write host_key like `ssh-ed25519 AAAAC3...`."
+        ) from error
+
+
+class SftpStore(Store):
+    def __init__(self, system: StoreSystem, address: Address) -> None:
+        super().__init__(system, address)
+        self.ssh = paramiko.SSHClient()
+        _trust(self.ssh, system, address)
+        if system.key_file and not Path(system.key_file).is_file():
+            raise Misconfigured(f"there is no file {system.key_file}", "Correct key_file.")
+        try:
+            with ssh_errors():
+                self._connect()
+        except BaseException:
+            self.close()
+            raise
+
+    def _connect(self) -> None:
+        system, address, seconds = self.system, self.address, self.system.connect_timeout
+        own_keys = not (system.key_file or address.password)
+        try:
+            self.ssh.connect(
+                *(address.host, address.port or 22, address.user or None, address.password or None),
+                key_filename=system.key_file,
+                allow_agent=own_keys,
+                look_for_keys=own_keys,
+                timeout=seconds,
+                banner_timeout=seconds,
+                auth_timeout=seconds,
+                channel_timeout=seconds,
+            )
+        except paramiko.BadHostKeyException as error:
+            found = f"{error.key.get_name()} {error.key.fingerprint}"
+            raise Misconfigured(f"the host key of {address} is not the known one, but {found}", _TRUST) from error
+        except paramiko.SSHException as error:
+            # The error is that of the last method tried, so only the connection's state tells a refusal.
+            transport = self.ssh.get_transport()
+            if not (transport and transport.is_active() and transport.initial_kex_done) or "timeout" in str(error):
+                raise
+            raise Misconfigured(f"{address} refuses the login", "Check the user, the password and key_file.") from error
+
+    @cached_property
+    def _sftp(self) -> paramiko.SFTPClient:
+        sftp = self.ssh.open_sftp()
+        channel = sftp.get_channel()
+        assert channel is not None
+        channel.settimeout(self.system.timeout)
+        return sftp
+
+    def size(self, path: str) -> int | None:
+        with ssh_errors(), suppress(FileNotFoundError):
+            return self._sftp.stat(path).st_size or 0
+        return None
+
+    def read(self, path: str) -> Generator[bytes]:
+        with ssh_errors(), self._sftp.open(path, "rb") as file:
+            while chunk := file.read(CHUNK):
+                yield chunk
+
+    def _fill(self, file: paramiko.SFTPFile, chunks: Iterable[bytes]) -> None:
+        for chunk in filter(None, chunks):
+            file.set_pipelined(True)
+            file.write(chunk[:-1])
+            file.set_pipelined(False)  # Only a write that waits reads the earlier writes' errors.
+            file.write(chunk[-1:])
+        try:
+            self._sftp._request(CMD_EXTENDED, "fsync@openssh.com", file.handle)  # type: ignore[attr-defined]
+        except OSError as error:
+            if "support" not in str(error).lower():
+                raise
+
+    def write(self, path: str, chunks: Iterable[bytes]) -> None:
+        with ssh_errors(), self._sftp.open(path, "wb", 0) as file:
+            self._fill(file, chunks)
+
+    def write_at(self, path: str, offset: int, data: bytes) -> None:
+        with ssh_errors(), self._sftp.open(path, "r+b", 0) as file:
+            file.seek(offset)
+            self._fill(file, [data])
+
+    def rename(self, path: str, new: str) -> None:
+        with ssh_errors():
+            try:
+                self._sftp.posix_rename(path, new)
+            except OSError as error:
+                if "support" not in str(error).lower():
+                    raise
+                self._sftp.stat(path)
+                self.remove(new)  # The protocol's own rename does not replace a file.
+                self._sftp.rename(path, new)
+
+    def remove(self, path: str) -> None:
+        with ssh_errors(), suppress(FileNotFoundError):
+            self._sftp.remove(path)
+
+    def has_directory(self, path: str) -> bool:
+        return self.exists(path or ".")
+
+    def make_directory(self, path: str) -> None:
+        with ssh_errors():
+            self._sftp.mkdir(path)
+
+    def set_permissions(self, path: str, permissions: int) -> None:
+        with ssh_errors():
+            self._sftp.chmod(path, permissions)
+
+    def is_alive(self) -> bool:
+        with suppress(OSError):
+            self.size(".")
+            return True
+        return False
+
+    def close(self) -> None:
+        self.ssh.close()

@@ -1,0 +1,109 @@
+"""One connection to a place that keeps files: the contract that every kind of store fills."""
+
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from typing import Literal
+
+from ismstream.config.stores import Address, StoreSystem
+
+CHUNK = 2**18
+Form = Callable[[bytes], bytes]
+Ability = Literal["rename", "append", "offset"]
+
+
+class Store(ABC):
+    """The constructor connects. Paths have `/` between their parts.
+
+    A missing file raises FileNotFoundError and a refusal PermissionError, which stops the service.
+    Any other OSError is retried on a new connection.
+    """
+
+    def __init__(self, system: StoreSystem, address: Address) -> None:
+        self.system = system
+        self.address = address
+
+    @abstractmethod
+    def size(self, path: str) -> int | None:
+        """None only if the file is certainly not there."""
+
+    @abstractmethod
+    def read(self, path: str) -> Generator[bytes]:
+        """The bytes as they are stored. The reader may close it early."""
+
+    @abstractmethod
+    def write(self, path: str, chunks: Iterable[bytes]) -> None:
+        """Create or replace a file, as durably as the store can."""
+
+    @abstractmethod
+    def rename(self, path: str, new: str) -> None:
+        """In one step, replacing any file of the new name."""
+
+    @abstractmethod
+    def remove(self, path: str) -> None:
+        """A missing file is no error."""
+
+    def write_at(self, path: str, offset: int, data: bytes) -> None:
+        """Write into a file that has `offset` bytes, or those and a first part of `data`."""
+        raise PermissionError("this store cannot append")
+
+    def exists(self, path: str) -> bool:
+        return self.size(path) is not None
+
+    def has_directory(self, path: str) -> bool:
+        return True
+
+    def make_directory(self, path: str) -> None:
+        """Its parent exists. Called only if `has_directory` says no."""
+        raise PermissionError("this store cannot make a directory")
+
+    def set_permissions(self, path: str, permissions: int) -> None:
+        raise PermissionError("this store has no permissions")
+
+    def link(self, path: str, alias: str) -> None:  # noqa: B027
+        """Give a file a second name, if the store can."""
+
+    def lacks(self) -> set[Ability]:
+        """Found out without a change. Without `offset`, two calls of `write_at` must not overlap."""
+        return {"append"} if type(self).write_at is Store.write_at else set()
+
+    def is_alive(self) -> bool:
+        """Asked after a pause, in which a server may have hung up."""
+        return True
+
+    def close(self) -> None:  # noqa: B027
+        """Never raises."""
+
+    @property
+    def forms(self) -> list[Form]:
+        """What `write` may make of the bytes that it is given."""
+        return [bytes]
+
+    def head(self, path: str, count: int) -> bytes:
+        found = b""
+        with closing(self.read(path)) as chunks:
+            while len(found) < count and (chunk := next(chunks, b"")):
+                found += chunk
+        return found[:count]
+
+    def ensure_directory(self, path: str) -> None:
+        if path.strip("/.") and not self.has_directory(path):
+            self.ensure_directory(posixpath.dirname(path.rstrip("/")))
+            try:
+                self.make_directory(path)
+            except OSError:
+                if not self.has_directory(path):  # Else another worker was first.
+                    raise
+
+    def put(self, path: str, data: bytes) -> None:
+        """Write a whole file, check its size and set its permissions."""
+        self.ensure_directory(posixpath.dirname(path))
+        self.write(path, [data])
+        if self.system.check_size and (size := self.size(path)) not in [len(form(data)) for form in self.forms]:
+            found = "does not show it" if size is None else f"has {size:,}"
+            raise OSError(
+                f"a file of {len(data):,} bytes was sent to {posixpath.dirname(path)}, and the server {found}"
+            )
+        if self.system.permissions is not None:
+            self.set_permissions(path, self.system.permissions)

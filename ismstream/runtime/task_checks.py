@@ -1,0 +1,33 @@
+"""What `ismstream check` tries for a post task. It runs none."""
+
+from contextlib import closing
+
+from ismstream.config.project import Project
+from ismstream.databases.pool import Databases
+from ismstream.files.site import Site
+from ismstream.handlers import load_handler
+from ismstream.runtime.sink_checks import Notes
+from ismstream.tasks.command import find_program
+
+
+def check_task(project: Project, service: str, at: int, databases: Databases) -> Notes:
+    tasks, settings = project.services[service].post_tasks, project.settings
+    task = tasks[at]
+    for handler in filter(None, (task.handler, task.message_handler)):
+        load_handler(handler, project.folder)
+    if task.system and task.is_sql:
+        database = databases.get(task.system, settings.database(task.system))
+        created = any(sink.create and sink.system == task.system for sink in project.services[service].sinks.values())
+        if not (created and database.is_missing):
+            database.session().close()
+    elif task.system:
+        with closing(Site(task.system, settings.store(task.system), project.folder)) as site, site.use():
+            pass
+    elif task.command:
+        find_program(task.command[0], project.folder)
+    if task.in_commit and not all(earlier.in_commit for earlier in tasks[:at]):
+        yield (
+            "warning",
+            "it joins the commit, so it runs before earlier tasks that do not. To wait, set afterwards: true",
+        )
+    yield "ok", f"{task.kind}: {'in the commit, once' if task.in_commit else 'after the commit, at least once'}"

@@ -1,0 +1,110 @@
+"""A service's post tasks: those that join a block's commit, and those that follow it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from ismstream.clock import wall_clock
+from ismstream.config.project import Project
+from ismstream.config.service import task_checkpoint
+from ismstream.config.task import PostTask
+from ismstream.errors import IsmError, Misconfigured, Unavailable
+from ismstream.faults import Point, reach
+from ismstream.kafka.cluster import short_hash
+from ismstream.parameters import Parameters
+from ismstream.sinks.job import Job, block_parameters, moments, time_text
+from ismstream.sinks.table import TableTarget
+from ismstream.sinks.target import Parcel, Target
+from ismstream.state.outbox import Outbox
+from ismstream.state.records import Task, lane_origin
+from ismstream.tasks.runner import TaskRunner
+from ismstream.tasks.sql import run_sql
+
+
+@contextmanager
+def _named(number: int, task: PostTask, block: int) -> Iterator[None]:
+    """A row that a task's SQL cannot store is not one of the block's, so it is no bad row."""
+    try:
+        yield
+    except IsmError as error:
+        kind = Unavailable if isinstance(error, Unavailable) else Misconfigured
+        raise kind(f"post task {number} ({task.kind}): {error.cause}", error.remedy, block=block) from error
+
+
+class PostTasks:
+    def __init__(self, project: Project, task: Task, sinks: Sequence[str], outbox: Outbox, runner: TaskRunner) -> None:
+        """`sinks` are those of the lane."""
+        self._task = task
+        self._service = project.services[task.service]
+        self._sinks = sinks
+        self._outbox = outbox
+        self._runner = runner
+        self._tasks = dict(enumerate(self._service.post_tasks, 1))
+        self._later = {number: one for number, one in self._tasks.items() if not one.in_commit}
+        self._ran_through = 0
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def _parameters(self, job: Job, block: int, number: int) -> Parameters | None:
+        """None if the task is not for this block."""
+        task = self._tasks[number]
+        found = job.of([task.sink] if task.sink else list(self._service.sinks))
+        ends = found["END_REACHED"] == "true"
+        if not ends and (task.when == "end_reached" or (task.sink and not found["DATA_COUNT"])):
+            return None
+        if "TGT_FILE_NAME" in task.parameters and found["TGT_FILE_NAME"] is None:
+            return None
+        return {**found, "IDEMPOTENCY_KEY": f"{self._task.id}-{block}-{number}"}
+
+    def _job(self, parcel: Parcel, rendered: Mapping[Target, Any]) -> Job | None:
+        entry = parcel.entry
+        if parcel.block is None or not entry.job_order:
+            return None
+        places = {sink: one for target, own in rendered.items() for sink, one in target.outputs(own).items()}
+        sinks = parcel.sinks.intersection(self._sinks)
+        outputs = {sink: {**places.get(sink, {}), "DATA_COUNT": parcel.count(sink)} for sink in sinks}
+        left_out = max((len(parcel.rejects.left_out_of(sink)) for sink in outputs), default=0)
+        common = block_parameters(self._task.service, self._service, entry, entry.row_count - left_out)
+        return Job({**common, "PROC_END_TIME": time_text(self._service, wall_clock())}, outputs)
+
+    def before_decision(self, parcel: Parcel, rendered: Mapping[Target, Any]) -> None:
+        """Every target has its final rows in an open transaction."""
+        job = self._job(parcel, rendered) if self._tasks else None
+        for number, task in self._tasks.items():
+            checkpoint = task_checkpoint(str(task.system))
+            joins = job and task.in_commit and checkpoint in parcel.sinks
+            if job and joins and (parameters := self._parameters(job, parcel.number, number)):
+                [target] = (one for one in rendered if isinstance(one, TableTarget) and checkpoint in one.sinks)
+                with _named(number, task, parcel.number):
+                    run_sql(task, parameters, target.transaction)
+                reach(Point.TASK_JOINED)
+        # A sink that catches up alone repeats a block that has had its tasks.
+        if self._later and parcel.sinks.issuperset(self._sinks):
+            self._outbox.put(self._task.id, parcel.number, lane_origin(self._sinks), asdict(job) if job else None)
+
+    def catch_up(self, applied: int, keep_alive: Callable[[], None], *, pending: bool = False) -> None:
+        """Run the later tasks of the blocks up to one that every sink has. `pending`: the outbox may hold any."""
+        if not (pending or (self._later and applied > self._ran_through)):
+            return
+        while due := self._outbox.first(self._task.id, applied):
+            job, done, seen = Job.merge(due.parts), list(due.done), list[str]()
+            for number, task in self._later.items():
+                # By what it says and not by its place, which an operator's correction may change.
+                seen.append(text := task.fingerprint)
+                name, parameters = short_hash(text, seen.count(text)), self._parameters(job, due.block, number)
+                if name in done or parameters is None:
+                    continue
+                reach(Point.TASK_DUE)
+                with _named(number, task, due.block), ThreadPoolExecutor(1) as thread:
+                    running = thread.submit(self._runner.run, task, parameters, moments(self._service, parameters))
+                    while wait([running], 1).not_done:
+                        keep_alive()
+                    running.result()
+                reach(Point.TASK_RAN)
+                if number != max(self._later):
+                    self._outbox.note(self._task.id, due.block, done := [*done, name])
+            self._outbox.remove(self._task.id, due.block)
+        self._ran_through = applied

@@ -1,0 +1,33 @@
+"""SQL and stored procedures."""
+
+from ismstream import sqltext
+from ismstream.config.task import PostTask
+from ismstream.databases.session import Session
+from ismstream.errors import Misconfigured
+from ismstream.parameters import Parameters
+
+_SAVEPOINT = "ismstream_task"
+
+
+def run_sql(task: PostTask, parameters: Parameters, session: Session) -> None:
+    statement = task.statement(session.dialect)
+    # No driver but PostgreSQL's takes an integer beyond 64 bits.
+    values = {name: str(v) if isinstance(v, int) and abs(v) >= 2**63 else v for name, v in parameters.items()}
+    if lacking := [
+        name for name in sqltext.placeholders(statement, session.dialect) & sqltext.SPLICED if not values[name]
+    ]:
+        raise Misconfigured(f"#{lacking[0]}# has no value", "It needs a source or a sink that names its table.")
+    sql, bound = sqltext.bind(statement, session.dialect, values)
+    # MySQL lets a procedure end its caller's transaction, and says nothing.
+    watched = task.in_commit and session.dialect == "mysql"
+    if watched:
+        session.savepoint(_SAVEPOINT)
+    session.execute_strictly(sql, *bound)
+    try:
+        if watched:
+            session.release(_SAVEPOINT)
+    except Misconfigured as error:
+        raise Misconfigured(
+            "it has ended the block's transaction, by COMMIT, ROLLBACK or DDL",
+            "Set afterwards: true on it. If the targets then disagree, `task resend` lets them catch up.",
+        ) from error
