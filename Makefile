@@ -6,7 +6,9 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/ismstream demo --for 20s
 
+# The tests start many processes, which could not all keep what they compile.
 test: lint servers
+	$(BIN)/python -m compileall -q ismstream
 	$(BIN)/pytest --numprocesses 4 --dist worksteal
 
 lint: .venv/installed-dev

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import subprocess
@@ -21,6 +22,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 logging.getLogger("librdkafka").setLevel(logging.CRITICAL)
+
+gc.set_threshold(50_000)
 
 DIALECTS = ("postgresql", "mysql", "sqlite")
 

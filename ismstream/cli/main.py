@@ -1,3 +1,5 @@
+import atexit
+import gc
 import signal
 import sys
 import time
@@ -134,6 +136,9 @@ def broker(
 
 
 def main() -> None:
+    # Collections that walk the libraries' objects would take a third of a short command's time.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     set_up_logging("run")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # during the start, which then cleans up
     arguments = sys.argv[1:]

@@ -24,15 +24,25 @@ class Staged:
     def final_size(self) -> int:
         return self.offset + self.size - self.head if self.offset else self.size
 
-    @property
-    def witness(self) -> str:
-        """A second name for the file that is appended to, which shows how far it got if it is taken away."""
-        return f"{self.temp}.link"
+
+def _witness(temp: str | None) -> str:
+    """A second name for the file that is appended to, which shows how far it got if it is taken away."""
+    return f"{temp}.link"
 
 
 def placed(store: Store, file: Staged) -> Staged:
     """With the place at which it would be appended now."""
-    return replace(file, offset=store.size(file.path) or 0) if file.if_exists == "append" else file
+    if file.if_exists != "append":
+        return file
+    if (offset := store.size(file.path) or 0) and store.has_links:
+        store.link(file.path, _witness(file.temp))
+    return replace(file, offset=offset)
+
+
+def discard(store: Store, temp: str) -> None:
+    store.remove(temp)
+    if store.has_links:
+        store.remove(_witness(temp))
 
 
 def in_the_way(file: Staged) -> Misconfigured:
@@ -63,8 +73,8 @@ def publish(store: Store, file: Staged, data: bytes | None, *, again: bool) -> N
             if is_staged(store, file.temp):  # Else another worker has finished it meanwhile.
                 raise
     reach(Point.FILE_PUBLISHED)
-    if file.offset:
-        store.remove(file.witness)
+    if file.if_exists == "append" and store.has_links:
+        store.remove(_witness(file.temp))
 
 
 def _rename(store: Store, file: Staged) -> None:
@@ -80,7 +90,6 @@ def _append(store: Store, file: Staged, data: bytes | None, again: bool) -> bool
     """False if the file was taken away without any of these rows, which then begin a new one."""
     temp, size = str(file.temp), store.size(file.path) or 0
     if file.offset <= size <= file.final_size:
-        store.link(file.path, file.witness)
         rest = (b"".join(store.read(temp)) if data is None else data)[file.head :]
         reach(Point.FILE_APPENDING)
         try:
@@ -92,9 +101,9 @@ def _append(store: Store, file: Staged, data: bytes | None, again: bool) -> bool
         if store.system.check_size and file.offset <= (store.size(file.path) or 0) < file.final_size:
             raise OSError(f"the server has kept only a part of what was appended to {file.path}")
         reach(Point.FILE_APPENDED)
-    elif size < file.offset and (not again or store.size(file.witness) == file.offset):
+    elif size < file.offset and (not again or store.size(_witness(temp)) == file.offset):
         return False
-    elif size > file.final_size or store.size(file.witness) != file.final_size:
+    elif size > file.final_size or store.size(_witness(temp)) != file.final_size:
         raise Diverged(
             f"{file.path} was taken away or changed while rows were added to it after byte {file.offset:,}",
             f"The rows are in {temp}. If the receiver has them all, delete that. Else put the file back as it was.",

@@ -26,6 +26,7 @@ def _beat(pipe: int) -> None:
 
 
 def _work(role: str) -> None:
+    gc.disable()  # Importing makes many objects and no garbage.
     # Each role imports only its own libraries, and does so while the broker is still starting.
     if role == "producer":
         from ismstream.producers.role import run_producer as run
@@ -36,6 +37,7 @@ def _work(role: str) -> None:
     context = Context(pickle.load(sys.stdin.buffer))
     signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=context.stop.set).start())
     gc.freeze()  # Else every full collection walks the libraries' objects again.
+    gc.enable()
     run(context)
 
 

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, replace
 
 from ismstream.errors import IsmError
 from ismstream.faults import Point, reach
-from ismstream.files.publication import Staged, is_staged, placed, publish
+from ismstream.files.publication import Staged, discard, is_staged, placed, publish
 from ismstream.files.site import Site
 from ismstream.sinks.target import Checkpoint
 from ismstream.state.journal import Journal, Page, TempFile
@@ -103,7 +103,7 @@ class Courier:
         """A server that is down holds up nothing. The journal keeps the file for a later sweep."""
         with suppress(IsmError):
             with self._site.use(temp.server) as store:
-                store.remove(temp.path)
+                discard(store, temp.path)
             self._journal.forget(temp)
             return True
         self._sweep_after = time.monotonic() + _SWEEP_SECONDS

@@ -67,7 +67,12 @@ class ParallelCommit:
             checkpoints = self._transaction(parcel, rendered, None)
         assert checkpoints is not None
         self._gate.announce()
-        return checkpoints
+        # A claim that locks nothing does not see the blocks that commit beside it.
+        return (
+            checkpoints
+            if self._target.holds_locks
+            else {sink: self._target.checkpoints()[sink] for sink in checkpoints}
+        )
 
     def _early(self, parcel: Parcel, rendered: object) -> Checkpoints | None:
         """Write without waiting. None means that the block must be written again, in its turn."""

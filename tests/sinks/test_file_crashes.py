@@ -107,10 +107,13 @@ def test_a_file_that_is_taken_from_a_server_in_mid_append_is_left_to_the_operato
 @pytest.mark.parametrize("point", [Point.FILE_STAGED, Point.BEFORE_DECISION, Point.FILE_DECIDED, Point.FILE_APPENDING])
 def test_a_frozen_sink_that_wakes_does_no_harm(direct, scratch, place, point):
     source, places = scratch().make_orders(40), {"target": place("vsftpd"), "here": place()}
+    if point == Point.FILE_STAGED:  # The other file's thread could freeze with the SQLite state database locked.
+        del places["here"]
     sinks = {name: file_sink("append", system=name) for name in places}
-    run = direct(source, places["target"], systems={"here": places["here"]}, source={"fetch_count": 10}, sinks=sinks)
+    others = {name: one for name, one in places.items() if name != "target"}
+    run = direct(source, places["target"], systems=others, source={"fetch_count": 10}, sinks=sinks)
     copy_until_killed(run, point, action="stop 2", while_frozen=run.copy)
-    assert list(map(filed, places.values())) == [source.orders()] * 2
+    assert list(map(filed, places.values())) == [source.orders()] * len(places)
 
 
 @pytest.mark.parametrize(("level", "mode"), [(0, "fail"), (1, "append"), (2, "fail"), (3, "append")])

@@ -18,6 +18,8 @@ def _sync(directory: Path) -> None:
 
 
 class LocalStore(Store):
+    has_links = True
+
     def size(self, path: str) -> int | None:
         try:
             return Path(path).stat().st_size

@@ -4,7 +4,7 @@ import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
-from typing import Literal
+from typing import ClassVar, Literal
 
 from ismstream.config.stores import Address, StoreSystem
 
@@ -19,6 +19,8 @@ class Store(ABC):
     A missing file raises FileNotFoundError and a refusal PermissionError, which stops the service.
     Any other OSError is retried on a new connection.
     """
+
+    has_links: ClassVar[bool] = False
 
     def __init__(self, system: StoreSystem, address: Address) -> None:
         self.system = system
@@ -62,7 +64,7 @@ class Store(ABC):
         raise PermissionError("this store has no permissions")
 
     def link(self, path: str, alias: str) -> None:  # noqa: B027
-        """Give a file a second name, if the store can."""
+        """Give a file a second name, unless that is taken. It is called only with `has_links`."""
 
     def lacks(self) -> set[Ability]:
         """Found out without a change. Without `offset`, two calls of `write_at` must not overlap."""
