@@ -6,6 +6,7 @@ import time
 from functools import partial
 
 from benchmarks.bench import MAPPING, Bench, compare
+from benchmarks.files import CSV, FIXED, psql_to_file, to_files
 from benchmarks.flights import flights
 
 MILLION = 1_000_000
@@ -107,6 +108,27 @@ def failed_rows(bench):
     print(f"  {some / clean:.2f} of insert")
 
 
+def files(bench):
+    """A million rows as they are to local files, beside psql \\copy to a file"""
+    source = bench.orders(MILLION)
+    psql, csv, fixed = compare(
+        MILLION,
+        5,
+        psql=lambda: psql_to_file(source),
+        csv=lambda: to_files(bench, source, CSV),
+        fixed=lambda: to_files(bench, source, FIXED),
+    )
+    print(f"  CSV: {csv / psql:.2f} of psql; fixed-length: {fixed / csv:.2f} of CSV")
+    source.run("update orders set region = '서울', note = '주문 ' || substr(note, 7)", "vacuum full analyze orders")
+    csv, fixed = compare(
+        MILLION,
+        3,
+        csv=lambda: to_files(bench, source, CSV | {"encoding": "cp949"}),
+        fixed=lambda: to_files(bench, source, FIXED | {"encoding": "cp949"}),
+    )
+    print(f"  With Korean text in every row, in cp949, fixed-length: {fixed / csv:.2f} of CSV")
+
+
 def verify(bench):
     """Time and peak memory of `verify` on a true copy of one million and of five million rows"""
 
@@ -130,7 +152,7 @@ def baseline(bench):
 
 
 def main(names):
-    cases = [speed, memory, two_phase, parallel, guard, upsert, failed_rows, verify, flights]
+    cases = [speed, memory, two_phase, parallel, guard, upsert, failed_rows, files, verify, flights]
     known = {case.__name__: case for case in cases + [baseline] * ("ISMSTREAM_BASELINE" in os.environ)}
     if set(names) - set(known):
         sys.exit(f"The benchmarks are: {', '.join(known)}")

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from tests.file_servers import Place
 from tests.rig import Rig
 from tests.scratch import Scratch
 from tests.servers import Kafka, MariaDb, Postgres, program, until
@@ -82,7 +83,7 @@ class Bench(ExitStack):
         """Time the table `orders`, from the moment its lock is released to the last commit.
 
         Until then it is locked, and a second service of one row shows when all roles are up.
-        `code` is another checkout, to be run in place of this one.
+        `code` is another checkout, to be run in place of this one. Files are named after their last serial.
         """
         folder = Path(tempfile.mkdtemp(prefix="ismstream-benchmark-"))
         rig = Rig(folder, None if local else self.kafka)
@@ -104,6 +105,11 @@ class Bench(ExitStack):
             lock.execute("commit")
             started = time.monotonic()
             for target in targets:
+                if isinstance(target, Place):
+                    while not any(target.folder.glob(f"{last}.*")):
+                        assert "stopped" not in run.log, run.log
+                        time.sleep(0.02)
+                    continue
                 with closing(target.connect()) as connection:
                     cursor, serial = connection.cursor(), None
                     while serial != (str(last),):

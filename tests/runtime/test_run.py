@@ -15,7 +15,7 @@ from tests.servers import is_alive, until
 def test_the_demo_ends_by_finding_the_targets_equal_to_the_source():
     done = subprocess.run([sys.executable, "-m", "ismstream", "demo", "--for", "3s"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("equal to the source") == 2
+    assert done.stdout.count("equal to the source") == 3
 
 
 def test_two_local_projects_run_side_by_side_and_neither_runs_twice(local_rig, tmp_path, scratch):
