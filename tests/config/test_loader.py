@@ -1,5 +1,4 @@
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -180,7 +179,8 @@ def test_the_examples_and_the_configs_in_the_docs_are_valid(tmp_path):
         for text, name in re.findall(r"```yaml\n(# (topics/\w+\.yaml).*?)```", page.read_text(), re.DOTALL):
             folder = tmp_path / str(shown := shown + 1)
             (folder / "topics").mkdir(parents=True)
-            shutil.copy(ROOT / "ismstream.yaml", folder)
+            stores = "  archive: file:archive\n  partner: ftp://ism@ftp1/rcv\n"
+            (folder / "ismstream.yaml").write_text((ROOT / "ismstream.yaml").read_text() + stores)
             (folder / name).write_text(text)
             assert load_project(folder).services
     assert shown > 5
