@@ -65,8 +65,9 @@ class FileField(Section):
             raise ValueError("point: false needs scale, the number of digits after the implied point")
         if self.truncate and (self.type != "text" or self.format or self.sum or not self.length):
             raise ValueError("truncate is for a text field with a length")
-        if self.fill.isdigit() and self.align == "left" and (self.type in ("integer", "decimal") or self.sum):
-            raise ValueError(f"a {self.fill} after a number would change it. Add align: right")
+        is_text = (self.given("type") and self.type in ("text", "date") and not self.sum) or self.format
+        if self.fill.isdigit() and self.align == "left" and not is_text:
+            raise ValueError(f"a {self.fill} after a number would change it. Add align: right, or type: text")
         return self
 
     @property

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from ismstream.config.document import Document, Place
 from ismstream.config.kafka import check_properties
 from ismstream.config.project import Project, Settings
-from ismstream.config.rules import Findings, check_service
+from ismstream.config.rules import Findings, check_service, check_shared_files
 from ismstream.config.service import Service
 from ismstream.config.values import Identifier
 from ismstream.errors import WrongCall
@@ -40,6 +40,9 @@ def load_project(folder: Path) -> Project:
             findings += check_service(service, settings)
         for place, text in findings:
             document.report(place, text)
+    by_service = {file.stem: document for file, document in zip(files, documents[1:], strict=True)}
+    for name, place, text in check_shared_files(services, settings) if settings else ():
+        by_service[name].report(place, text)
     found = [str(finding) for document in documents for finding in sorted(document.findings)]
     if found or settings is None:
         raise WrongCall("\n".join(found))

@@ -1,6 +1,7 @@
 """The rules that hold between the sections of a topic config, and between it and the systems."""
 
-from collections.abc import Iterator
+import stat
+from collections.abc import Iterator, Mapping
 
 from ismstream import sqltext
 from ismstream.config.document import Place
@@ -48,6 +49,20 @@ def check_service(service: Service, settings: Settings) -> Findings:
         yield from ((("post_tasks", at, *place), text) for place, text in _check_task(task, service, settings))
 
 
+def check_shared_files(services: Mapping[str, Service], settings: Settings) -> Iterator[tuple[str, Place, str]]:
+    """Two sinks with one file would write over each other's rows. Each finding comes with its service."""
+    writers: dict[tuple[str, str], tuple[str, str]] = {}
+    for name, service in services.items():
+        table = service.source.table or name
+        for sink, config in service.sinks.items():
+            if config.file and settings.is_store(str(config.system)):
+                file = config.file.replace("#SERVICE_ID#", name).replace("#SRC_TABLE_NAME#", table)
+                first = writers.setdefault((settings.store(config.system).addresses[0].key, file), (name, sink))
+                if first != (name, sink):
+                    text = f"the sink {first[1]} of {first[0]} writes this file too. Give each its own"
+                    yield name, ("sinks", sink, "file"), text
+
+
 def _check_kinds(service: Service, settings: Settings) -> Findings:
     users: list[tuple[Place, str | None, bool]] = [(("source",), service.source.system, False)]
     users += [(("sinks", name), sink.system, sink.writes_file) for name, sink in service.sinks.items()]
@@ -62,9 +77,9 @@ def _check_file(name: str, service: Service, settings: Settings) -> Findings:
     sink = service.sinks[name]
     system, layout = settings.store(sink.system), sink.file_format
     schemes = {address.scheme for address in system.addresses}
-    twin = next(other for other, one in service.sinks.items() if (one.system, one.file) == (sink.system, sink.file))
-    if sink.file and twin != name:
-        yield ("file",), f"the sink {twin} writes this file too. Give each its own"
+    permissions = system.permissions if sink.permissions is None else sink.permissions
+    if sink.if_exists == "append" and permissions is not None and not permissions & stat.S_IWUSR:
+        yield ("if_exists",), f"a file with permissions {permissions:03o} takes no more rows. Let its owner write"
     if sink.if_exists == "append" and service.parallel and service.parallel.checkpoint == 0:
         yield ("if_exists",), "append needs the blocks in order. Set parallel.checkpoint to 1, 2 or 3"
     if sink.if_exists == "append" and not system.rename:

@@ -81,6 +81,8 @@ class PostTask(Section):
         if self.command and used_in(self.command[0]):
             raise ValueError("a parameter may be an argument, not the program")
         check_known(self.parameters, OF_TASK)
+        if self.when == "end_reached" and "TGT_FILE_NAME" in self.parameters:
+            raise ValueError("the end of a period makes no file, so it has no #TGT_FILE_NAME#. Name it with #PROC_DT#")
         return self
 
     @property
@@ -103,7 +105,9 @@ class PostTask(Section):
 
     @property
     def fingerprint(self) -> str:
-        return self.model_dump_json(exclude_unset=True) + (self.url.get_secret_value() if self.url else "")
+        """What it does. A longer timeout or a new token in a header makes no other task of it."""
+        url = self.url.get_secret_value() if self.url else ""
+        return self.model_dump_json(exclude_unset=True, exclude={"timeout"}) + url
 
     def statement(self, dialect: str) -> str:
         if self.procedure is None:

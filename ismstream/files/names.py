@@ -11,6 +11,7 @@ from ismstream.files.stores.store import Store
 from ismstream.parameters import Parameters, fill
 
 _FORBIDDEN = re.compile(r"[\x00-\x1f\x7f\\]")
+_LONGEST = 255  # on any common file system
 
 
 def fill_name(pattern: str, parameters: Parameters, moment: Callable[[Pattern], datetime]) -> str:
@@ -32,6 +33,8 @@ def locate(store: Store, name: str) -> str:
         raise Misconfigured(
             f"{name!r} cannot be a file's name", "It may hold no .., backslash or control character. Change it."
         )
+    if max(map(len, parts)) > _LONGEST:
+        raise Misconfigured(f"the name {name[:40]}... has more than {_LONGEST} characters", "Shorten it.")
     if name.startswith("/") and store.system.absolute_paths:
         return posixpath.normpath(name)
     return posixpath.normpath(posixpath.join(store.address.directory, name.lstrip("/")))

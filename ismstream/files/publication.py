@@ -1,5 +1,6 @@
 """Gives a staged file its final name, or adds it to the file of that name. A repeat does no harm."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -19,6 +20,7 @@ class Staged:
     size: int
     head: int = 0  # the number of its first bytes that an append leaves out
     offset: int = 0  # the size of the file that it is appended to
+    volume: int | None = None
 
     @property
     def final_size(self) -> int:
@@ -52,12 +54,21 @@ def in_the_way(file: Staged) -> Misconfigured:
     )
 
 
-def is_staged(store: Store, temp: str) -> bool:
-    if store.exists(temp):
+def is_staged(store: Store, file: Staged) -> bool:
+    if store.exists(str(file.temp)):
         return True
-    if not store.has_directory(store.address.directory):  # Such as a disk that is not mounted yet.
-        raise FileNotFoundError(f"the directory {store.address.directory} is missing, and a file is under way in it")
+    directory = store.address.directory
+    is_another = file.volume not in (None, store.volume()) and not store.exists(_waiver(file))
+    if is_another or not store.has_directory(directory):
+        raise FileNotFoundError(
+            f"a file is under way in {directory}, which is missing or is another directory now. Mount its disk, "
+            f"or if that is gone for good or the file has arrived, create the empty file {_waiver(file)}"
+        )
     return False
+
+
+def _waiver(file: Staged) -> str:
+    return f"{file.temp}.gone"
 
 
 def publish(store: Store, file: Staged, data: bytes | None, *, again: bool) -> None:
@@ -65,12 +76,12 @@ def publish(store: Store, file: Staged, data: bytes | None, *, again: bool) -> N
     if file.temp is None:
         assert data is not None
         store.put(file.path, data)
-    elif is_staged(store, file.temp):
+    elif is_staged(store, file):
         try:
             if not (file.offset and _append(store, file, data, again)):
                 _rename(store, file)
         except (FileNotFoundError, Misconfigured, Diverged):
-            if is_staged(store, file.temp):  # Else another worker has finished it meanwhile.
+            if is_staged(store, file):  # Else another worker has finished it meanwhile.
                 raise
     reach(Point.FILE_PUBLISHED)
     if file.if_exists == "append" and store.has_links:
@@ -91,6 +102,8 @@ def _append(store: Store, file: Staged, data: bytes | None, again: bool) -> bool
     temp, size = str(file.temp), store.size(file.path) or 0
     if file.offset <= size <= file.final_size:
         rest = (b"".join(store.read(temp)) if data is None else data)[file.head :]
+        if size > file.offset and not _has_begun(store, file, rest):
+            raise _changed(file)
         reach(Point.FILE_APPENDING)
         try:
             store.write_at(file.path, file.offset, rest)
@@ -98,15 +111,28 @@ def _append(store: Store, file: Staged, data: bytes | None, again: bool) -> bool
             if again:
                 raise
             return False
-        if store.system.check_size and file.offset <= (store.size(file.path) or 0) < file.final_size:
-            raise OSError(f"the server has kept only a part of what was appended to {file.path}")
+        if store.system.check_size and (kept := store.size(file.path)) and kept < file.final_size:
+            raise OSError(f"the server has kept only a part of {file.path} when rows were appended to it")
         reach(Point.FILE_APPENDED)
     elif size < file.offset and (not again or store.size(_witness(temp)) == file.offset):
         return False
     elif size > file.final_size or store.size(_witness(temp)) != file.final_size:
-        raise Diverged(
-            f"{file.path} was taken away or changed while rows were added to it after byte {file.offset:,}",
-            f"The rows are in {temp}. If the receiver has them all, delete that. Else put the file back as it was.",
-        )
+        raise _changed(file)
     store.remove(temp)
     return True
+
+
+def _has_begun(store: Store, file: Staged, rest: bytes) -> bool:
+    """Whether the bytes after the offset are the first of these, and not another writer's."""
+    with suppress(PermissionError):  # Some servers take files and hand none out.
+        tail = b"".join(store.read_from(file.path, file.offset))
+        # After a loss of power a file can have its new size, and zeros where bytes were not yet written.
+        return rest.startswith(tail[: len(rest)]) or all(got in (0, own) for got, own in zip(tail, rest, strict=False))
+    return True
+
+
+def _changed(file: Staged) -> Diverged:
+    return Diverged(
+        f"{file.path} was taken away or changed while rows were added to it after byte {file.offset:,}",
+        f"The rows are in {file.temp}. If the receiver has them all, delete that. Else put the file back as it was.",
+    )

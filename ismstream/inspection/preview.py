@@ -12,7 +12,6 @@ from ismstream.columns import Operation, as_dicts
 from ismstream.config.project import Project
 from ismstream.databases.fit import Rejection
 from ismstream.databases.pool import Databases
-from ismstream.files.formats.choice import file_writer
 from ismstream.handlers import Period
 from ismstream.processors.routing import Router
 from ismstream.producers.batch import Batch
@@ -20,6 +19,7 @@ from ismstream.producers.periods import Periods
 from ismstream.producers.source import Source, View
 from ismstream.records import fit_records
 from ismstream.routed import Routed
+from ismstream.sinks.file_sink import FileSink, site_of
 from ismstream.sinks.plan import table_targets
 from ismstream.sinks.table_sink import TableSink
 from ismstream.state.store import State
@@ -83,7 +83,8 @@ def _fitted(
     if config.topic:
         return f"the topic {config.topic}", *fit_records(rows, avro=config.format.type == "avro")
     if config.writes_file:
-        writer = file_writer(config.file_format, source.config.timezone)
+        site = site_of(project, source.name, sink, str(config.system))
+        writer = FileSink(project, source.name, sink, site).writer
         return f"a {writer.layout.type} file in {config.system}", rows, writer.encode(rows).rejected
     [target] = table_targets(project, source.name, [sink], databases)
     member = target.members[sink]

@@ -51,18 +51,22 @@ def _name(service: Service, sink: Sink) -> Notes:
     if sink.if_exists == "append":
         return
     used, reset = used_in(str(sink.file)), service.source.reset.when
-    parts = {part for pattern in patterns_in(str(sink.file)) for part in pattern.parts}
-    dated = bool(used & {"PROC_DT", "PROC_START_TIME"} or parts & {"day", "day_of_year"})
-    by_serial = bool(used & {"START_SEQ", "END_SEQ"})
-    if "JOB_ORDER" in used or by_serial:
-        if reset == "none" or (dated and ("JOB_ORDER" in used or reset.endswith("_date"))):
+    patterns = patterns_in(str(sink.file))
+    # One with a time of day shows the fetch, and the blocks of several dates can be fetched together.
+    parts = {part for pattern in patterns if not pattern.has_time for part in pattern.parts}
+    dated = "PROC_DT" in used or {"year", "month", "day"} <= parts or {"year", "day_of_year"} <= parts
+    if "JOB_ORDER" in used:
+        if reset == "none" or dated:
             return
         clash = "comes again after a reset"
+    elif used & {"START_SEQ", "END_SEQ"}:
+        survives_resets = reset == "none" or (dated and reset.endswith("_date"))
+        if survives_resets and service.commit.rollback == "all":
+            return
+        clash = "comes again when dead letters are replayed" if survives_resets else "comes again after a reset"
+    elif patterns or used & {"PROC_DT", "PROC_START_TIME"}:
+        clash = "is the same for blocks that are fetched close together"
     else:
-        clash = (
-            "is the same for blocks that are fetched close together"
-            if dated or parts
-            else "is the same for every block"
-        )
+        clash = "is the same for every block"
     fate = "overwrite earlier rows" if sink.if_exists == "overwrite" else "stop the service unless the file is gone"
     yield "warning", f"the name {sink.file} {clash}, which would {fate}. Give it #PROC_DT# and #JOB_ORDER#"

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
-from ismstream.errors import IsmError
+from ismstream.errors import IsmError, Misconfigured
 from ismstream.faults import Point, reach
 from ismstream.files.publication import Staged, discard, is_staged, placed, publish
 from ismstream.files.site import Site
@@ -57,7 +57,7 @@ class Courier:
         if file is None or file.temp is None:
             return True
         with self._site.use(file.server) as store:
-            return is_staged(store, file.temp)
+            return is_staged(store, file)
 
     def commit(self, prepared: Held, data: bytes | None) -> bool:
         """False if the block is no longer prepared, or its file has been deleted, which undoes it."""
@@ -86,12 +86,20 @@ class Courier:
     def finish(self, held: Held, data: bytes | None, *, again: bool) -> None:
         reach(Point.FILE_DECIDED)
         if file := held.file:
-            with self._site.use(file.server) as store:
-                publish(store, file, data, again=again)
+            self._publish(file, data, again=again)
         with self._journal.changing(settled=file.temp if file else None) as page:
             if held.on(page):
                 page.checkpoint = asdict(replace(held.checkpoint, epoch=page.checkpoint["epoch"]))
                 page.held = page.data = None
+
+    def _publish(self, file: Staged, data: bytes | None, *, again: bool) -> None:
+        try:
+            with self._site.use(file.server) as store:
+                publish(store, file, data, again=again)
+        except Misconfigured as error:
+            if file.temp is not None:
+                error.remedy += f" The block is decided, so else deliver {file.temp} as {file.path} by hand."
+            raise
 
     def mend(self) -> None:
         with self.turn:

@@ -43,6 +43,7 @@ class FileTarget(Target):
         self._journal = Journal(state.database, task.id, sink)
         self._courier = Courier(self._site, self._journal)
         self._open = _Transaction()
+        self._ends_whole: str | None = None  # the last file found to end with a whole record
 
     @cached_property
     def _member(self) -> FileSink:
@@ -125,12 +126,19 @@ class FileTarget(Target):
         now = self._open
         try:
             now.file = now.file and self._member.place(now.file, now.data)
+            if now.file and now.file.offset and now.file.path != self._ends_whole and self._is_next():
+                self._member.check_ending(now.file)
+                self._ends_whole = now.file.path
         except Misconfigured:
             page = self._journal.read()
             held = Held.of(page)
             if (page and Checkpoint.from_json(page.checkpoint).has(now.number)) or (held and held.number == now.number):
                 raise Superseded("another worker has written its file", block=now.number) from None
             raise
+
+    def _is_next(self) -> bool:
+        page = self._journal.read()
+        return bool(page and not page.held and page.checkpoint["block"] == self._open.number - 1)
 
     def restage(self, rendered: Rendered) -> bool:
         if not self._member.redraft(rendered):
@@ -143,7 +151,9 @@ class FileTarget(Target):
         if self._member.config.if_exists == "append":
             self._place()  # Earlier blocks may have come in since it was staged.
         file = self._open.file
-        return {self._sink: {"TGT_FILE_NAME": file.path, "FILE_SIZE": file.final_size}} if file else {}
+        if file is None:
+            return {}
+        return {self._sink: {"TGT_FILE_NAME": file.path, "FILE_SIZE": file.final_size, "server": file.server}}
 
     def note(self, rendered: Rendered, notice: Notice) -> Checkpoints:
         self._open.token = notice.token

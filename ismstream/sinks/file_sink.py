@@ -3,6 +3,7 @@
 import posixpath
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -55,7 +56,8 @@ class FileSink:
         self._service_name = service
         self._service = project.services[service]
         self.config = self._service.sinks[name]
-        self.writer = file_writer(self.config.file_format, self._service.source.timezone)
+        ascii_mode = site.system.transfer_mode == "ascii"
+        self.writer = file_writer(self.config.file_format, self._service.source.timezone, ascii_mode=ascii_mode)
         self._matching: tuple[str, bytes] | None = None  # the last file found to begin with this head
 
     @cached_property
@@ -114,8 +116,8 @@ class FileSink:
         data = b"".join(draft.content)
         with self.site.use() as store:
             path = locate(store, draft.name)
-            file = Staged(store.address.key, None, path, self.config.if_exists, len(data))
             store.ensure_directory(posixpath.dirname(path))
+            file = Staged(store.address.key, None, path, self.config.if_exists, len(data), volume=store.volume())
             if not store.system.rename:
                 return file, data
             temp = temp_path(store, path, f"{block}-{uuid.uuid4().hex}")
@@ -144,3 +146,16 @@ class FileSink:
                 )
             self._matching = (file.path, head)
             return file
+
+    def check_ending(self, file: Staged) -> None:
+        """Raises Misconfigured if the first record would be joined to the file's last. Nobody may be appending."""
+        if not (ending := self.writer.ending):
+            return
+        # A receiver may have taken it, and some servers hand no file out.
+        with self.site.use(file.server) as store, suppress(FileNotFoundError, PermissionError):
+            size = store.size(file.path)
+            if size and b"".join(store.read_from(file.path, max(0, size - len(ending)))) != ending:
+                raise Misconfigured(
+                    f"{file.path} ends in the middle of a record, so no rows can be appended",
+                    "End its last record, or move it away, so that a new file begins.",
+                )

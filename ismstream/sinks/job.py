@@ -58,4 +58,8 @@ class Job:
         """The file and the table are those of the first sinks that have one. One sink has its own count."""
         outputs = [self.outputs.get(sink, {"DATA_COUNT": 0}) for sink in sinks]
         own = {name: next((output[name] for output in outputs if name in output), None) for name in _OF_SINK}
-        return {**self.common, **own, **(outputs[0] if len(outputs) == 1 else {})}
+        return {**self.common, **own, **({"DATA_COUNT": outputs[0]["DATA_COUNT"]} if len(outputs) == 1 else {})}
+
+    def servers(self, sinks: list[str]) -> list[str]:
+        """Those that these sinks' files went to."""
+        return [str(server) for sink in sinks if (server := self.outputs.get(sink, {}).get("server"))]

@@ -43,21 +43,27 @@ class PostTasks:
         self._runner = runner
         self._tasks = dict(enumerate(self._service.post_tasks, 1))
         self._later = {number: one for number, one in self._tasks.items() if not one.in_commit}
+        # By what it says and not by its place, which an operator's correction may change.
+        texts = [one.fingerprint for one in self._service.post_tasks]
+        self._names = {number: short_hash(text, texts[:number].count(text)) for number, text in enumerate(texts, 1)}
         self._ran_through = 0
 
     def close(self) -> None:
         self._runner.close()
 
+    def _sinks_of(self, task: PostTask) -> list[str]:
+        return [task.sink] if task.sink else list(self._service.sinks)
+
     def _parameters(self, job: Job, block: int, number: int) -> Parameters | None:
         """None if the task is not for this block."""
         task = self._tasks[number]
-        found = job.of([task.sink] if task.sink else list(self._service.sinks))
+        found = job.of(self._sinks_of(task))
         ends = found["END_REACHED"] == "true"
         if not ends and (task.when == "end_reached" or (task.sink and not found["DATA_COUNT"])):
             return None
         if "TGT_FILE_NAME" in task.parameters and found["TGT_FILE_NAME"] is None:
             return None
-        return {**found, "IDEMPOTENCY_KEY": f"{self._task.id}-{block}-{number}"}
+        return {**found, "IDEMPOTENCY_KEY": f"{block}-{short_hash(self._task.id, self._names[number])}"}
 
     def _job(self, parcel: Parcel, rendered: Mapping[Target, Any]) -> Job | None:
         entry = parcel.entry
@@ -90,16 +96,15 @@ class PostTasks:
         if not (pending or (self._later and applied > self._ran_through)):
             return
         while due := self._outbox.first(self._task.id, applied):
-            job, done, seen = Job.merge(due.parts), list(due.done), list[str]()
+            job, done = Job.merge(due.parts), list(due.done)
             for number, task in self._later.items():
-                # By what it says and not by its place, which an operator's correction may change.
-                seen.append(text := task.fingerprint)
-                name, parameters = short_hash(text, seen.count(text)), self._parameters(job, due.block, number)
+                name, parameters = self._names[number], self._parameters(job, due.block, number)
                 if name in done or parameters is None:
                     continue
                 reach(Point.TASK_DUE)
                 with _named(number, task, due.block), ThreadPoolExecutor(1) as thread:
-                    running = thread.submit(self._runner.run, task, parameters, moments(self._service, parameters))
+                    moment, servers = moments(self._service, parameters), job.servers(self._sinks_of(task))
+                    running = thread.submit(self._runner.run, task, parameters, moment, servers)
                     while wait([running], 1).not_done:
                         keep_alive()
                     running.result()

@@ -60,6 +60,7 @@ class Tasks:
                 )
             if former:
                 _rename_in_letters(connection, str(task), former, new[0])
+                _rename_in_outbox(connection, str(task), former, new[0])
             if gone:
                 connection.execute(delete(progress).where(progress.c.task == task, progress.c.sink.in_(gone)))
 
@@ -166,6 +167,13 @@ def _rename_in_letters(connection: Connection, task: str, former: str, sink: str
         for number, sinks in connection.execute(select(key, names).where(own, names.is_not(None))).all():
             renamed = [sink if name == former else name for name in sinks]
             connection.execute(update(key.table).where(own, key == number).values({names: renamed}))
+
+
+def _rename_in_outbox(connection: Connection, task: str, former: str, sink: str) -> None:
+    for row in connection.execute(select(outbox).filter_by(task=task)).all():
+        outputs = {sink if name == former else name: output for name, output in row.job["outputs"].items()}
+        own = update(outbox).filter_by(task=task, block=row.block, lane=row.lane)
+        connection.execute(own.values(job={**row.job, "outputs": outputs}))
 
 
 def change_owned(

@@ -12,7 +12,7 @@ from pathlib import Path
 from shutil import which
 
 from ismstream.errors import Misconfigured
-from ismstream.files.site import Site
+from ismstream.files.stores.store import Store
 from ismstream.tether import tethered
 
 _SHOWN = 400  # of the last bytes that a failed command printed
@@ -74,10 +74,10 @@ def run_here(arguments: list[str], seconds: float, folder: Path) -> None:
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def run_there(arguments: list[str], seconds: float, site: Site) -> None:
+def run_there(arguments: list[str], seconds: float, system: str, store: Store) -> None:
     from ismstream.files.stores.sftp import SftpStore, ssh_errors
 
-    with site.use() as store, ssh_errors():
+    with ssh_errors():
         transport = store.ssh.get_transport() if isinstance(store, SftpStore) else None
         if transport is None:
             raise ConnectionError("there is no SSH connection")
@@ -100,4 +100,4 @@ def run_there(arguments: list[str], seconds: float, site: Site) -> None:
                     raise ConnectionError("the connection was lost while the command ran")
                 return channel.recv_exit_status()
 
-            _watch(f"{arguments[0]} on {site.name}", seconds, read, status)
+            _watch(f"{arguments[0]} on {system}", seconds, read, status)

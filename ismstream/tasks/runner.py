@@ -1,6 +1,7 @@
 """Runs a task of any kind outside a block's commit, and keeps the connections that it needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import cached_property
 
@@ -14,6 +15,7 @@ from ismstream.errors import Misconfigured
 from ismstream.files.formats.charset import Charset
 from ismstream.files.names import fill_name, locate, temp_path
 from ismstream.files.site import Site
+from ismstream.files.stores.store import Store
 from ismstream.handlers import load_handler
 from ismstream.kafka.cluster import Cluster, short_hash
 from ismstream.kafka.topics import Topics
@@ -36,17 +38,21 @@ class TaskRunner:
     def _producer(self) -> Producer:
         return self._cluster.producer()
 
-    def _site(self, name: str) -> Site:
+    def _use(self, name: str, servers: Sequence[str]) -> AbstractContextManager[Store]:
+        """Of a system with fallbacks, the server that has the block's file."""
         if name not in self._sites:
             self._sites[name] = Site(name, self._project.settings.store(name), self._project.folder)
-        return self._sites[name]
+        own = [address.key for address in self._sites[name].system.addresses]
+        return self._sites[name].use(next((server for server in servers if server in own), None))
 
     def close(self) -> None:
         for site in self._sites.values():
             site.close()
 
-    def run(self, task: PostTask, parameters: Parameters, moment: Callable[[Pattern], datetime]) -> None:
-        """`moment` gives what a date pattern in a file's name shows."""
+    def run(
+        self, task: PostTask, parameters: Parameters, moment: Callable[[Pattern], datetime], servers: Sequence[str]
+    ) -> None:
+        """`moment` gives what a date pattern in a file's name shows, and `servers` have the block's files."""
         folder, system = self._project.folder, str(task.system)
         if task.is_sql:
             with self._databases.get(system, self._project.settings.database(system)).session() as session:
@@ -54,7 +60,8 @@ class TaskRunner:
         elif task.command:
             arguments = [fill(argument, parameters) for argument in task.command]
             if task.system:
-                run_there(arguments, task.timeout, self._site(system))
+                with self._use(system, servers) as store:
+                    run_there(arguments, task.timeout, system, store)
             else:
                 run_here(arguments, task.timeout, folder)
         elif task.url:
@@ -65,17 +72,17 @@ class TaskRunner:
                 self._topics.add(task.topic)
             call_kafka(task.topic, parameters, message_of(task, parameters, folder), self._producer)
         elif task.file:
-            self._write(task, fill_name(task.file, parameters, moment), parameters)
+            self._write(task, fill_name(task.file, parameters, moment), parameters, servers)
         else:
             load_handler(str(task.handler), folder)(dict(parameters))
 
-    def _write(self, task: PostTask, name: str, parameters: Parameters) -> None:
+    def _write(self, task: PostTask, name: str, parameters: Parameters, servers: Sequence[str]) -> None:
         charset = Charset(task.encoding)
         try:
             data = charset.mark + charset.encode(fill(task.content, parameters))
         except ValueError as error:
             raise Misconfigured(f"its content {error}", "Change its encoding.") from None
-        with self._site(str(task.system)).use() as store:
+        with self._use(str(task.system), servers) as store:
             path = locate(store, name)
             if not store.system.rename:
                 store.put(path, data)

@@ -2,10 +2,11 @@
 
 import os
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from ismstream.errors import Diverged
+from ismstream.errors import Diverged, Unavailable
 from ismstream.faults import Point
 from tests.receiver import Watcher, copy_until_killed, filed, take_away
 
@@ -90,6 +91,33 @@ def test_recovery_completes_a_torn_tail(direct, scratch, place, kind):
     os.truncate(out.folder / "orders.csv", len(out.files()["orders.csv"]) - 17)
     run.copy()
     assert filed(out) == source.orders()
+
+
+def test_another_writers_bytes_are_not_taken_for_a_torn_tail(direct, scratch, place):
+    source, out = scratch().make_orders(20), place()
+    run = direct(source, out, source={"fetch_count": 10}, sinks={"copy": file_sink("append")})
+    assert copy_until_killed(run, Point.FILE_APPENDING)
+    (out.folder / "orders.csv").write_bytes(both := out.files()["orders.csv"] + b"theirs\n")
+    with pytest.raises(Diverged, match="taken away or changed"):
+        run.copy()
+    assert out.files()["orders.csv"] == both
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_an_empty_mount_point_is_no_proof_that_a_file_was_published(direct, scratch, place, comes_back):
+    source, out = scratch().make_orders(20), place()
+    run = direct(source, out, source={"fetch_count": 10}, sinks={"copy": file_sink("fail")})
+    assert copy_until_killed(run, Point.FILE_DECIDED)
+    disk = out.folder.rename(out.folder.with_suffix(".away"))
+    out.folder.mkdir()
+    with pytest.raises(Unavailable, match="Mount its disk") as failure:
+        run.copy()
+    if comes_back:
+        disk.replace(out.folder)
+    else:
+        Path(str(failure.value).split()[-1]).touch()
+    run.copy()
+    assert sorted(take_away(out)) == source.orders()[0 if comes_back else 10 :]
 
 
 def test_a_file_that_is_taken_from_a_server_in_mid_append_is_left_to_the_operator(direct, scratch, place):

@@ -6,7 +6,7 @@ from datetime import date
 
 import pytest
 
-from ismstream.errors import BadRow, Diverged, Misconfigured, Unavailable
+from ismstream.errors import BadRow, Diverged, Misconfigured, Unavailable, WrongCall
 from ismstream.faults import Point
 from ismstream.files.stores.ftp import FtpStore
 from ismstream.runtime.checks import check_project
@@ -113,6 +113,65 @@ def test_rows_are_not_appended_under_another_header(to_file, place, name):
     with pytest.raises(Misconfigured, match="has other columns"):
         run.copy()
     assert out.files() == before
+
+
+@pytest.mark.parametrize(("theirs", "cause"), [(b"OTHER\n", "another format"), (b"H\n1", "the middle of a record")])
+def test_rows_are_not_appended_to_a_file_that_they_would_not_fit(to_file, place, theirs, cause):
+    layout = {"type": "fixed", "header": [{"value": "H", "length": 1}], "fields": [{"name": "seq", "length": 2}]}
+    _, run = to_file(out := place("pyftpdlib"), {**APPENDED, "format": layout})
+    (out.folder / "orders.csv").write_bytes(theirs)
+    with pytest.raises(Misconfigured, match=cause):
+        run.copy()
+    assert out.files() == {"orders.csv": theirs}
+
+
+def test_a_server_that_cuts_a_file_in_an_append_stops_the_service(to_file, place, monkeypatch):
+    monkeypatch.setattr(FtpStore, "write_at", lambda store, path, _, data: store.write(path, [data]))
+    _, run = to_file(place("pyftpdlib"), APPENDED)
+    with pytest.raises(Unavailable, match="only a part"):
+        run.copy()
+    with pytest.raises(Diverged, match="taken away or changed"):
+        run.copy()
+
+
+def test_in_ascii_mode_a_line_break_in_a_value_is_a_bad_row(to_file, place):
+    source, run = to_file(place("pyftpdlib"), {**NUMBERED, "transfer_mode": "ascii"})
+    source.run("update orders set region = 'a' || char(10) where seq = 2")
+    with pytest.raises(BadRow, match=r"serial 2 .* ascii mode would change"):
+        run.copy()
+
+
+def test_a_decided_file_that_cannot_get_its_name_is_delivered_by_hand(to_file, place):
+    source, run = to_file(out := place(), {**NUMBERED, "if_exists": "overwrite"}, 5)
+    (out.folder / "orders_1.csv").mkdir()
+    with pytest.raises(Misconfigured, match=r"deliver \S+\.tmp as \S+/orders_1\.csv by hand"):
+        run.copy()
+    (out.folder / out.names()[0]).rename(out.folder / "1.csv")
+    run.copy()
+    assert filed(out) == source.orders()
+
+
+@pytest.mark.parametrize(
+    ("sink", "cause"),
+    [
+        ({"file": "a.csv"}, "the sink copy of first writes this file too"),
+        ({"file": "#SRC_TABLE_NAME#.csv"}, "writes this file too"),
+        ({"file": "#SERVICE_ID#.csv", "if_exists": "append", "permissions": "440"}, "takes no more rows"),
+        (
+            {
+                "file": "#SERVICE_ID#",
+                "format": {"type": "fixed", "fields": [{"name": "seq", "length": 6, "fill": "0"}]},
+            },
+            "a 0 after a number",
+        ),
+    ],
+)
+def test_a_file_sink_that_would_lose_or_change_rows_is_refused(local_rig, sink, cause):
+    local_rig.systems(source="sqlite:///a.db", target="file:out", alias="file:out/")
+    local_rig.service("first", sinks={"copy": sink})
+    local_rig.service("second", sinks={"copy": {**sink, "system": "alias"}})
+    with pytest.raises(WrongCall, match=rf"second.yaml:\d+: .*{cause}"):
+        local_rig.project  # noqa: B018
 
 
 def test_a_row_that_either_target_refuses_is_in_neither(direct, scratch, place):
@@ -227,12 +286,17 @@ def test_check_says_what_a_server_cannot_promise_for_an_append(to_file, place, w
         ("#PROC_DT#.csv", "none", "fetched close together"),
         ("#JOB_ORDER#.csv", "max_serial", "comes again after a reset"),
         ("#PROC_DT#_#END_SEQ#.csv", "max_serial", "comes again after a reset"),
+        ("{yyyyMMddHHmm}_#JOB_ORDER#.csv", "max_serial", "comes again after a reset"),
+        ("{dd}_#JOB_ORDER#.csv", "max_serial", "comes again after a reset"),
+        ("#START_SEQ#.csv", "none", "when dead letters are replayed"),
+        ("{yyyy}/{MMdd}_{HHmm}_#JOB_ORDER#.csv", "max_serial", None),
         ("#JOB_ORDER#.csv", "none", None),
         ("{yyyyMMdd}_#JOB_ORDER#.csv", "max_serial", None),
     ],
 )
 def test_check_warns_of_a_name_that_repeats(to_file, place, name, reset, warning):
-    _, run = to_file(place(), {"file": name, "if_exists": "overwrite"}, source={"reset": reset})
+    sink = {"file": name, "if_exists": "overwrite"}
+    _, run = to_file(place(), sink, source={"reset": reset}, commit={"rollback": "failed_rows"})
     assert warning in notes(run)[0] if warning else notes(run)[0].startswith("ok")
 
 

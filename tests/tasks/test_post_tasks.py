@@ -16,6 +16,7 @@ from ismstream.faults import Point
 from ismstream.parameters import OF_TASK
 from ismstream.runtime.checks import check_project
 from tests.direct import Dial
+from tests.file_servers import Pyftpdlib
 from tests.receiver import copy_until_killed, filed
 from tests.servers import is_alive, until
 
@@ -34,6 +35,7 @@ if __name__ == "__main__":
 """.replace("{hostile}", repr(HOSTILE))
 LOG = "insert into loads values (#JOB_ORDER#, #DATA_COUNT#)"
 FILE = {"system": "out", "file": "orders_#JOB_ORDER#.csv"}
+OK = {"system": "out", "file": "#TGT_FILE_NAME#.ok"}
 
 
 class Recorder:
@@ -196,8 +198,47 @@ def test_under_kills_sql_runs_once_and_other_tasks_at_least_once_by_one_key(dire
         assert all(call["END_SEQ"] <= len(target.copied()) for [call] in recorder.calls(run.rig))
         run.copy()
     assert audit.run("select * from loads") == [(job, 2) for job in range(1, 9)]
-    keys = [call["IDEMPOTENCY_KEY"].partition("-")[2] for [call] in recorder.calls(run.rig)]
-    assert keys == [f"{block}-{task}" for block in range(1, 9) for task in (2, 3)] + ["8-3"]
+    *keys, repeated = [call["IDEMPOTENCY_KEY"] for [call] in recorder.calls(run.rig)]
+    assert [int(key.partition("-")[0]) for key in keys] == sorted([*range(1, 9)] * 2)
+    assert (len(set(keys)), repeated) == (16, keys[-1])
+
+
+def test_a_key_stays_with_its_task_when_the_list_is_corrected(direct, scratch, web):
+    first, second = {"url": f"{web.url}/first"}, {"url": f"{web.url}/second"}
+    run = direct(scratch().make_orders(1), scratch().make_copy())
+    web.statuses = [400] * 3
+    for tasks in ([first, second], [{**first, "timeout": "5m"}, second], [second]):
+        run.rig.service(post_tasks=tasks)
+        run.restart()
+        with pytest.raises(Misconfigured, match="status 400"):
+            run.copy()
+    keys = [headers["Idempotency-Key"] for _, headers, _ in web.requests]
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_a_pending_task_outlives_the_renaming_of_its_sink(direct, scratch, place):
+    out = place()
+    run = direct(
+        scratch().make_orders(1), systems={"out": out}, sinks={"a": FILE}, post_tasks=[{"command": "false"}, OK]
+    )
+    with pytest.raises(Misconfigured, match="status 1"):
+        run.copy()
+    run.rig.service(sinks={"b": FILE}, post_tasks=[OK])
+    run.restart()
+    run.copy()
+    assert out.names() == ["orders_1.csv", "orders_1.csv.ok"]
+
+
+def test_a_task_follows_its_file_to_the_fallback(direct, scratch):
+    with Pyftpdlib() as first, Pyftpdlib() as second:
+        out, spare = first.place(), second.place()
+        systems = {"out": out.using(fallback=[spare.system["url"]])}
+        run = direct(scratch().make_orders(1), systems=systems, sinks={"a": FILE}, post_tasks=[OK])
+        first.crash()
+        assert copy_until_killed(run, Point.TASK_DUE)
+        first.start()
+        run.copy()
+        assert (out.names(), spare.names()) == ([], ["orders_1.csv", "orders_1.csv.ok"])
 
 
 def test_a_task_that_is_added_again_begins_where_the_sinks_are(direct, scratch):
@@ -299,6 +340,7 @@ TWO = {"sinks": {"a": {}, "b": {"table": "other"}}, "commit": {"two_phase": Fals
         ({"command": "a | b"}, {}, "no shell reads"),
         ({"command": "#SERVICE_ID# a"}, {}, "not the program"),
         ({"command": "cat #TGT_FILE_NAME#"}, {}, "needs a sink that writes a file"),
+        ({**OK, "when": "end_reached"}, {"sinks": {"f": FILE}}, "the end of a period makes no file"),
         ({"url": "http://#SERVICE_ID#/"}, {}, "only after the host"),
         ({"command": "ls", "sql": LOG}, {}, "exactly one of"),
         ({"comand": "ls"}, {}, "Did you mean command"),

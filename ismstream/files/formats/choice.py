@@ -14,6 +14,6 @@ _WRITERS: dict[str, type[FileWriter]] = {
 }  # fmt: skip
 
 
-def file_writer(layout: Format, zone: str | None) -> FileWriter:
+def file_writer(layout: Format, zone: str | None, *, ascii_mode: bool = False) -> FileWriter:
     """`zone` is the one in which a date pattern shows an instant."""
-    return _WRITERS[layout.type](layout, ZoneInfo(zone or "UTC"))
+    return _WRITERS[layout.type](layout, ZoneInfo(zone or "UTC"), ascii_mode=ascii_mode)

@@ -59,6 +59,10 @@ class TextWriter(FileWriter):
     def charset(self) -> Charset:
         return Charset(self.layout.encoding)
 
+    @property
+    def ending(self) -> bytes:
+        return b"" if self.layout.compression == "gzip" else self.charset.encode(self.layout.record_delimiter[-1:])
+
     def packed(self, head: bytes, body: bytes) -> Content:
         head = self.charset.mark + head
         return Content(zipped(head), zipped(body)) if self.layout.compression == "gzip" else Content(head, body)
@@ -121,6 +125,9 @@ class FieldWriter(TextWriter):
 
     def encode(self, rows: pa.Table) -> Encoded:
         body = list(self._body(rows))
+        for column in body if self.ascii_mode else ():
+            if (mask := holding(column.texts, "\r\n")) is not None:
+                column.refuse(mask, "holds a line break, which ascii mode would change")
         records, rejected = self.records(body), dict[int, Rejection]()
         summed = [spec.sum for group in self.layout.groups.values() for spec in group if spec.sum]
         for column in [

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ismstream.config.format import Format
 from ismstream.databases.fit import Rejection
-from ismstream.parameters import Parameters
+from ismstream.parameters import Parameters, used_in
 
 
 class Content(NamedTuple):
@@ -28,9 +28,10 @@ class Encoded:
 
 
 class FileWriter(ABC):
-    def __init__(self, layout: Format, zone: ZoneInfo) -> None:
+    def __init__(self, layout: Format, zone: ZoneInfo, *, ascii_mode: bool) -> None:
         self.layout = layout
         self.zone = zone
+        self.ascii_mode = ascii_mode
 
     @abstractmethod
     def encode(self, rows: pa.Table) -> Encoded: ...
@@ -41,7 +42,13 @@ class FileWriter(ABC):
 
     def head_test(self, head: bytes) -> Callable[[bytes], bool] | None:
         """Tells from a file's first bytes whether rows that come with this head can be appended to it."""
-        return None if self.layout.header or not head else lambda start: start.startswith(head)
+        varies = any(used_in(field.value or "") for field in self.layout.groups["header"])
+        return None if varies or not head else lambda start: start.startswith(head)
+
+    @property
+    def ending(self) -> bytes:
+        """The last bytes of a file that ends with a whole record, where they can be told."""
+        return b""
 
 
 def zipped(data: bytes) -> bytes:

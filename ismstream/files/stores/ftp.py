@@ -100,8 +100,8 @@ class FtpStore(Store):
                 for start in range(0, len(chunk), CHUNK):  # The timeout is for each call.
                     connection.sendall(memoryview(chunk)[start : start + CHUNK])
 
-    def _receive(self, command: str) -> Generator[bytes]:
-        with self._transfer(command) as connection:
+    def _receive(self, command: str, offset: int | None = None) -> Generator[bytes]:
+        with self._transfer(command, offset) as connection:
             while chunk := connection.recv(CHUNK):
                 yield chunk
 
@@ -146,9 +146,15 @@ class FtpStore(Store):
         return True
 
     def read(self, path: str) -> Generator[bytes]:
+        return self.read_from(path, 0)
+
+    def read_from(self, path: str, offset: int) -> Generator[bytes]:
         try:
             with replies():
-                yield from self._receive(f"RETR {self._full(path)}")
+                if offset and self._denies("REST 0"):
+                    yield from super().read_from(path, offset)
+                else:
+                    yield from self._receive(f"RETR {self._full(path)}", offset or None)
         except PermissionError:
             self._require(path)
             raise

@@ -27,7 +27,11 @@ class LocalStore(Store):
             return None
 
     def read(self, path: str) -> Generator[bytes]:
+        return self.read_from(path, 0)
+
+    def read_from(self, path: str, offset: int) -> Generator[bytes]:
         with Path(path).open("rb") as file:
+            file.seek(offset)
             while chunk := file.read(CHUNK):
                 yield chunk
 
@@ -56,6 +60,10 @@ class LocalStore(Store):
         with suppress(FileNotFoundError):
             Path(path).unlink()
             _sync(Path(path).parent)
+
+    def volume(self) -> int | None:
+        directory = Path(self.address.directory)
+        return directory.stat().st_ino if directory.is_dir() else None  # A device's number can change at a boot.
 
     def has_directory(self, path: str) -> bool:
         return Path(path).is_dir()

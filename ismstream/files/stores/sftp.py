@@ -100,7 +100,11 @@ class SftpStore(Store):
         return None
 
     def read(self, path: str) -> Generator[bytes]:
+        return self.read_from(path, 0)
+
+    def read_from(self, path: str, offset: int) -> Generator[bytes]:
         with ssh_errors(), self._sftp.open(path, "rb") as file:
+            file.seek(offset)
             while chunk := file.read(CHUNK):
                 yield chunk
 

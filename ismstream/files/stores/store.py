@@ -50,6 +50,18 @@ class Store(ABC):
         """Write into a file that has `offset` bytes, or those and a first part of `data`."""
         raise PermissionError("this store cannot append")
 
+    def read_from(self, path: str, offset: int) -> Generator[bytes]:
+        """Worth replacing if the store can seek."""
+        with closing(self.read(path)) as chunks:
+            for chunk in chunks:
+                if rest := chunk[offset:]:
+                    yield rest
+                offset = max(0, offset - len(chunk))
+
+    def volume(self) -> int | None:
+        """Changes if the system's directory is another than before, as on an empty mount point."""
+        return None
+
     def exists(self, path: str) -> bool:
         return self.size(path) is not None
 
