@@ -23,7 +23,8 @@ class Scratch:
         self.dialect = server.dialect if server else "sqlite"
         if server:
             with closing(server.connect()) as connection:
-                connection.cursor().execute(f"create database {self.name}")
+                unlogged = " strategy file_copy" * (self.dialect == "postgresql")  # Twice as fast.
+                connection.cursor().execute(f"create database {self.name}{unlogged}")
             self.url = self.url_at(server.port)
         else:
             self.file = folder / f"{self.name}.db"

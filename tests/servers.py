@@ -164,7 +164,9 @@ class MariaDb(Server):
         self.host.command = [program("mariadbd"), *data, *place, *options]
 
     def connect(self, database=None):
-        return pymysql.connect(host="127.0.0.1", port=self.port, user=self.user, database=database, autocommit=True)
+        # Loading the host's certificates would take most of a short statement's time.
+        options = {"database": database, "autocommit": True, "ssl_disabled": True}
+        return pymysql.connect(host="127.0.0.1", port=self.port, user=self.user, **options)
 
 
 class LocalKafka:
