@@ -36,13 +36,12 @@ def convert_dates(setting: str, pattern: Pattern, zone: ZoneInfo, type_: ColumnT
 
 
 def format_dates(pattern: Pattern, zone: ZoneInfo, type_: ColumnType, array: pa.Array) -> Converted:
-    if pattern.iso_pieces and (iso := _iso_texts(array, zone)) is not None:
+    if pattern.parts and pattern.iso_pieces and (iso := _iso_texts(array, zone)) is not None:
         pieces = [
             piece.encode() if isinstance(piece, str) else pc.binary_slice(iso, piece.start, piece.stop)
             for piece in pattern.iso_pieces
         ]
-        if pattern.parts:
-            return ColumnType("text"), pc.binary_join_element_wise(*pieces, b"").cast(pa.string()), {}
+        return ColumnType("text"), pc.binary_join_element_wise(*pieces, b"").cast(pa.string()), {}
     return _each(array, ColumnType("text"), lambda value: pattern.format(_moment(value, type_, zone)))
 
 

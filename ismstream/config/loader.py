@@ -28,7 +28,7 @@ def load_project(folder: Path) -> Project:
     if settings and settings.kafka:
         for key, text in check_properties({k: v.get_secret_value() for k, v in settings.kafka.items()}):
             main.report(("kafka", key), text)
-    documents, services = [main], dict[str, Service]()
+    documents, services, origins = [main], dict[str, Service](), dict[str, Document]()
     files = [file for file in sorted(folder.glob("topics/[!.]*")) if file.suffix.lower() in (".yaml", ".yml")]
     for file in files:
         document = Document(file, folder)
@@ -37,12 +37,12 @@ def load_project(folder: Path) -> Project:
         findings = [*_check_name(file, files), *_check_systems(document.data, main.data)]
         if service and settings and not findings:
             services[file.stem] = service = _with_defaults(service, settings)
+            origins[file.stem] = document
             findings += check_service(service, settings)
         for place, text in findings:
             document.report(place, text)
-    by_service = {file.stem: document for file, document in zip(files, documents[1:], strict=True)}
     for name, place, text in check_shared_files(services, settings) if settings else ():
-        by_service[name].report(place, text)
+        origins[name].report(place, text)
     found = [str(finding) for document in documents for finding in sorted(document.findings)]
     if found or settings is None:
         raise WrongCall("\n".join(found))

@@ -75,9 +75,9 @@ def _check_kinds(service: Service, settings: Settings) -> Findings:
 
 def _check_file(name: str, service: Service, settings: Settings) -> Findings:
     sink = service.sinks[name]
-    system, layout = settings.store(sink.system), sink.file_format
+    system, layout = sink.overriding(settings.store(sink.system)), sink.file_format
     schemes = {address.scheme for address in system.addresses}
-    permissions = system.permissions if sink.permissions is None else sink.permissions
+    permissions = system.permissions
     if sink.if_exists == "append" and permissions is not None and not permissions & stat.S_IWUSR:
         yield ("if_exists",), f"a file with permissions {permissions:03o} takes no more rows. Let its owner write"
     if sink.if_exists == "append" and service.parallel and service.parallel.checkpoint == 0:
@@ -87,9 +87,7 @@ def _check_file(name: str, service: Service, settings: Settings) -> Findings:
     if sink.transfer_mode and not schemes & {"ftp", "ftps"}:
         yield ("transfer_mode",), "this is for FTP. Remove it"
     is_binary = layout.compression == "gzip" or layout.type in ("avro", "parquet")
-    if (sink.transfer_mode or system.transfer_mode) == "ascii" and (
-        is_binary or not "a\n".encode(layout.encoding).endswith(b"a\n")
-    ):
+    if system.transfer_mode == "ascii" and (is_binary or not "a\n".encode(layout.encoding).endswith(b"a\n")):
         yield ("format",), "ascii mode would damage such a file. Set transfer_mode: binary on this sink"
 
 

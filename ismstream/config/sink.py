@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
 from ismstream.columns import Operation, match_name
 from ismstream.config.format import Format
-from ismstream.config.stores import Permissions, TransferMode
+from ismstream.config.stores import Permissions, StoreSystem, TransferMode
 from ismstream.config.values import (
     AnyCase,
     FilePattern,
@@ -169,6 +169,11 @@ class Sink(Section):
                 f"They are {', '.join(names)}.",
             )
         return key
+
+    def overriding(self, system: StoreSystem) -> StoreSystem:
+        """The system with those of its settings that this sink replaces."""
+        own = {key: getattr(self, key) for key in ("permissions", "transfer_mode")}
+        return system.model_copy(update={key: value for key, value in own.items() if value is not None})
 
     @property
     def writes_file(self) -> bool:

@@ -43,9 +43,8 @@ class Rendered:
 
 def site_of(project: Project, service: str, sink: str, name: str) -> Site:
     """The system with the sink's own settings, unless the sink is gone from the configuration."""
-    config = project.services[service].sinks.get(sink)
-    own = {key: getattr(config, key) for key in config.given("permissions", "transfer_mode")} if config else {}
-    return Site(name, project.settings.store(name).model_copy(update=own), project.folder)
+    config, system = project.services[service].sinks.get(sink), project.settings.store(name)
+    return Site(name, config.overriding(system) if config else system, project.folder)
 
 
 class FileSink:
