@@ -26,6 +26,9 @@ Operation = Literal["insert", "update", "delete", "upsert", "insert_ignore", "up
 
 # One byte for the storage class, then the value. No other column uses this Arrow type.
 MIXED = pa.large_binary()
+# The columns that a batch job adds to its rows: each record's number, and why it cannot be read.
+RECORD, PROBLEM = "#record", "#problem"
+FILE = "file"  # the dialect of values that come from a file
 _TYPE_KEY = b"ismstream.type"
 _FIRST_DAY, _LAST_DAY = -719162, 2932896  # 0001-01-01 and 9999-12-31, in days from 1970
 _DAY = 86_400_000_000
@@ -96,6 +99,11 @@ def columns_of(rows: pa.Table) -> list[tuple[str, ColumnType, pa.Array]]:
         (field.name, type_of(field), column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
         for field, column in zip(rows.schema, rows.columns, strict=True)
     ]
+
+
+def numbered(rows: pa.Table, after: int) -> pa.Table:
+    numbers = pa.arange(after + 1, after + 1 + rows.num_rows)
+    return rows.append_column(_field(RECORD, ColumnType("integer", 64), numbers.type), numbers)
 
 
 def from_text(text: pa.Array, type_: ColumnType) -> pa.Array:

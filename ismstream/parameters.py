@@ -1,7 +1,7 @@
 """The #NAME# parameters of file names and tasks."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 Value = str | int | None
 Parameters = Mapping[str, Value]
@@ -12,7 +12,13 @@ OF_BLOCK = (
     "PROC_START_TIME",
 )  # fmt: skip
 OF_TASK = (*OF_BLOCK, "TGT_FILE_NAME", "TGT_TABLE_NAME", "FILE_SIZE", "PROC_END_TIME", "IDEMPOTENCY_KEY")
-_PLACEHOLDER = re.compile(r"#([A-Za-z][A-Za-z0-9_]*)(?::(\d\d?))?#")
+OF_JOB = (
+    "RULE_ID", "SERVICE_ID", "JOB_ID", "PROC_DT", "PROC_START_TIME", "PREV_PROC_START_TIME", "PREV_PROC_END_TIME",
+    "SRC_FILE_NAME", "SRC_FILE_STEM", "SRC_FILE_PATH", "SRC_TABLE_NAME", "TGT_FILE_NAME", "TGT_TABLE_NAME",
+    "IDEMPOTENCY_KEY", "PROC_END_TIME", "DATA_COUNT", "FILE_SIZE",
+)  # fmt: skip
+_NAME = r"[A-Za-z][A-Za-z0-9_]*"
+_PLACEHOLDER = re.compile(rf"#({_NAME})(?::(\d\d?))?#")
 
 
 def used_in(text: str) -> set[str]:
@@ -22,6 +28,30 @@ def used_in(text: str) -> set[str]:
 def check_known(used: Collection[str], known: Collection[str]) -> None:
     if unknown := sorted(set(used) - set(known)):
         raise ValueError(f"#{unknown[0]}# is not a parameter here. Use one of {', '.join(known)}")
+
+
+def check_own_name(name: str) -> str:
+    """The name of a user's parameter, in upper case."""
+    if not re.fullmatch(_NAME, name):
+        raise ValueError(
+            f"{name[:60]!r} is not a parameter's name, which begins with a letter and holds A-Z, 0-9 and _"
+        )
+    if name.upper() in OF_JOB:
+        raise ValueError(f"{name.upper()} is built in, and takes no other value. Choose another name")
+    return name.upper()
+
+
+def read_pairs(texts: Iterable[str]) -> dict[str, str]:
+    """Each text is `a=1` or ISM's `a=1&b=2`. Any other `&`, and `\\&`, is part of a value."""
+    found: dict[str, str] = {}
+    for pair in (pair for text in texts for pair in re.split(rf"(?<!\\)&(?={_NAME}=)", text)):
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise ValueError(f"{pair[:60]!r} has no value. Write it as NAME=VALUE")
+        if (name := check_own_name(name.strip())) in found:
+            raise ValueError(f"{name} is given twice")
+        found[name] = value.replace("\\&", "&")
+    return found
 
 
 def fill(text: str, parameters: Parameters, escape: Callable[[str], str] = str) -> str:

@@ -1,12 +1,13 @@
 """The `format` of a file or of a topic's records."""
 
 import codecs
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
-from ismstream.config.values import AnyCase, Encoding, Section, Text, TimePattern
-from ismstream.parameters import OF_BLOCK, check_known, used_in
+from ismstream.config.values import AnyCase, Encoding, HandlerName, Section, Text, TimePattern
+from ismstream.dates import Pattern
+from ismstream.parameters import used_in
 
 _TEXT = ("encoding", "record_delimiter", "fields", "header", "trailer", "compression")
 _SETTINGS = {
@@ -56,7 +57,6 @@ class FileField(Section):
     def _complete(self) -> Self:
         if self.value is not None and self.sum:
             raise ValueError("give value or sum, not both")
-        check_known(used_in(self.value or ""), OF_BLOCK)
         if self.format and self.given("type") and self.type != "date":
             raise ValueError("format is a date pattern. Set type: date, or remove format")
         if self.type != "decimal" and (idle := self.given("scale", "point")):
@@ -88,6 +88,9 @@ def _header(value: Any) -> Any:
 
 
 class Format(Section):
+    settings: ClassVar[dict[str, tuple[str, ...]]] = _SETTINGS
+    reads: ClassVar[bool] = False
+
     type: Annotated[Literal["csv", "delimited", "fixed", "jsonl", "avro", "parquet", "json"], AnyCase]
     encoding: Encoding = "utf-8"
     compression: Annotated[Literal["none", "gzip"], AnyCase] | None = None
@@ -104,9 +107,39 @@ class Format(Section):
         return {"type": value}
 
     @classmethod
-    def by_suffix(cls, name: str) -> "Format | None":
+    def by_suffix(cls, name: str) -> Self | None:
         settings = _BY_SUFFIX.get(name.lower().removesuffix(".gz").rpartition(".")[2])
         return None if settings is None else cls.model_validate(settings)
+
+    @classmethod
+    def for_file(cls, name: str, given: Self | None) -> Self:
+        """What the given format leaves open, the name's suffix decides."""
+        layout = given or cls.by_suffix(name)
+        if layout is None:
+            raise ValueError("give the file a format, such as format: csv")
+        if layout.type == "json":
+            raise ValueError("a file holds JSON as one object a line. Write format: jsonl")
+        zipped = layout.compression is None and name.lower().endswith(".gz")
+        return layout.model_copy(update={"compression": "gzip"}) if zipped else layout
+
+    def check_writable(self) -> None:
+        if any(field.is_column for field in self.groups["header"] + self.groups["trailer"]):
+            raise ValueError("the source's header or trailer has a field without a value. Give the sink a format")
+
+    def check_append(self) -> None:
+        remedy = "Give each file a name of its own"
+        if self.type == "parquet":
+            raise ValueError(f"nothing can be appended to a Parquet file. {remedy}")
+        if self.trailer or self.has_totals_first:
+            raise ValueError(f"a trailer or a total would be wrong after the next append. {remedy}, or leave them out")
+
+    @property
+    def has_totals_first(self) -> bool:
+        return any(field.is_total for field in self.groups["header"])
+
+    @property
+    def parameters(self) -> set[str]:
+        return used_in(" ".join(field.value or "" for group in self.groups.values() for field in group))
 
     @property
     def names_header(self) -> bool:
@@ -118,7 +151,7 @@ class Format(Section):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if idle := sorted(self.model_fields_set - {"type", *_SETTINGS[self.type]}):
+        if idle := sorted(self.model_fields_set - {"type", *self.settings[self.type]}):
             raise ValueError(f"{idle[0]} has no effect with type: {self.type}. Remove it")
         if self.type == "csv" and (len(self.delimiter) > 1 or self.delimiter in '"\r\n'):
             raise ValueError("a CSV's delimiter is one character other than a quote. Or use type: delimited")
@@ -148,7 +181,7 @@ class Format(Section):
             raise ValueError(f"{text!r} cannot be written in {self.encoding}") from None
 
     def _fault(self, group: str, field: FileField) -> str | None:
-        if group != "fields" and field.is_column:
+        if group != "fields" and field.is_column and not self.reads:
             return 'give it a value, such as H or "#DATA_COUNT#", or the sum of a column'
         if group == "fields" and (field.sum or used_in(field.value or "")):
             return "a sum or a parameter belongs in the header or the trailer"
@@ -161,3 +194,37 @@ class Format(Section):
         if field.fill in self.record_delimiter or self._size(field.fill) != self._size(" "):
             return f"the fill must be as wide as a space in {self.encoding}, and no part of the record_delimiter"
         return f"no text in {self.encoding} has {field.length} bytes" if field.length % self._size(" ") else None
+
+
+_READING = ("skip_lines", "keep_empty_rows", "splitter")
+
+
+class SourceFormat(Format):
+    """A header's or a trailer's field with a name and no value is passed over."""
+
+    reads: ClassVar[bool] = True
+    settings: ClassVar[dict[str, tuple[str, ...]]] = _SETTINGS | {
+        "csv": (*_TEXT, "delimiter", "null_text", *_READING),
+        "delimited": (*_SETTINGS["delimited"], *_READING),
+        "fixed": (*_TEXT, *_READING),
+        "jsonl": (*_SETTINGS["jsonl"], "fields", "skip_lines", "splitter"),
+    }
+
+    skip_lines: int = Field(default=0, ge=0, le=10_000)
+    keep_empty_rows: bool = False
+    splitter: HandlerName | None = None
+
+    @model_validator(mode="after")
+    def _can_be_read(self) -> Self:
+        unbroken = not (self.record_delimiter or self.splitter)
+        if self.type in ("csv", "delimited") and not self.fields and (unbroken or not self.names_header):
+            raise ValueError("list the fields, or write header: true for a file whose first line names them")
+        if unbroken and self.skip_lines:
+            raise ValueError("without a record_delimiter there are no lines to skip. Remove skip_lines")
+        names = [str(field.name).casefold() for field in self.groups["fields"] if field.is_column]
+        if self.fields and (not names or len(set(names)) < len(names)):
+            raise ValueError("fields needs at least one column, and each name once")
+        for field in self.groups["fields"]:
+            if field.format:
+                Pattern(field.format).regex  # noqa: B018
+        return self

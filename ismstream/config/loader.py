@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from ismstream.config.batch import BatchService
+from ismstream.config.batch_rules import check_batch
 from ismstream.config.document import Document, Place
 from ismstream.config.kafka import check_properties
 from ismstream.config.project import Project, Settings
@@ -33,12 +35,16 @@ def load_project(folder: Path) -> Project:
     for file in files:
         document = Document(file, folder)
         documents.append(document)
-        service = document.validate(Service)
+        service = document.validate(BatchService if BatchService.suits(document.data) else Service)
         findings = [*_check_name(file, files), *_check_systems(document.data, main.data)]
         if service and settings and not findings:
             services[file.stem] = service = _with_defaults(service, settings)
             origins[file.stem] = document
-            findings += check_service(service, settings)
+            findings += (
+                check_batch(service, settings)
+                if isinstance(service, BatchService)
+                else check_service(service, settings)
+            )
         for place, text in findings:
             document.report(place, text)
     for name, place, text in check_shared_files(services, settings) if settings else ():
@@ -74,8 +80,10 @@ def _check_systems(data: dict[str, Any] | None, main: dict[str, Any] | None) -> 
     sinks = data["sinks"] if isinstance(data.get("sinks"), dict) else {}
     users: dict[Place, Any] = {("source",): data.get("source")}
     users |= {("sinks", name): sink for name, sink in sinks.items()}
-    tasks = data["post_tasks"] if isinstance(data.get("post_tasks"), list) else []
-    users |= {("post_tasks", at): task for at, task in enumerate(tasks)}
+    users = {} if data.get("agent") else users  # Those are the agent's own.
+    for stage in ("pre_tasks", "post_tasks"):
+        tasks = data[stage] if isinstance(data.get(stage), list) else []
+        users |= {(stage, at): task for at, task in enumerate(tasks)}
     for place, section in users.items():
         system = section.get("system") if isinstance(section, dict) else None
         if isinstance(system, str) and system not in systems:

@@ -9,6 +9,8 @@ from pydantic import BeforeValidator, Field, PlainValidator, SecretStr, Validati
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError, NoSuchModuleError
 
+from ismstream.config.agent import Agent, AgentLink
+from ismstream.config.batch import BatchService
 from ismstream.config.service import Parallel, Service
 from ismstream.config.stores import StoreSystem
 from ismstream.config.values import Duration, Identifier, Section, Text
@@ -133,6 +135,8 @@ class Settings(Section):
     ignore_duplicates: bool = False
     schema_registry: Registry | None = None
     ledger_retention: Duration = 7 * 86400.0
+    agents: dict[Text, AgentLink] = Field(default_factory=dict)
+    agent: Agent | None = None
 
     @model_validator(mode="after")
     def _state_is_supported(self) -> Self:
@@ -178,6 +182,11 @@ class Project:
             known = ", ".join(self.services) or "none"
             raise WrongCall(f"there is no service {name}", f"The services in topics/ are: {known}.")
         return self.services[name]
+
+    def batch(self, name: str) -> BatchService:
+        if not isinstance(service := self.service(name), BatchService):
+            raise WrongCall(f"{name} follows a serial, and takes no jobs", "Start it with `ismstream run`.")
+        return service
 
     def sinks(self, service: str, chosen: list[str] | None) -> list[str]:
         """The chosen sinks of a service, or all."""

@@ -1,16 +1,18 @@
 """The rules that hold between the sections of a topic config, and between it and the systems."""
 
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from ismstream import sqltext
 from ismstream.config.document import Place
+from ismstream.config.format import Format
 from ismstream.config.project import Settings
 from ismstream.config.service import Service
+from ismstream.config.sink import Sink
 from ismstream.config.source import Source
 from ismstream.config.task import PostTask
 from ismstream.errors import Misconfigured
-from ismstream.parameters import OF_TASK, check_known
+from ismstream.parameters import OF_JOB, OF_TASK, check_known
 
 _NEED_EARLIER_ROWS = {"update", "update_ignore", "delete"}
 _AFTERWARDS = "Set afterwards: true, and it runs after the commit, at least once"
@@ -18,7 +20,8 @@ Findings = Iterator[tuple[Place, str]]
 
 
 def check_service(service: Service, settings: Settings) -> Findings:
-    if wrong := list(_check_kinds(service, settings)):
+    tasks = {("post_tasks", at): task for at, task in enumerate(service.post_tasks)}
+    if wrong := list(check_kinds(service, settings, tasks, reads_files=False)):
         yield from wrong
         return
     yield from _check_queries(service.source, settings.database(service.source.system).dialect)
@@ -32,6 +35,12 @@ def check_service(service: Service, settings: Settings) -> Findings:
             ("topic", "partitions"),
             f"{service.workers} workers need as many partitions. Raise it or remove it",
         )
+    yield from check_sinks(service, settings, service.sinks)
+    for place, task in tasks.items():
+        yield from (((*place, *inner), text) for inner, text in _check_task(task, service, settings))
+
+
+def check_sinks(service: Service, settings: Settings, names: Iterable[str]) -> Findings:
     if settings.kafka is None and (service.topic.replication or 1) > 1:
         yield ("topic", "replication"), "kafka: local is one broker. Remove replication, or name a cluster"
     systems = {str(sink.system): settings.database(sink.system) for sink in service.sinks.values() if sink.writes_table}
@@ -42,11 +51,10 @@ def check_service(service: Service, settings: Settings) -> Findings:
             f"{' and '.join(files.values())} cannot commit together, because SQLite cannot prepare a "
             "transaction. Keep one SQLite file among the targets, or set commit: {two_phase: false}",
         )
-    for name, sink in service.sinks.items():
+    for name in names:
+        sink = service.sinks[name]
         check = _check_topic if sink.topic else _check_file if sink.writes_file else _check_table
         yield from ((("sinks", name, *place), text) for place, text in check(name, service, settings))
-    for at, task in enumerate(service.post_tasks):
-        yield from ((("post_tasks", at, *place), text) for place, text in _check_task(task, service, settings))
 
 
 def check_shared_files(services: Mapping[str, Service], settings: Settings) -> Iterator[tuple[str, Place, str]]:
@@ -55,7 +63,7 @@ def check_shared_files(services: Mapping[str, Service], settings: Settings) -> I
     for name, service in services.items():
         table = service.source.table or name
         for sink, config in service.sinks.items():
-            if config.file and settings.is_store(str(config.system)):
+            if config.file and service.kind == "deferred" and settings.is_store(str(config.system)):
                 file = config.file.replace("#SERVICE_ID#", name).replace("#SRC_TABLE_NAME#", table)
                 first = writers.setdefault((settings.store(config.system).addresses[0].key, file), (name, sink))
                 if first != (name, sink):
@@ -63,43 +71,61 @@ def check_shared_files(services: Mapping[str, Service], settings: Settings) -> I
                     yield name, ("sinks", sink, "file"), text
 
 
-def _check_kinds(service: Service, settings: Settings) -> Findings:
-    users: list[tuple[Place, str | None, bool]] = [(("source",), service.source.system, False)]
+def check_kinds(
+    service: Service, settings: Settings, tasks: Mapping[tuple[str, int], PostTask], *, reads_files: bool
+) -> Findings:
+    users: list[tuple[Place, str | None, bool]] = [(("source",), service.source.system, reads_files)]
     users += [(("sinks", name), sink.system, sink.writes_file) for name, sink in service.sinks.items()]
-    users += [(("post_tasks", at), task.system, not task.is_sql) for at, task in enumerate(service.post_tasks)]
+    users = [] if service.given("agent") else users
+    users += [(place, task.system, not task.is_sql) for place, task in tasks.items()]
     for place, system, needs_store in users:
         if system and settings.is_store(system) != needs_store:
             kinds = "is a database, and this needs a folder or a server" if needs_store else "is not a database"
-            yield (*place, "system"), f"{system} {kinds}. Name another system"
+            other = (
+                "Give it a table, or name" if needs_store and service.kind == "batch" and place not in tasks else "Name"
+            )
+            yield (*place, "system"), f"{system} {kinds}. {other} another system"
 
 
 def _check_file(name: str, service: Service, settings: Settings) -> Findings:
     sink = service.sinks[name]
-    system, layout = sink.overriding(settings.store(sink.system)), sink.file_format
+    if sink.if_exists == "append" and service.parallel and service.parallel.checkpoint == 0:
+        yield ("if_exists",), "append needs the blocks in order. Set parallel.checkpoint to 1, 2 or 3"
+    yield from check_store(sink, sink.file_format, settings)
+
+
+def check_store(sink: Sink, layout: Format | None, settings: Settings) -> Findings:
+    system = sink.overriding(settings.store(sink.system))
     schemes = {address.scheme for address in system.addresses}
     permissions = system.permissions
     if sink.if_exists == "append" and permissions is not None and not permissions & stat.S_IWUSR:
         yield ("if_exists",), f"a file with permissions {permissions:03o} takes no more rows. Let its owner write"
-    if sink.if_exists == "append" and service.parallel and service.parallel.checkpoint == 0:
-        yield ("if_exists",), "append needs the blocks in order. Set parallel.checkpoint to 1, 2 or 3"
     if sink.if_exists == "append" and not system.rename:
         yield ("if_exists",), f"append needs a rename, and {sink.system} has rename: false. Name a file for each block"
     if sink.transfer_mode and not schemes & {"ftp", "ftps"}:
         yield ("transfer_mode",), "this is for FTP. Remove it"
+    if layout is None:
+        return
     is_binary = layout.compression == "gzip" or layout.type in ("avro", "parquet")
     if system.transfer_mode == "ascii" and (is_binary or not "a\n".encode(layout.encoding).endswith(b"a\n")):
         yield ("format",), "ascii mode would damage such a file. Set transfer_mode: binary on this sink"
 
 
 def _check_task(task: PostTask, service: Service, settings: Settings) -> Findings:
-    if task.sink and task.sink not in service.sinks:
-        yield ("sink",), f"there is no such sink. The sinks are {', '.join(service.sinks)}"
-        return
-    sinks = [service.sinks[task.sink]] if task.sink else list(service.sinks.values())
-    if "TGT_FILE_NAME" in task.parameters and not any(sink.writes_file for sink in sinks):
+    yield from check_task_system(task, service, settings, OF_TASK)
+    sinks = [sink for name, sink in service.sinks.items() if task.sink in (None, name)]
+    if "TGT_FILE_NAME" in task.parameters and sinks and not any(sink.writes_file for sink in sinks):
         yield (task.kind,), "#TGT_FILE_NAME# needs a sink that writes a file"
     if task.when == "end_reached" and service.source.reset.when == "none":
         yield ("when",), "without a reset no end is reached. Add source.reset, or remove when"
+    if task.in_commit and (why := _cannot_join(task, service, settings)):
+        yield (task.kind,), f"it cannot join the block's commit: {why}. {_AFTERWARDS}"
+
+
+def check_task_system(task: PostTask, service: Service, settings: Settings, known: Collection[str] | None) -> Findings:
+    """Without `known`, any parameter may be used."""
+    if task.sink and task.sink not in service.sinks:
+        yield ("sink",), f"there is no such sink. The sinks are {', '.join(service.sinks)}"
     if task.command and task.system and {one.scheme for one in settings.store(task.system).addresses} - {"ssh", "sftp"}:
         yield ("system",), "a command runs on an ssh:// or sftp:// system. Without a system it runs on this host"
     if task.is_sql:
@@ -107,12 +133,11 @@ def _check_task(task: PostTask, service: Service, settings: Settings) -> Finding
         try:
             if task.procedure and dialect == "sqlite":
                 raise ValueError("SQLite has no stored procedures. Use sql")
-            check_known(sqltext.placeholders(task.statement(dialect), dialect), OF_TASK)
-            sqltext.bind(task.statement(dialect), dialect, dict.fromkeys(OF_TASK, "name"))
+            used = sqltext.placeholders(task.statement(dialect), dialect)
+            check_known(used, known or used)
+            sqltext.bind(task.statement(dialect), dialect, dict.fromkeys(known or OF_JOB, "name"))
         except (ValueError, Misconfigured) as error:
             yield (task.kind,), str(error)
-        if task.in_commit and (why := _cannot_join(task, service, settings)):
-            yield (task.kind,), f"it cannot join the block's commit: {why}. {_AFTERWARDS}"
 
 
 def _cannot_join(task: PostTask, service: Service, settings: Settings) -> str | None:
@@ -146,7 +171,7 @@ def _check_topic(name: str, service: Service, settings: Settings) -> Findings:
 def _check_table(name: str, service: Service, settings: Settings) -> Findings:
     sink, source = service.sinks[name], service.source
     system = settings.database(sink.system)
-    same_database = system.address == settings.database(source.system).address
+    same_database = not settings.is_store(source.system) and system.address == settings.database(source.system).address
     if same_database and sink.table and sink.table == source.table and not (source.query or sink.has_statement):
         yield ("table",), "this is the source table itself. Name another table"
     if service.parallel and service.parallel.checkpoint == 3 and sink.operation.possible & _NEED_EARLIER_ROWS:

@@ -77,7 +77,7 @@ def is_sink(checkpoint: str) -> bool:
 
 
 class Service(Section):
-    kind: Annotated[Literal["deferred"], AnyCase] = "deferred"
+    kind: Annotated[Literal["deferred", "batch"], AnyCase] = "deferred"
     topic: Topic = Topic()
     source: Source
     commit: Commit = Commit()
@@ -97,6 +97,20 @@ class Service(Section):
     def message_limit(self) -> int:
         """The largest message on this service's topics, in bytes."""
         return int(self.topic.config.get("max.message.bytes", 2 * self.source.max_row_size + 2**20))
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether it moves files as they are, and so has no topics and no lanes."""
+        return False
+
+    @property
+    def needs_kafka(self) -> bool:
+        return True
+
+    @property
+    def block_tasks(self) -> list[PostTask]:
+        """The post tasks that run for every block."""
+        return self.post_tasks
 
     @property
     def lanes(self) -> list[tuple[str, ...]]:

@@ -115,7 +115,9 @@ class Sink(Section):
             raise ValueError("say where to write: give a system and a table or a file, or a topic")
         elif self.writes_file:
             self._refuse((*_TABLE_ONLY, "operation", "key"), "a file")
-            self._check_file()
+            if self.file and self.file_handler:
+                raise ValueError("give file or file_handler, not both")
+            self.check_file()
         elif self.has_statement:
             self._refuse(
                 (*_FILE_ONLY, "format", "operation", "key", "create", "new_columns", "functions"), "a statement"
@@ -128,22 +130,11 @@ class Sink(Section):
             self._refuse((*_FILE_ONLY, "format"), "a table")
         return self
 
-    def _check_file(self) -> None:
-        if self.file and self.file_handler:
-            raise ValueError("give file or file_handler, not both")
-        check_known(used_in(self.file or ""), OF_BLOCK)
+    def check_file(self) -> None:
         layout = self.file_format
-        if layout.type == "json":
-            raise ValueError("a file holds JSON as one object a line. Write format: jsonl")
-        if self.if_exists != "append":
-            return
-        if layout.type == "parquet":
-            raise ValueError("nothing can be appended to a Parquet file. Name a file for each block, with #JOB_ORDER#")
-        if layout.trailer or any(field.is_total for field in layout.groups["header"]):
-            raise ValueError(
-                "a trailer or a total would be wrong after the next append. Name a file for each block, with "
-                "#JOB_ORDER#, or leave them out"
-            )
+        check_known(used_in(self.file or "") | layout.parameters, OF_BLOCK)
+        if self.if_exists == "append":
+            layout.check_append()
 
     @model_validator(mode="after")
     def _can_match(self) -> Self:
@@ -185,13 +176,7 @@ class Sink(Section):
 
     @property
     def file_format(self) -> Format:
-        """What `format` leaves open, the name's suffix decides."""
-        name = self.file or ""
-        layout = self.format if self.given("format") else Format.by_suffix(name)
-        if layout is None:
-            raise ValueError("give the file a format, such as format: csv")
-        zipped = layout.compression is None and name.lower().endswith(".gz")
-        return layout.model_copy(update={"compression": "gzip"}) if zipped else layout
+        return Format.for_file(self.file or "", self.format if self.given("format") else None)
 
     @property
     def has_statement(self) -> bool:

@@ -125,6 +125,10 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
+        self.check()
+        return self
+
+    def check(self) -> None:
         if not (self.table or self.table_handler or self.query):
             raise ValueError("say what to read: add table or query")
         if self.table and self.table_handler:
@@ -135,4 +139,3 @@ class Source(Section):
             raise ValueError("auto_serial starts again only by date, and needs a date_column for that")
         if self.reset.when == "none" and (self.date_column or has_date(self.table or "")):
             raise ValueError("without a reset the date never changes. Add one, such as reset: system_date")
-        return self

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, SecretStr, model_validator
 
@@ -47,6 +47,8 @@ def _header(value: SecretStr) -> SecretStr:
 
 
 class PostTask(Section):
+    known: ClassVar[tuple[str, ...] | None] = OF_TASK  # None where a request can add parameters
+
     sql: Text | None = None
     procedure: Text | None = None
     command: Annotated[list[str], BeforeValidator(_arguments), Field(min_length=1)] | None = Field(None, repr=False)
@@ -80,7 +82,7 @@ class PostTask(Section):
             raise ValueError(f"{kinds[0]} needs a system")
         if self.command and used_in(self.command[0]):
             raise ValueError("a parameter may be an argument, not the program")
-        check_known(self.parameters, OF_TASK)
+        check_known(self.parameters, self.known or self.parameters)
         if self.when == "end_reached" and "TGT_FILE_NAME" in self.parameters:
             raise ValueError("the end of a period makes no file, so it has no #TGT_FILE_NAME#. Name it with #PROC_DT#")
         return self

@@ -99,7 +99,7 @@ def _topic(name: str) -> str:
     return name
 
 
-def _file(name: str) -> str:
+def target_pattern(name: str) -> str:
     if ".." in name.split("/") or name.rpartition("/")[2] in ("", ".") or re.search(r"[\x00-\x1f\x7f\\*?]", name):
         raise ValueError("write the name of one file, without .., wildcards, backslashes or control characters")
     patterns_in(name)
@@ -129,7 +129,7 @@ DatePattern = Annotated[Text, AfterValidator(_date_pattern)]
 TablePattern = Annotated[Text, AfterValidator(_table)]
 Identifier = Annotated[str, AfterValidator(_identifier)]
 TimePattern = Annotated[Text, AfterValidator(lambda text: Pattern(text).text)]
-FilePattern = Annotated[Text, AfterValidator(_file)]
+FilePattern = Annotated[Text, AfterValidator(target_pattern)]
 TopicName = Annotated[str, AfterValidator(_topic)]
 Encoding = Annotated[Text, AfterValidator(_encoding)]
 Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)

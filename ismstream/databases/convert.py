@@ -13,7 +13,7 @@ from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from typing import Any
 
-from ismstream.columns import ColumnType, Kind
+from ismstream.columns import FILE, ColumnType, Kind
 
 _NUMBER = re.compile(r"\s*[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,6})?|nan|inf|infinity)\s*", re.IGNORECASE | re.ASCII)
 _TIME = re.compile(r"(-?)(\d{1,10}):([0-5]\d)(?::([0-5]\d)(?:\.(\d+))?)?")
@@ -132,6 +132,8 @@ def _text(value: Any, source: ColumnType, target: ColumnType) -> str:
 def _binary(value: Any, source: ColumnType, target: ColumnType) -> bytes:
     if source.kind == "uuid" and target.size == 16:
         return uuid.UUID(value).bytes
+    if source.dialect == FILE and re.fullmatch(r"\\x[0-9A-Fa-f]*", value) and len(value) % 2 == 0:
+        value = bytes.fromhex(value[2:])
     data = value if isinstance(value, bytes) else plain_text(value).encode()
     if target.size is not None and len(data) > target.size:
         raise ValueError(f"has {len(data)} bytes, too long for {target}")
@@ -163,7 +165,8 @@ def _moment(value: Any, source: ColumnType, target: ColumnType) -> str:
         # Such as `infinity`, a year BC or a zero date: values that only their own kind of database has.
         if source.kind == target.kind and target.dialect in (source.dialect, "sqlite"):
             return text
-        raise ValueError(f"is not a date that {target} can hold") from None
+        advice = ". For a spelling other than 2024-01-31, give the field a format" * (source.dialect == FILE)
+        raise ValueError(f"is not a date that {target} can hold{advice}") from None
     if target.kind == "date":
         if moment.time() != time():
             raise ValueError("has a time of day, which a date column would drop")

@@ -1,16 +1,19 @@
 """Fits a block's columns to a table: whole columns where that is safe, else value by value."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.columns import MIXED, ColumnType, columns_of, extremes, make_table, shown, to_values
+from ismstream.columns import FILE, MIXED, ColumnType, columns_of, extremes, make_table, shown, to_values
 from ismstream.databases.convert import CONVERTERS, integer_range, is_padded
+from ismstream.databases.file_text import blanks_as_null, parsed
 from ismstream.databases.schema import Column, Table
 from ismstream.databases.session import Session
 from ismstream.errors import Misconfigured
+
+_TEXTS = ("text", "binary", "enum", "any")  # In any other type, a file's empty field is NULL.
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,11 @@ def fit(
             rejected = {row: Rejection(column.name, why) for row, why in reasons.items()} | rejected
             continue
         reasons = {}
+        if source.dialect == FILE and column.type.kind not in _TEXTS:
+            array = blanks_as_null(array)
         if not column.nullable and array.null_count:
             reasons = dict.fromkeys(_positions(array.is_null()), "the value is NULL, and the column is NOT NULL")
-        values = array if _fits(array, source, column.type) else _convert(array, source, column.type, reasons)
+        values = array if _fits(array, source, column.type) else converted(array, source, column.type, reasons)
         if kind and ((source.dialect, source.native) != ("sqlite", column.type.native) or kind.dialect != "sqlite"):
             reasons |= _reasons(kind.refused(values, column.type))
         rejected = {row: Rejection(column.name, reason) for row, reason in reasons.items()} | rejected
@@ -71,7 +76,7 @@ def fit(
 def _as_declared(source: ColumnType, array: pa.Array, reasons: dict[int, str]) -> tuple[ColumnType, pa.Array]:
     """SQLite's declared type is only a hint, and another database's cast to it would change what does not fit."""
     if source.kind in ("decimal", "boolean", "binary"):
-        return ColumnType(source.kind), _convert(array, source, ColumnType(source.kind), reasons)
+        return ColumnType(source.kind), converted(array, source, ColumnType(source.kind), reasons)
     return (ColumnType("any") if source.kind in ("date", "time", "timestamp", "timestamptz") else source), array
 
 
@@ -119,7 +124,18 @@ def _has_offset_text(array: pa.Array, target: ColumnType) -> bool:
     return target.dialect == "mysql" and target.kind == "timestamptz" and bool(array.type == pa.string())
 
 
-def _convert(array: pa.Array, source: ColumnType, target: ColumnType, reasons: dict[int, str]) -> pa.Array:
+def converted(array: pa.Array, source: ColumnType, target: ColumnType, reasons: dict[int, str]) -> pa.Array:
+    """A value that the target cannot hold becomes NULL, and its reason is added."""
+    if source.dialect == FILE and array.type == pa.string() and target.kind not in _TEXTS:
+        array = blanks_as_null(array)
+        # SQLite keeps a date or a decimal as text, whose spelling must not depend on the other rows.
+        is_native = target.kind == "integer" or target.dialect in ("", "postgresql", "mysql")
+        if (
+            is_native
+            and (whole := parsed(array, target)) is not None
+            and _fits(whole, replace(target, native=""), target)
+        ):
+            return whole
     convert = CONVERTERS[target.kind]
     values = to_values(array)
     for row, value in enumerate(values):

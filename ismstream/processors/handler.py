@@ -1,16 +1,14 @@
 """A sink's Python handler, and which source row each row of its answer comes from."""
 
-import json
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.columns import ColumnType, Kind, columns_of, make_table, serials_in, to_values, within_calendar
+from ismstream.arrow_types import typed_array
+from ismstream.columns import ColumnType, columns_of, make_table, serials_in
 from ismstream.errors import BadRow, Misconfigured
 from ismstream.handlers import load_handler
-
-_TYPES = pa.types
 
 
 class MappingHandler:
@@ -65,45 +63,15 @@ class MappingHandler:
             raise self._wrong(f"changed a value of {serial}", "Put the new value into another column.") from None
 
     def _typed(self, name: str, array: pa.Array) -> tuple[ColumnType, pa.Array]:
-        array = array.dictionary_decode() if _TYPES.is_dictionary(array.type) else array
-        arrow = array.type
-        if _TYPES.is_nested(arrow):
-            texts = [None if value is None else json.dumps(value, default=str) for value in array.to_pylist()]
-            return ColumnType("json"), pa.array(texts, pa.string())
-        if isinstance(arrow, pa.UuidType):
-            return ColumnType("uuid"), pa.array([value and str(value) for value in to_values(array)], pa.string())
-        type_ = _type_for(arrow)
-        if type_ is None:
-            raise self._wrong(f"returned {name} as {arrow}", "Cast it to a number, text, bytes, a date or a time.")
         try:
-            array = array.cast(type_.arrow)
-        except pa.ArrowInvalid as error:
+            return typed_array(array)
+        except TypeError:
+            remedy = "Cast it to a number, text, bytes, a date or a time."
+            raise self._wrong(f"returned {name} as {array.type}", remedy) from None
+        except ValueError as error:
             raise BadRow(f"column {name}: {error}") from None
-        if not within_calendar(array):
-            raise BadRow(f"column {name}: the date is outside the years 1 to 9999")
-        return type_, array
 
 
 def _is_sized(type_: ColumnType) -> bool:
     """Whether a handler can make a value of the same Arrow type that the source's type does not hold."""
     return type_.kind in ("integer", "text", "binary", "timestamp", "timestamptz", "enum") and type_.dialect != "sqlite"
-
-
-def _type_for(arrow: pa.DataType) -> ColumnType | None:
-    if _TYPES.is_integer(arrow):
-        return ColumnType("integer", 64, unsigned=arrow == pa.uint64())
-    if _TYPES.is_floating(arrow):
-        return ColumnType("float", max(32, arrow.bit_width))
-    if _TYPES.is_decimal(arrow):
-        return ColumnType("decimal", arrow.precision, arrow.scale)
-    if _TYPES.is_timestamp(arrow):
-        return ColumnType("timestamptz" if arrow.tz else "timestamp")
-    kinds: dict[Kind, bool] = {
-        "boolean": _TYPES.is_boolean(arrow),
-        "text": arrow in (pa.string(), pa.large_string(), pa.string_view()),
-        "binary": arrow in (pa.binary(), pa.large_binary(), pa.binary_view()) or _TYPES.is_fixed_size_binary(arrow),
-        "date": _TYPES.is_date(arrow),
-        "time": _TYPES.is_time(arrow),
-        "any": _TYPES.is_null(arrow),
-    }
-    return next((ColumnType(kind) for kind, matches in kinds.items() if matches), None)

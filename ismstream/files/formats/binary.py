@@ -3,16 +3,21 @@
 import hashlib
 import io
 import json
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import IO
 
 import fastavro
 import pyarrow as pa
 
+from ismstream.block import pack, unpack
 from ismstream.columns import ColumnType, columns_of, make_table
-from ismstream.files.formats.writer import Content, Encoded, FileWriter
+from ismstream.errors import Misconfigured
+from ismstream.files.formats.writer import Content, Encoded, FileWriter, Sums
 from ismstream.parameters import Parameters
 from ismstream.records import avro_rows, avro_schema, fit_records
 
+_GROUP_PIECES, _GROUP_BYTES = 200, 32 * 2**20  # of a row group
 _DIGITS = 38  # the most that Parquet's readers take as a decimal
 
 
@@ -46,3 +51,50 @@ class ParquetWriter(FileWriter):
         file = pa.BufferOutputStream()
         pq.write_table(records, file, compression=self.layout.compression or "snappy", store_schema=False)
         return Content(b"", file.getvalue().to_pybytes())
+
+    @property
+    def is_rewritten(self) -> bool:
+        return True
+
+    def piece(self, rows: pa.Table, records: pa.Table, parameters: Parameters) -> Content:
+        data = pack([records])
+        return Content(b"", len(data).to_bytes(8) + data)
+
+    def whole(self, pieces: IO[bytes], parameters: Parameters, sums: Sums) -> Iterator[bytes]:
+        import pyarrow.parquet as pq
+
+        file, writer, group = _Outlet(), None, list[pa.Table]()
+        while True:
+            size = int.from_bytes(pieces.read(8))
+            group += unpack(pieces.read(size))
+            if writer is None:
+                schema = group[0].schema if group else pa.schema([])
+                writer = pq.ParquetWriter(
+                    file, schema, compression=self.layout.compression or "snappy", store_schema=False
+                )
+            if group and group[-1].schema != schema:
+                raise Misconfigured(
+                    "the columns or their types change within a Parquet file", "List the sink's `columns`."
+                )
+            if group and (not size or len(group) >= _GROUP_PIECES or sum(one.nbytes for one in group) > _GROUP_BYTES):
+                writer.write_table(pa.concat_tables(group))
+                group.clear()
+            if not size:
+                writer.close()
+            yield file.drained()
+            if not size:
+                return
+
+
+class _Outlet(io.BytesIO):
+    """Hands on what has been written, and goes on counting."""
+
+    _gone = 0
+
+    def tell(self) -> int:
+        return self._gone + super().tell()
+
+    def drained(self) -> bytes:
+        data, self._gone = self.getvalue(), self.tell()
+        self.truncate(self.seek(0))
+        return data

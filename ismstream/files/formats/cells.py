@@ -1,16 +1,21 @@
 """A column as the text of one field, by that field's type."""
 
+from decimal import MAX_PREC, Context, Decimal, localcontext
 from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.columns import MIXED, ColumnType, for_json, shown, to_values
+from ismstream.columns import FILE, MIXED, ColumnType, columns_of, for_json, match_name, shown, to_values
 from ismstream.config.format import FileField
 from ismstream.databases.convert import CONVERTERS
+from ismstream.databases.file_text import blanks_as_null
 from ismstream.databases.text import as_text
 from ismstream.date_formats import format_dates
 from ismstream.dates import Pattern
+from ismstream.errors import Misconfigured
+
+NUMBER = FileField(type="decimal")
 
 
 def plain(array: pa.Array) -> pa.Array:
@@ -22,6 +27,8 @@ def plain(array: pa.Array) -> pa.Array:
 
 def cells(field: FileField, type_: ColumnType, array: pa.Array, zone: ZoneInfo, reasons: dict[int, str]) -> pa.Array:
     """A value that the field cannot hold becomes NULL, and its reason is added."""
+    if type_.dialect == FILE and (field.format or field.type != "text"):
+        array = blanks_as_null(array)
     if field.format or field.type == "date":
         if field.format is None:
             return _exactly(array, type_, ColumnType("date", native="a date field"), reasons)
@@ -55,3 +62,23 @@ def _exactly(array: pa.Array, source: ColumnType, target: ColumnType, reasons: d
         except ValueError as error:
             values[row], reasons[row] = None, f"the value {shown(value)} {error}"
     return pa.array(values, pa.string())
+
+
+def column_named(rows: pa.Table, name: str) -> tuple[ColumnType, pa.Array]:
+    if (found := match_name(name, rows.column_names)) is None:
+        raise Misconfigured(
+            f"the format has a field {name}, and the sink has no such column",
+            f"Its columns are {', '.join(rows.column_names)}.",
+        )
+    return columns_of(rows.select([found]))[0][1:]
+
+
+def added(*numbers: Decimal) -> Decimal:
+    with localcontext(Context(prec=MAX_PREC)):
+        return sum(numbers, Decimal())
+
+
+def total(type_: ColumnType, array: pa.Array, zone: ZoneInfo) -> Decimal:
+    if pa.types.is_integer(array.type) or pa.types.is_decimal128(array.type):
+        return Decimal(pc.sum(array.cast(pa.decimal256(50, getattr(array.type, "scale", 0))), min_count=0).as_py())
+    return added(*map(Decimal, cells(NUMBER, type_, array, zone, {}).drop_null().to_pylist()))

@@ -57,6 +57,16 @@ class Charset:
             reasons.update(found | reasons)
         return pa.array(values, pa.binary()).take(distinct.indices)
 
+    def texts(self, data: pa.Array) -> pa.Array:
+        """Raises UnicodeDecodeError."""
+        with suppress(pa.ArrowInvalid):
+            texts = data.cast(pa.string())
+            if self.is_utf8 or (self._extends_ascii and pc.all(pc.string_is_ascii(texts)).as_py() is not False):
+                return texts
+        distinct = data.dictionary_encode()
+        values = [(self.mark + value).decode(self.name) for value in distinct.dictionary.to_pylist()]
+        return pa.array(values, pa.string()).take(distinct.indices)
+
     def cut(self, text: str, size: int) -> str:
         """The most whole characters that fit into `size` bytes."""
         low, high = 0, min(len(text), size)

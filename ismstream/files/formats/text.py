@@ -6,25 +6,25 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from decimal import MAX_PREC, Context, Decimal, localcontext
+from decimal import Decimal
 from functools import cached_property
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.columns import ColumnType, columns_of, match_name, shown
+from ismstream.columns import ColumnType, shown
 from ismstream.config.format import FileField
 from ismstream.databases.fit import Rejection
 from ismstream.databases.text import joined
 from ismstream.errors import Misconfigured
-from ismstream.files.formats.cells import cells
+from ismstream.files.formats.cells import NUMBER, cells, column_named, total
 from ismstream.files.formats.charset import Charset
-from ismstream.files.formats.writer import Content, Encoded, FileWriter, zipped
+from ismstream.files.formats.writer import Content, Encoded, FileWriter, Sums, zipped
 from ismstream.parameters import Parameters, fill, used_in
 from ismstream.records import as_json, fit_records
 
 _TEXT = ColumnType("text")
-_NUMBER = FileField(type="decimal")
 
 
 @dataclass
@@ -119,7 +119,7 @@ class FieldWriter(TextWriter):
     def _body(self, rows: pa.Table) -> Iterator[Cells]:
         for spec in self.layout.fields or [FileField(name=name or " ") for name in rows.column_names]:
             if spec.value is None:
-                yield self._cells(spec, *_column(rows, str(spec.name)))
+                yield self._cells(spec, *column_named(rows, str(spec.name)))
             else:
                 yield self._cells(spec, _TEXT, pa.repeat(pa.scalar(spec.value), rows.num_rows))
 
@@ -132,56 +132,61 @@ class FieldWriter(TextWriter):
         summed = [spec.sum for group in self.layout.groups.values() for spec in group if spec.sum]
         for column in [
             *body,
-            *(self._cells(_NUMBER.model_copy(update={"name": n}), *_column(rows, n)) for n in summed),
+            *(self._cells(NUMBER.model_copy(update={"name": n}), *column_named(rows, n)) for n in summed),
         ]:
             rejected = {row: Rejection(column.field.name, why) for row, why in column.reasons.items()} | rejected
         return Encoded(pa.table({"record": records}), rejected)
 
-    def _group(self, name: str, specs: Sequence[FileField], rows: pa.Table, parameters: Parameters) -> bytes:
-        if not specs:
-            return b""
+    def _group(self, name: str, parameters: Parameters, sums: Sums) -> bytes:
         fields = []
-        for spec in specs:
-            value = self._sum(rows, spec.sum) if spec.sum else fill(spec.value or "", parameters)
+        for spec in self.layout.groups[name]:
+            value = f"{sums.get(spec.sum, Decimal()):f}" if spec.sum else fill(spec.value or "", parameters)
             type_ = ColumnType("timestamp") if spec.format and used_in(spec.value or "") else _TEXT
             fields.append(self._cells(spec, type_, pa.array([value], pa.string())))
             fields[-1].is_text &= not spec.sum
-        record: bytes = self.records(fields)[0].as_py()
+        record: bytes = self.records(fields)[0].as_py() if fields else b""
         for number, column in enumerate(fields, 1):
             for reason in column.reasons.values():
                 raise Misconfigured(f"field {number} of the file's {name}: {reason}", "Change the sink's format.")
         return record
 
-    def _sum(self, rows: pa.Table, name: str) -> str:
-        type_, array = _column(rows, name)
-        if pa.types.is_integer(array.type) or pa.types.is_decimal128(array.type):
-            wide = array.cast(pa.decimal256(50, getattr(array.type, "scale", 0)))
-            return f"{pc.sum(wide, min_count=0).as_py():f}"
-        with localcontext(Context(prec=MAX_PREC)):
-            texts = cells(_NUMBER, type_, array, self.zone, {}).drop_null().to_pylist()
-            return f"{sum(map(Decimal, texts), Decimal()):f}"
+    def _head(self, columns: Sequence[str], parameters: Parameters, sums: Sums) -> bytes:
+        layout = self.layout
+        if not layout.names_header:
+            return self._group("header", parameters, sums)
+        names = [spec.name or "" for spec in layout.fields] if layout.fields else columns
+        titles = [Cells(FileField(), pa.array([name]), True, {}) for name in names]
+        head: bytes = self.records(titles)[0].as_py() if titles else b""
+        for reason in (reason for title in titles for reason in title.reasons.values()):
+            raise Misconfigured(f"a column's name cannot stand in the header: {reason}", "Rename it in `columns`.")
+        return head
+
+    def sums(self, rows: pa.Table) -> Sums:
+        summed = {spec.sum for group in self.layout.groups.values() for spec in group if spec.sum}
+        return {name: total(*column_named(rows, name), self.zone) for name in summed}
 
     def content(self, rows: pa.Table, records: pa.Table, parameters: Parameters) -> Content:
-        layout = self.layout
-        if layout.names_header:
-            names = [spec.name or "" for spec in layout.fields] if layout.fields else rows.column_names
-            titles = [Cells(FileField(), pa.array([name]), True, {}) for name in names]
-            head: bytes = self.records(titles)[0].as_py()
-            for reason in (reason for title in titles for reason in title.reasons.values()):
-                raise Misconfigured(f"a column's name cannot stand in the header: {reason}", "Rename it in `columns`.")
-        else:
-            head = self._group("header", layout.groups["header"], rows, parameters)
-        trailer = self._group("trailer", layout.groups["trailer"], rows, parameters)
-        return self.packed(head, _concatenated(records) + trailer)
+        sums = self.sums(rows)
+        body = _concatenated(records) + self._group("trailer", parameters, sums)
+        return self.packed(self._head(rows.column_names, parameters, sums), body)
 
+    @property
+    def is_rewritten(self) -> bool:
+        return self.layout.has_totals_first or (self.ascii_mode and bool(self.layout.trailer))
 
-def _column(rows: pa.Table, name: str) -> tuple[ColumnType, pa.Array]:
-    if (found := match_name(name, rows.column_names)) is None:
-        raise Misconfigured(
-            f"the format has a field {name}, and the sink has no such column",
-            f"Its columns are {', '.join(rows.column_names)}.",
-        )
-    return columns_of(rows.select([found]))[0][1:]
+    def piece(self, rows: pa.Table, records: pa.Table, parameters: Parameters) -> Content:
+        if self.layout.has_totals_first:
+            return Content(b"", self.packed(b"", _concatenated(records)).body)
+        return self.packed(self._head(rows.column_names, parameters, {}), _concatenated(records))
+
+    def trailer(self, parameters: Parameters, sums: Sums) -> bytes:
+        return self.packed(b"", self._group("trailer", parameters, sums)).body
+
+    def whole(self, pieces: IO[bytes], parameters: Parameters, sums: Sums) -> Iterator[bytes]:
+        if not (first := pieces.read(1)) or self.layout.has_totals_first:
+            yield self.packed(self._head((), parameters, sums), b"").head
+        yield first
+        yield from super().whole(pieces, parameters, sums)
 
 
 def _concatenated(records: pa.Table) -> bytes:

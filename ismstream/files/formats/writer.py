@@ -2,9 +2,10 @@
 
 import gzip
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from decimal import Decimal
+from typing import IO, NamedTuple
 from zoneinfo import ZoneInfo
 
 import pyarrow as pa
@@ -12,6 +13,8 @@ import pyarrow as pa
 from ismstream.config.format import Format
 from ismstream.databases.fit import Rejection
 from ismstream.parameters import Parameters, used_in
+
+Sums = Mapping[str, Decimal]  # by column
 
 
 class Content(NamedTuple):
@@ -39,6 +42,28 @@ class FileWriter(ABC):
     @abstractmethod
     def content(self, rows: pa.Table, records: pa.Table, parameters: Parameters) -> Content:
         """A whole file of these rows and their records, none of which was rejected."""
+
+    # A job's file grows by a piece for each block. It then gets its trailer, or is written anew as a whole.
+
+    @property
+    def is_rewritten(self) -> bool:
+        return False
+
+    def piece(self, rows: pa.Table, records: pa.Table, parameters: Parameters) -> Content:
+        return self.content(rows, records, parameters)
+
+    def sums(self, rows: pa.Table) -> Sums:
+        """Of the columns that the header or the trailer adds up."""
+        return {}
+
+    def trailer(self, parameters: Parameters, sums: Sums) -> bytes:
+        return b""
+
+    def whole(self, pieces: IO[bytes], parameters: Parameters, sums: Sums) -> Iterator[bytes]:
+        """For a format that `is_rewritten`, and for a file that got no piece."""
+        while chunk := pieces.read(2**20):
+            yield chunk
+        yield self.trailer(parameters, sums)
 
     def head_test(self, head: bytes) -> Callable[[bytes], bool] | None:
         """Tells from a file's first bytes whether rows that come with this head can be appended to it."""

@@ -1,0 +1,1 @@
+"""Batch jobs: their requests, their steps, direct file transfer and the agent."""

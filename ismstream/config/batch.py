@@ -1,0 +1,159 @@
+"""A topic config of `kind: batch`: a service that works only while it has a job."""
+
+import re
+from datetime import datetime
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from cronsim import CronSim, CronSimError
+from pydantic import AfterValidator, Field, model_validator
+
+from ismstream.columns import RECORD
+from ismstream.config.format import Format, SourceFormat
+from ismstream.config.service import Service
+from ismstream.config.sink import Sink
+from ismstream.config.source import Source
+from ismstream.config.task import PostTask
+from ismstream.config.values import AnyCase, Duration, HandlerName, Identifier, Section, Text
+from ismstream.dates import patterns_in
+from ismstream.parameters import check_own_name
+
+_OF_DEFERRED = (
+    "serial", "start_after", "interval", "busy_interval", "guard", "reset", "start_date", "date_column", "date_format",
+    "auto_serial",
+)  # fmt: skip
+_OF_FILES = ("file", "format", "delete", "allow_missing", "settle")
+_CONVERTING = ("format", "handler", "where", "conditions", "columns", "date_formats")
+
+
+def source_pattern(name: str) -> str:
+    directory, _, last = name.rpartition("/")
+    if ".." in name.split("/") or last in ("", ".") or re.search(r"[\x00-\x1f\x7f\\]", name):
+        raise ValueError("write a file's name, without .., backslashes or control characters")
+    if re.search(r"[*?]", directory):
+        raise ValueError("a wildcard may stand in the file's own name, and not in a directory")
+    return _with_times(name)
+
+
+def _with_times(name: str) -> str:
+    patterns_in(name)
+    return name
+
+
+def _cron(text: str) -> str:
+    try:
+        if len(text.split()) != 5:
+            raise CronSimError("it needs five fields")
+        next(CronSim(text, datetime(2000, 1, 1)))
+    except (CronSimError, StopIteration) as error:
+        why = str(error).lower() or "that time never comes"
+        raise ValueError(f'{why}. Write minute, hour, day, month and weekday, such as "30 2 * * mon-fri"') from None
+    return text
+
+
+TimedName = Annotated[Text, AfterValidator(_with_times)]
+
+
+class BatchSource(Source):
+    serial: Text = RECORD
+    table: TimedName | None = None
+    file: Annotated[Text, AfterValidator(source_pattern)] | None = None
+    format: SourceFormat | None = None
+    delete: bool = False
+    allow_missing: bool = False
+    settle: Duration = 5.0
+
+    def check(self) -> None:
+        if idle := self.given(*_OF_DEFERRED):
+            raise ValueError(f"{idle[0]} has no effect with kind: batch. Remove it")
+        if self.table and self.table_handler:
+            raise ValueError("give table or table_handler, not both")
+        if not self.reads_files and (idle := self.given(*_OF_FILES)):
+            raise ValueError(f"{idle[0]} has no effect with a table or a query. Remove it")
+
+    @property
+    def reads_files(self) -> bool:
+        return not (self.table or self.table_handler or self.query)
+
+    def format_of(self, name: str) -> SourceFormat:
+        return SourceFormat.for_file(name, self.format)
+
+
+class BatchSink(Sink):
+    """Without a table, a statement or a topic it writes files, by default under their source's names."""
+
+    table: TimedName | None = None
+
+    def check_file(self) -> None:
+        if self.if_exists == "append" and (self.given("format") or Format.by_suffix(self.file or "")):
+            self.file_format.check_append()
+
+    @property
+    def writes_file(self) -> bool:
+        return super().writes_file or not (self.topic or self.table or self.table_handler or self.has_statement)
+
+
+class JobTask(PostTask):
+    known: ClassVar[tuple[str, ...] | None] = None
+
+    @model_validator(mode="after")
+    def _once_for_the_job(self) -> Self:
+        if idle := self.given("when", "afterwards"):
+            raise ValueError(f"{idle[0]} has no effect with kind: batch. Remove it")
+        return self
+
+    @property
+    def in_commit(self) -> bool:
+        return False
+
+
+class Timeouts(Section):
+    job: Duration = Field(default=7200.0, gt=0)
+    read: Duration = Field(default=60.0, gt=0)
+
+
+class BatchService(Service):
+    kind: Annotated[Literal["deferred", "batch"], AnyCase] = "batch"
+    source: BatchSource
+    sinks: dict[Identifier, BatchSink] = Field(min_length=1)  # type: ignore[assignment]
+    pre_tasks: list[JobTask] = Field(default_factory=list, max_length=100)
+    post_tasks: list[JobTask] = Field(default_factory=list, max_length=100)  # type: ignore[assignment]
+    parameters: dict[Annotated[str, AfterValidator(check_own_name)], str] = Field(default_factory=dict)
+    parameter_handler: HandlerName | None = None
+    timeouts: Timeouts = Timeouts()
+    schedule: Annotated[Text, AfterValidator(_cron)] | None = None
+    agent: Text | None = None
+
+    @classmethod
+    def suits(cls, value: Any) -> bool:
+        return isinstance(value, dict) and str(value.get("kind")).strip().lower() == "batch"
+
+    @property
+    def is_direct(self) -> bool:
+        plain = all(sink.writes_file and not sink.given(*_CONVERTING) for sink in self.sinks.values())
+        return self.source.reads_files and self.source.format is None and plain
+
+    @property
+    def needs_kafka(self) -> bool:
+        return not self.is_direct or any(task.topic for task in (*self.pre_tasks, *self.post_tasks))
+
+    @property
+    def lanes(self) -> list[tuple[str, ...]]:
+        return [] if self.is_direct else super().lanes
+
+    @property
+    def block_tasks(self) -> list[PostTask]:
+        return []
+
+    @property
+    def file_sinks(self) -> dict[str, BatchSink]:
+        return {name: sink for name, sink in self.sinks.items() if sink.writes_file}
+
+    def target_format(self, sink: str, name: str) -> Format:
+        """The sink's own, else that of the name's suffix, else the source's. Raises ValueError."""
+        config = self.sinks[sink]
+        own = config.format if config.given("format") else Format.by_suffix(name) or self.source.format
+        layout = Format.for_file(name, own)
+        layout.check_writable()
+        if config.if_exists == "append":
+            layout.check_append()
+        return layout

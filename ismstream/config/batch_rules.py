@@ -1,0 +1,66 @@
+"""The rules that hold between the sections of a batch service's config, and between it and the systems."""
+
+from ismstream import sqltext
+from ismstream.config.batch import BatchService, JobTask
+from ismstream.config.project import Settings
+from ismstream.config.rules import Findings, check_kinds, check_sinks, check_store, check_task_system
+from ismstream.errors import Misconfigured
+from ismstream.parameters import OF_JOB
+
+
+def check_batch(service: BatchService, settings: Settings) -> Findings:
+    stages = {"pre_tasks": service.pre_tasks, "post_tasks": service.post_tasks}
+    tasks = {(stage, at): task for stage, listed in stages.items() for at, task in enumerate(listed)}
+    if wrong := list(check_kinds(service, settings, tasks, reads_files=service.source.reads_files)):
+        yield from wrong
+        return
+    for place, task in tasks.items():
+        yield from (((*place, *inner), text) for inner, text in _check_task(task, service, settings))
+    if service.parallel:
+        yield ("parallel",), "a job's blocks are applied one at a time. Remove parallel"
+    if not service.commit.two_phase and len(service.sinks) > 1:
+        yield ("commit",), "a job has one place to go on from, so its sinks commit together. Remove two_phase"
+    if service.agent and service.agent not in settings.agents:
+        yield ("agent",), f"there is no such agent. The agents are: {', '.join(settings.agents) or 'none'}"
+    if service.agent and not service.is_direct:
+        yield ("agent",), "an agent moves files as they are. Remove it, or each format, mapping and table"
+    if service.is_direct and (idle := service.given("topic", "commit") + service.source.given("fetch_count")):
+        yield (), f"{idle[0]} has no effect while files are moved as they are. Remove it, or give the source a format"
+    yield from _check_source(service, settings)
+    if not service.agent:
+        yield from check_sinks(service, settings, [name for name in service.sinks if name not in service.file_sinks])
+        for name in service.file_sinks:
+            yield from ((("sinks", name, *place), text) for place, text in _check_file(name, service, settings))
+
+
+def _check_source(service: BatchService, settings: Settings) -> Findings:
+    source = service.source
+    if service.schedule and source.reads_files and not source.file:
+        yield ("schedule",), "a scheduled job has no request that could name its file. Add source.file"
+    try:
+        if source.query:
+            dialect = settings.database(source.system).dialect
+            sqltext.without_tail(source.query, dialect)
+            sqltext.bind(source.query, dialect, dict.fromkeys(OF_JOB, "name"))
+    except (ValueError, Misconfigured) as error:
+        yield ("source", "query"), str(error)
+
+
+def _check_file(name: str, service: BatchService, settings: Settings) -> Findings:
+    sink, layout = service.sinks[name], None
+    if not service.is_direct:
+        if not settings.store(sink.system).rename:
+            yield ("system",), f"a job's file is built under another name, and {sink.system} has rename: false"
+        try:
+            # Another name, or its suffix, is known only to a job.
+            is_known = sink.given("format") or (sink.file and not sink.file.endswith("#"))
+            layout = service.target_format(name, sink.file or "") if is_known else None
+        except ValueError as error:
+            yield (), str(error)
+    yield from check_store(sink, layout, settings)
+
+
+def _check_task(task: JobTask, service: BatchService, settings: Settings) -> Findings:
+    yield from check_task_system(task, service, settings, None)
+    if "TGT_FILE_NAME" in task.parameters and not service.file_sinks:
+        yield (task.kind,), "#TGT_FILE_NAME# needs a sink that writes a file"
