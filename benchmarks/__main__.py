@@ -8,6 +8,7 @@ from functools import partial
 from benchmarks.bench import MAPPING, Bench, compare
 from benchmarks.files import CSV, FIXED, psql_to_file, to_files
 from benchmarks.flights import flights
+from benchmarks.jobs import csv_job, direct, flight_jobs, job_memory
 
 MILLION = 1_000_000
 
@@ -153,6 +154,7 @@ def baseline(bench):
 
 def main(names):
     cases = [speed, memory, two_phase, parallel, guard, upsert, failed_rows, files, verify, flights]
+    cases += [csv_job, job_memory, direct, flight_jobs]
     known = {case.__name__: case for case in cases + [baseline] * ("ISMSTREAM_BASELINE" in os.environ)}
     if set(names) - set(known):
         sys.exit(f"The benchmarks are: {', '.join(known)}")

@@ -196,6 +196,11 @@ def serials_in(rows: pa.Table, column: str) -> list[int]:
     return list(values.to_pylist() if pa.types.is_integer(values.type) else map(read_serial, to_values(values)))
 
 
+def row_label(column: str, serial: int, table: str | None) -> str:
+    """What a message calls a row."""
+    return f"{f'{table}, ' if table else ''}record {serial}" if column == RECORD else f"serial {serial}"
+
+
 def for_json(value: Any) -> Any:
     """Bytes become hexadecimal, and any other value that JSON lacks becomes text."""
     if isinstance(value, bytes):

@@ -5,24 +5,32 @@ import pkgutil
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from datetime import date
+from dataclasses import dataclass, field
+from datetime import date, datetime
 from pathlib import Path
 from typing import Any
 
-from ismstream.dates import fill_date
+from ismstream.dates import fill_date, fill_moment
 from ismstream.errors import IsmError, Misconfigured
+from ismstream.parameters import Parameters
 
 _importing = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Period:
-    """The time between two resets, as a handler sees it. `number` starts at 1."""
+    """The time between two resets, or a batch job, as a handler sees it. `number` starts at 1."""
 
     service: str
     date: date
     number: int
+    started: datetime | None = None  # of a job
+    parameters: Parameters = field(default_factory=dict, hash=False)
+
+    def fill(self, name: str) -> str:
+        """Only a job has a time of day for the patterns in a name."""
+        started = self.started
+        return fill_moment(name, lambda _: started) if started else fill_date(name, self.date)
 
 
 def load_handler(name: str, folder: Path, passing: tuple[type[Exception], ...] = ()) -> Callable[..., Any]:
@@ -56,7 +64,7 @@ def load_handler(name: str, folder: Path, passing: tuple[type[Exception], ...] =
 def table_namer(pattern: str | None, handler: str | None, folder: Path) -> Callable[[Period], str | None]:
     """What gives a table's name in each period: a handler, or a name that may hold a date pattern."""
     if handler is None:
-        return lambda period: pattern and fill_date(pattern, period.date)
+        return lambda period: pattern and period.fill(pattern)
     function = load_handler(handler, folder)
 
     def name(period: Period) -> str:

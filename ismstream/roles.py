@@ -19,7 +19,7 @@ from ismstream.errors import IsmError, Misconfigured, Superseded, Unavailable
 from ismstream.handlers import forget_handlers
 from ismstream.kafka.cluster import Cluster
 from ismstream.kafka.topics import Topics
-from ismstream.state.records import CONFIG, Task
+from ismstream.state.records import CONFIG, SOURCE, Task
 from ismstream.state.store import State
 
 log = logging.getLogger("ismstream")
@@ -40,6 +40,7 @@ class Orders:
     # Set if no other `run` can serve this project: a restarted worker then replaces its predecessor at
     # once. It changes with the topics, whose consumers must then be assigned anew.
     identity: str | None
+    passing: bool = False  # The workers are there for one job, and fire no schedule.
 
 
 class Context:
@@ -48,8 +49,11 @@ class Context:
     def __init__(self, orders: Orders) -> None:
         self.cluster = orders.cluster
         self.identity = orders.identity
+        self.passing = orders.passing
         self.partitions = orders.partitions
-        self.services = list(orders.partitions)
+        self.services = [
+            name for name, one in orders.project.services.items() if name in orders.partitions or one.is_direct
+        ]
         self.state = State(orders.project.settings)
         self.stop = threading.Event()
         self.tasks: dict[str, Task] = {}
@@ -59,6 +63,9 @@ class Context:
     @cached_property
     def topics(self) -> Topics:
         return Topics(self.cluster)
+
+    def is_batch(self, service: str) -> bool:
+        return self._projects[service][1].services[service].kind == "batch"
 
     def project_for(self, task: Task) -> Project:
         """The configuration that a task runs on: read again after each of an operator's commands."""
@@ -117,7 +124,10 @@ class Reporter:
             log.error("%s: unexpected error", self._task.service, exc_info=error)
             error = Misconfigured(f"unexpected {type(error).__name__}: {error}", "The log has the traceback.")
         service, known, error.block = self._task.service, error, error.block or block
-        log.error("%s: stopped: %s [to go on: ismstream task resume %s]", service, error, service)
+        if self._context.is_batch(service) and self._origin not in (CONFIG, SOURCE):
+            log.debug("%s: stopped: %s", service, error)  # Its job fails, and says so.
+        else:
+            log.error("%s: stopped: %s [to go on: ismstream task resume %s]", service, error, service)
         with suppress(IsmError):
             keep_trying(
                 lambda: self._context.state.tasks.report_problem(self._task, self._origin, known, failed=True),

@@ -13,8 +13,12 @@ def tethered(*command: str) -> list[str]:
     return [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
 
 
-if __name__ == "__main__":
+def die_with(parent: int) -> bool:
+    """False if it has died already."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() == int(sys.argv[1]):
-        os.execvp(sys.argv[2], sys.argv[2:])
+    return os.getppid() == parent
+
+
+if __name__ == "__main__" and die_with(int(sys.argv[1])):
+    os.execvp(sys.argv[2], sys.argv[2:])

@@ -46,7 +46,9 @@ class Run:
 
         def find():
             with suppress(psutil.NoSuchProcess):
-                return next((child for child in self.children() if role in child.cmdline()), None)
+                return next(
+                    (child for child in self.children() if {role, f"ismstream {role}"} & set(child.cmdline())), None
+                )
 
         return until(find, what=f"the {role}")
 

@@ -1,7 +1,9 @@
+import getpass
 import json
+import socket
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -42,6 +44,12 @@ def task_of(context: typer.Context, service: str) -> Iterator[tuple["Project", "
         if task is None:
             raise WrongCall(f"{service} has never run", "Start it with `ismstream run`.")
         yield project, state, task
+
+
+def caller() -> str:
+    with suppress(OSError, KeyError):  # A container's user may have no name.
+        return f"{getpass.getuser()}@{socket.gethostname()}"
+    return socket.gethostname()
 
 
 def confirm(consequence: str, yes: bool) -> None:

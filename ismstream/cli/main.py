@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from ismstream.cli import letters, reports, rows, task
+from ismstream.cli import batch, letters, reports, rows, task
 from ismstream.cli.common import Services, folder_of, printable, project_of
 from ismstream.errors import IsmError, WrongCall
 from ismstream.runtime.logs import set_up_logging
@@ -106,9 +106,11 @@ def run(
 
 app.command()(reports.status)
 app.add_typer(task.app, name="task")
+app.add_typer(batch.app, name="batch")
 app.add_typer(letters.app, name="dead-letters")
 app.command()(rows.verify)
 app.command()(rows.tail)
+app.command()(batch.agent)
 
 
 @app.command()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ismstream.cli.batch import Params, SourceFile, pairs
 from ismstream.cli.common import AsJson, ServiceName, print_json, print_table, printable, project_of
 
 if TYPE_CHECKING:
@@ -20,13 +21,25 @@ def preview(
     sinks: Sinks = None,
     count: Annotated[int, typer.Option("--rows", "-n", min=1, max=10_000, help="How many source rows.")] = 10,
     after: Annotated[int | None, typer.Option(metavar="SERIAL", help="Begin after this serial.")] = None,
+    source_file: SourceFile = None,
+    param: Params = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the next rows as each sink would get them. Changes nothing."""
     from ismstream.inspection import preview
+    from ismstream.state.jobs import Request
 
     project = project_of(context, [service])
-    found = list(preview.preview(project, service, project.sinks(service, sinks), count, after))
+    found = list(
+        preview.preview(
+            project,
+            service,
+            project.sinks(service, sinks),
+            count,
+            after,
+            Request(source_file, None, pairs("--param", param)),
+        )
+    )
     if as_json:
         print_json("sinks", found)
         return

@@ -177,6 +177,10 @@ class Project:
         default_state = self.settings.state.address == database_url(DEFAULT_STATE, self.folder)
         return ["kafka"] * (self.settings.kafka is None) + ["state"] * default_state
 
+    @property
+    def needs_kafka(self) -> bool:
+        return any(service.needs_kafka for service in self.services.values())
+
     def service(self, name: str) -> Service:
         if name not in self.services:
             known = ", ".join(self.services) or "none"

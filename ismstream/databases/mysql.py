@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, ClassVar
@@ -63,6 +63,7 @@ class MySqlSession(Session):
         "set transaction isolation level repeatable read",
         "start transaction with consistent snapshot",
     )
+    ordered_subquery = "{query} limit 18446744073709551615"
     _xid: str | None = None
 
     @classmethod
@@ -100,8 +101,13 @@ class MySqlSession(Session):
     @contextmanager
     def snapshot(self) -> Iterator[None]:
         self.execute(f"set session {'max_statement_time' if self.is_mariadb else 'max_execution_time'} = 0")
+        self.execute("set session net_write_timeout = 86400")  # The reader may wait for its sinks.
         with super().snapshot():
             yield
+
+    def interrupt(self) -> None:
+        with suppress(Exception), closing(self.server.engine.raw_connection()) as other:
+            other.cursor().execute(f"kill query {int(self._driver.thread_id())}")
 
     def quote(self, name: str) -> str:
         return "`" + name.replace("`", "``") + "`"

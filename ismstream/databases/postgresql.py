@@ -40,6 +40,8 @@ class PostgresSession(Session):
     snapshot_statements = (
         "begin isolation level repeatable read read only",
         "set local statement_timeout = 0; set local idle_in_transaction_session_timeout = 0",
+        # So that a query without an ORDER BY gives the same order twice.
+        "set local synchronize_seqscans = off; set local max_parallel_workers_per_gather = 0",
     )
     # Values are bound in the client, as COPY needs, so a query means the same in every statement.
     connect_arguments: ClassVar[dict[str, Any]] = {
@@ -67,6 +69,10 @@ class PostgresSession(Session):
             return Unavailable(cause)
         remedy = said.message_hint or ("" if code else "Check the system's URL and password.")
         return (NoSuchTable if code == "42P01" else Misconfigured)(cause, remedy)
+
+    def interrupt(self) -> None:
+        with suppress(psycopg.Error):
+            self._driver.cancel_safe(timeout=5)
 
     def configure(self) -> None:
         timeout = int(self.server.timeout * 1000)

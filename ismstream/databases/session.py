@@ -46,6 +46,7 @@ class Session(ABC):
     for_update: ClassVar[str] = " for update"
     has_two_phase: ClassVar[bool] = False
     single_writer: ClassVar[bool] = False
+    ordered_subquery: ClassVar[str] = "{query}"  # one whose ORDER BY the server does not drop
     paging: ClassVar[str] = PAGING
     integer_cast: ClassVar[str] = "decimal(65)"
     snapshot_statements: ClassVar[tuple[str, ...]] = ("begin",)
@@ -81,6 +82,9 @@ class Session(ABC):
         if not self._gone:
             self._gone = True
             self._pooled.invalidate()
+
+    def interrupt(self) -> None:  # noqa: B027
+        """From another thread: end the statement that is running, where the driver can."""
 
     @contextmanager
     def errors(self) -> Iterator[None]:

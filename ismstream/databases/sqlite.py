@@ -1,7 +1,9 @@
 """SQLite, in which any column may hold any value and a declared type only suggests one."""
 
 import re
+import sqlite3
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
 from decimal import Decimal
 
 import pyarrow as pa
@@ -61,6 +63,10 @@ class SqliteSession(Session):
         if code.startswith("CANTOPEN"):
             return Misconfigured(cause, "Check that the file in the system's URL exists and may be read.")
         return (NoSuchTable if str(error).startswith("no such table") else Misconfigured)(cause)
+
+    def interrupt(self) -> None:
+        with suppress(sqlite3.Error):
+            self._driver.interrupt()
 
     def configure(self) -> None:
         self.execute("pragma synchronous = full")

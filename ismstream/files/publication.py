@@ -8,6 +8,8 @@ from ismstream.errors import Diverged, Misconfigured
 from ismstream.faults import Point, reach
 from ismstream.files.stores.store import Store
 
+_PIECE = 32 * 2**20
+
 
 @dataclass(frozen=True)
 class Staged:
@@ -47,10 +49,10 @@ def discard(store: Store, temp: str) -> None:
         store.remove(_witness(temp))
 
 
-def in_the_way(file: Staged) -> Misconfigured:
+def in_the_way(path: str) -> Misconfigured:
     return Misconfigured(
-        f"the file {file.path} exists already",
-        "Move it away, or give each block a name of its own with #PROC_DT# and #JOB_ORDER#, or change if_exists.",
+        f"the file {path} exists already",
+        "Move it away, or give each file a name of its own, with #JOB_ORDER# or a job's #JOB_ID#, or change if_exists.",
     )
 
 
@@ -93,7 +95,7 @@ def _rename(store: Store, file: Staged) -> None:
         store.size(file.path) if file.if_exists == "append" else file.if_exists == "fail" and store.exists(file.path)
     )
     if taken:
-        raise in_the_way(file)
+        raise in_the_way(file.path)
     store.rename(str(file.temp), file.path)
 
 
@@ -101,16 +103,18 @@ def _append(store: Store, file: Staged, data: bytes | None, again: bool) -> bool
     """False if the file was taken away without any of these rows, which then begin a new one."""
     temp, size = str(file.temp), store.size(file.path) or 0
     if file.offset <= size <= file.final_size:
-        rest = (b"".join(store.read(temp)) if data is None else data)[file.head :]
-        if size > file.offset and not _has_begun(store, file, rest):
-            raise _changed(file)
-        reach(Point.FILE_APPENDING)
-        try:
-            store.write_at(file.path, file.offset, rest)
-        except FileNotFoundError:
-            if again:
-                raise
-            return False
+        for start in range(file.head, file.size, _PIECE):
+            piece = store.part(temp, start, _PIECE) if data is None else data[start : start + _PIECE]
+            offset = file.offset + start - file.head
+            if size > offset and not _has_begun(store, file.path, offset, piece):
+                raise _changed(file)
+            reach(Point.FILE_APPENDING)
+            try:
+                store.write_at(file.path, offset, piece)
+            except FileNotFoundError:
+                if again or offset > file.offset:
+                    raise
+                return False
         if store.system.check_size and (kept := store.size(file.path)) and kept < file.final_size:
             raise OSError(f"the server has kept only a part of {file.path} when rows were appended to it")
         reach(Point.FILE_APPENDED)
@@ -122,12 +126,12 @@ def _append(store: Store, file: Staged, data: bytes | None, again: bool) -> bool
     return True
 
 
-def _has_begun(store: Store, file: Staged, rest: bytes) -> bool:
+def _has_begun(store: Store, path: str, offset: int, rest: bytes) -> bool:
     """Whether the bytes after the offset are the first of these, and not another writer's."""
     with suppress(PermissionError):  # Some servers take files and hand none out.
-        tail = b"".join(store.read_from(file.path, file.offset))
+        tail = store.part(path, offset, len(rest))
         # After a loss of power a file can have its new size, and zeros where bytes were not yet written.
-        return rest.startswith(tail[: len(rest)]) or all(got in (0, own) for got, own in zip(tail, rest, strict=False))
+        return rest.startswith(tail) or all(got in (0, own) for got, own in zip(tail, rest, strict=False))
     return True
 
 

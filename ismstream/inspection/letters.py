@@ -30,6 +30,7 @@ class ShownLetter:
     failed_at: str
     replaying: bool
     row: dict[str, Any]
+    source: str | None  # its table or file
 
 
 class DeadLetters:
@@ -53,7 +54,7 @@ class DeadLetters:
             failed_at = datetime.fromtimestamp(letter.failed_at, UTC).isoformat(timespec="seconds")
             yield ShownLetter(
                 *(letter.id, letter.serial, f"{letter.date:%Y%m%d}", letter.block, letter.sink, letter.sinks),
-                *(letter.reason, failed_at, letter.fate != "kept", as_dicts(row_of(letter))[0]),
+                *(letter.reason, failed_at, letter.fate != "kept", as_dicts(row_of(letter))[0], letter.table),
             )
 
     def waiting(self) -> dict[int, int]:
@@ -71,6 +72,12 @@ class DeadLetters:
         return self._state.letters.decide(self._task.id, "discarded", dict.fromkeys(ids))
 
     def replay(self, *, from_source: bool) -> int:
+        service = self._project.services[self._task.service]
+        if service.kind == "batch" and (from_source or any(sink.writes_file for sink in service.sinks.values())):
+            why = "a job's source is not read again" if from_source else "a job's file takes no more rows"
+            raise WrongCall(
+                f"they cannot be replayed: {why}", "Deliver the rows with a new job, and discard them here."
+            )
         rows: dict[int, bytes | None] = dict.fromkeys(self.waiting())
         if from_source:
             with closing(Databases()) as databases:

@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import pyarrow as pa
 
+from ismstream.batch.sample import period_now, sample
 from ismstream.clock import wall_clock
-from ismstream.columns import Operation, as_dicts
+from ismstream.columns import RECORD, Operation, as_dicts
 from ismstream.config.project import Project
 from ismstream.databases.fit import Rejection
 from ismstream.databases.pool import Databases
+from ismstream.errors import WrongCall
 from ismstream.handlers import Period
 from ismstream.processors.routing import Router
 from ismstream.producers.batch import Batch
@@ -22,6 +25,7 @@ from ismstream.routed import Routed
 from ismstream.sinks.file_sink import FileSink, site_of
 from ismstream.sinks.plan import table_targets
 from ismstream.sinks.table_sink import TableSink
+from ismstream.state.jobs import Request
 from ismstream.state.store import State
 
 
@@ -42,21 +46,52 @@ class Preview:
     rows: list[PreviewRow]
 
 
-def preview(project: Project, service: str, sinks: list[str], count: int, after: int | None) -> Iterator[Preview]:
-    router = Router(project.services[service], project.folder)
-    with State(project.settings) as state, closing(Databases()) as databases:
-        source = Source(service, project, databases)
-        for sink in sinks:
-            view, start = _next_place(state, source, sink)
-            start = start if after is None else after
-            batch = next(source.scan(view, start, None, count))
+def preview(
+    project: Project, service: str, sinks: list[str], count: int, after: int | None, request: Request | None = None
+) -> Iterator[Preview]:
+    router, config = Router(project.services[service], project.folder), project.services[service]
+    with closing(Databases()) as databases:
+        if config.kind == "batch":
+            starts = _of_job(project, service, databases, len(sinks), count, after or 0, request or Request())
+        else:
+            starts = _of_source(project, service, databases, sinks, count, after)
+        for sink, (period, table, start, batch) in zip(sinks, starts, strict=True):
             if not batch:
                 yield Preview(sink, "", start, 0, [])
                 continue
             routed = Routed(batch.table(), {sink: router.route_rows(sink, batch.table(), batch.column, len(batch))})
-            operations = routed.operations(sink, project.services[service].sinks[sink].operation.name)
-            place, rows, rejected = _fitted(project, source, databases, sink, view, routed.rows(sink), operations)
+            operations = routed.operations(sink, config.sinks[sink].operation.name)
+            place, rows, rejected = _fitted(project, period, table, databases, sink, routed.rows(sink), operations)
             yield Preview(sink, place, start, len(batch), _listed(batch, routed, sink, operations, rows, rejected))
+
+
+_Start = tuple[Period, str | None, int, Batch]  # with the source's name, and the serial before the rows
+
+
+def _of_job(
+    project: Project, service: str, databases: Databases, sinks: int, count: int, after: int, request: Request
+) -> Iterator[_Start]:
+    if project.services[service].is_direct:
+        raise WrongCall(f"{service} moves files as they are, and reads no rows")
+    period = period_now(project, service, request)
+    source, rows = sample(project, period, request, databases, max(0, after) + count)
+    return repeat((period, source, after, Batch.of(rows[max(0, after) :], RECORD)), sinks)
+
+
+def _of_source(
+    project: Project, service: str, databases: Databases, sinks: list[str], count: int, after: int | None
+) -> Iterator[_Start]:
+    source = Source(service, project, databases)
+    with State(project.settings) as state:
+        for sink in sinks:
+            view, start = _next_place(state, source, sink)
+            start = start if after is None else after
+            yield (
+                Period(service, view.date, view.period),
+                view.table,
+                start,
+                next(source.scan(view, start, None, count)),
+            )
 
 
 def _next_place(state: State, source: Source, sink: str) -> tuple[View, int]:
@@ -72,25 +107,32 @@ def _next_place(state: State, source: Source, sink: str) -> tuple[View, int]:
 
 def _fitted(
     project: Project,
-    source: Source,
+    period: Period,
+    source: str | None,
     databases: Databases,
     sink: str,
-    view: View,
     rows: pa.Table,
     operations: list[Operation],
 ) -> tuple[str, pa.Table, dict[int, Rejection]]:
-    config = project.services[source.name].sinks[sink]
+    service, config = period.service, project.services[period.service].sinks[sink]
     if config.topic:
         return f"the topic {config.topic}", *fit_records(rows, avro=config.format.type == "avro")
     if config.writes_file:
-        site = site_of(project, source.name, sink, str(config.system))
-        writer = FileSink(project, source.name, sink, site).writer
+        files = FileSink(project, service, sink, site_of(project, service, sink, str(config.system)))
+        try:
+            writer = (
+                files.writer_of(project.batch(service).target_format(sink, config.file or source or ""))
+                if period.started
+                else files.writer
+            )
+        except ValueError:  # The request's name will say it.
+            return f"a file in {config.system}", rows, {}
         return f"a {writer.layout.type} file in {config.system}", rows, writer.encode(rows).rejected
-    [target] = table_targets(project, source.name, [sink], databases)
+    [target] = table_targets(project, service, [sink], databases)
     member = target.members[sink]
     if not isinstance(member, TableSink):
         return f"a statement in {target.name}", *member.fitted(rows)
-    name = member.table_name(Period(source.name, view.date, view.period), view.table)
+    name = member.table_name(period, source)
     if not (config.create and target.database.is_missing):
         with target.database.session() as session:
             if table := member.find_table(session, name):

@@ -48,6 +48,10 @@ class Verdict:
 
 def verify(project: Project, service: str, sinks: list[str], limit: int) -> Iterator[Verdict]:
     """`limit` is the number of rows to list for each kind of difference."""
+    if project.service(service).kind == "batch":
+        raise WrongCall(
+            f"{service} has no serial to compare by", "`ismstream batch list --json` has each job's counts."
+        )
     with State(project.settings) as state, closing(Databases()) as databases:
         if service not in state.existing_tasks():
             raise WrongCall(f"{service} has never run", "Start it with `ismstream run`.")

@@ -18,6 +18,8 @@ class MappingHandler:
 
     def __call__(self, rows: pa.Table, serial: str) -> tuple[pa.Table, pa.Array | None]:
         """The handler's rows in serial order, and their positions among `rows`; None if those are the same."""
+        if not rows.num_rows:  # A handler need not cope with that.
+            return pa.table({}), None
         answer = self._function(rows)
         answer = pa.table(answer) if isinstance(answer, pa.RecordBatch) else answer
         if not isinstance(answer, pa.Table) or not answer.num_columns:

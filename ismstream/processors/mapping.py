@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.columns import ColumnType, columns_of, make_table, match_name, shown, to_values
+from ismstream.columns import RECORD, ColumnType, columns_of, make_table, match_name, shown, to_values
 from ismstream.config.sink import Sink
 from ismstream.date_formats import convert_dates
 from ismstream.dates import Pattern
@@ -32,6 +32,8 @@ class Mapping:
     def route(self, rows: pa.Table, serial: str) -> Route:
         """Raises BadRow where a handler or an expression fails on some row, which it does not name."""
         rows, origins = self._handler(rows, serial) if self._handler else (rows, None)
+        if not rows.num_columns:
+            return Route(None, {}, rows)
         route, sink = self._select(rows), self._sink
         if not (self._handler or sink.date_formats or sink.conditions or sink.operation.column):
             return route
@@ -66,7 +68,7 @@ class Mapping:
         marker = sink.operation.column and match_name(sink.operation.column, names)
         columns: dict[str, str | None] = {}
         outputs: dict[str, Expression] = {}
-        for target, text in (sink.columns or {name: name for name in names if name != marker}).items():
+        for target, text in (sink.columns or {name: name for name in names if name not in (marker, RECORD)}).items():
             columns[target] = match_name(text, names)
             if columns[target] is None:
                 expression = self._parse(f"{self._setting}.columns.{target}", text)

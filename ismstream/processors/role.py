@@ -111,7 +111,7 @@ class ServiceProcessor:
 
 async def _serve(context: Context) -> None:
     app = make_app(context.cluster, context.identity)
-    for service in context.services:
+    for service in context.partitions:
         topic = app.topic(context.cluster.source_topic(service))
         app.agent(topic, name=service, concurrency=1)(ServiceProcessor(context, app, service).process)
     starting = asyncio.ensure_future(app.start())
@@ -133,7 +133,7 @@ async def _serve(context: Context) -> None:
 
 def run_processor(context: Context) -> None:
     """Returns without unwinding Faust's tasks and threads, so the caller must end the process."""
-    if not context.services:
+    if not context.partitions:
         context.stop.wait()
         return
     asyncio.new_event_loop().run_until_complete(_serve(context))

@@ -6,9 +6,10 @@ from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ismstream.block import Block, unpack
-from ismstream.columns import serials_in
+from ismstream.columns import PROBLEM, RECORD, row_label, serials_in
 from ismstream.config.service import Service
 from ismstream.errors import BadRow
 from ismstream.expressions import Evaluator
@@ -31,28 +32,43 @@ class Router:
         [rows] = unpack(block.body)
         allowance = self.service.commit.allowance(rows.num_rows, replay=bool(block.replay_for))
         sinks = [sink for sink in self._mappings if sink in (block.replay_for or self._mappings)]
-        routes = {sink: self.route_rows(sink, rows, block.serial_column, allowance) for sink in sinks}
+        routes = {sink: self.route_rows(sink, rows, block.serial_column, allowance, block.table) for sink in sinks}
         if allowance is None:  # Else a dead letter needs the whole row.
             shared = {block.serial_column} | {origin for route in routes.values() for origin in route.columns.values()}
             rows = rows.select([column for column in rows.column_names if column in shared])
         return replace(block, routing=self._routing, sent_at=time.time(), body=pack_routed(rows, routes))
 
-    def route_rows(self, sink: str, rows: pa.Table, serial: str, allowance: int | None = None) -> Route:
-        """Up to `allowance` rows on which a handler or an expression fails are rejected. More raise BadRow."""
-        mapping = self._mappings[sink]
+    def route_rows(
+        self, sink: str, rows: pa.Table, serial: str, allowance: int | None = None, table: str | None = None
+    ) -> Route:
+        """Up to `allowance` rows that cannot be read or mapped are rejected. More raise BadRow."""
+        mapping, unread = self._mappings[sink], {}
+        if serial == RECORD and PROBLEM in rows.column_names:
+            problems, rows = rows[PROBLEM].combine_chunks(), rows.drop_columns(PROBLEM)
+            unread = {row: problems[row].as_py() for row in pc.indices_nonzero(problems.is_valid()).to_pylist()}
+
+        def without(bad: dict[int, str]) -> pa.Array:
+            return pa.array([position for position in range(rows.num_rows) if position not in bad], pa.int64())
+
+        def route_without(bad: dict[int, str]) -> Route:
+            if not bad:
+                return mapping.route(rows, serial)
+            good = without(bad)
+            route = mapping.route(rows.take(good), serial)
+            rejected = bad | {good[position].as_py(): reason for position, reason in route.rejected.items()}
+            return replace(route, picked=good if route.picked is None else good.take(route.picked), rejected=rejected)
+
         try:
-            return mapping.route(rows, serial)
+            return route_without(unread)
         except BadRow:
-            found = bad_rows(rows.num_rows, lambda start, stop: mapping.route(rows[start:stop], serial))
-            bad = {position: error.cause for position, error in islice(found, (allowance or 0) + 1)}
+            read = without(unread)
+            found = bad_rows(len(read), lambda start, stop: mapping.route(rows.take(read[start:stop]), serial))
+            bad = {read[position].as_py(): error.cause for position, error in islice(found, (allowance or 0) + 1)}
             if not bad:
                 raise
         if len(bad) > (allowance or 0):
-            first = f"serial {serials_in(rows, serial)[min(bad)]}, sink {sink}: {bad[min(bad)]}"
+            first = f"{row_label(serial, serials_in(rows, serial)[min(bad)], table)}, sink {sink}: {bad[min(bad)]}"
             if allowance is None:
                 raise BadRow(first, "Correct the mapping; in an expression, try(...) makes a value that fails NULL.")
             raise self.service.commit.too_many(first)
-        good = pa.array([position for position in range(rows.num_rows) if position not in bad], pa.int64())
-        route = mapping.route(rows.take(good), serial)
-        rejected = bad | {good[position].as_py(): reason for position, reason in route.rejected.items()}
-        return replace(route, picked=good if route.picked is None else good.take(route.picked), rejected=rejected)
+        return route_without(unread | bad)

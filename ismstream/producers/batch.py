@@ -1,7 +1,7 @@
 """Rows in serial order, before they become a block."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ismstream.block import digest
-from ismstream.columns import MIXED, serials_in, tighten
+from ismstream.columns import MIXED, RECORD, serials_in, tighten
 from ismstream.state.records import Gap
 
 
@@ -17,7 +17,7 @@ from ismstream.state.records import Gap
 class Batch:
     rows: pa.Table
     column: str  # the serial's
-    serials: list[int]
+    serials: Sequence[int]
     more: bool = False  # whether the source had further rows
 
     @classmethod
@@ -49,7 +49,7 @@ class Batch:
         return tighten(self.rows)
 
     def digest(self) -> str:
-        return digest(self.table(), ties=len(set(self.serials)) < len(self))
+        return digest(self.table(), ties=self.column != RECORD and len(set(self.serials)) < len(self))
 
     def first_larger_than(self, size: int) -> tuple[int, int] | None:
         """The serial and the size of the first row that has more than `size` bytes."""

@@ -9,17 +9,21 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Produ
 from confluent_kafka.admin import OffsetSpec
 
 from ismstream.block import Block, NotABlock, pack
+from ismstream.columns import RECORD
 from ismstream.errors import Misconfigured, Unavailable
 from ismstream.kafka.cluster import REQUEST_SECONDS, translate
 from ismstream.producers.batch import Batch
 from ismstream.roles import Context, Worker
 from ismstream.state.records import Entry, Task
 
+WINDOW = 100  # blocks that may be in Kafka ahead of the fastest sink
 _SILENCE_SECONDS = 3
 _CLOCK_SKEW = 300
 
 
 def make_block(task: Task, entry: Entry, batch: Batch | None, generation: int) -> Block:
+    if batch is not None and not batch and batch.column != RECORD:  # A job's empty source still has its columns.
+        batch = None
     return Block(
         service=task.service,
         task=task.id,
@@ -28,7 +32,7 @@ def make_block(task: Task, entry: Entry, batch: Batch | None, generation: int) -
         period=entry.period,
         date=entry.date,
         table=entry.table,
-        serial_column=batch.column if batch else "",
+        serial_column="" if batch is None else batch.column,
         first_serial=entry.first_serial,
         last_serial=entry.last_serial,
         row_count=entry.row_count,
@@ -36,7 +40,7 @@ def make_block(task: Task, entry: Entry, batch: Batch | None, generation: int) -
         fetched_at=entry.fetched_at,
         sent_at=time.time(),
         end_reached=entry.end_reached,
-        body=pack([batch.table()]) if batch else b"",
+        body=b"" if batch is None else pack([batch.table()]),
         replay_for=entry.replay_for or (),
     )
 

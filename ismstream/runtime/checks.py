@@ -13,12 +13,13 @@ from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.databases.schema import Table
 from ismstream.errors import IsmError, NoSuchTable
-from ismstream.handlers import load_handler
+from ismstream.handlers import Period, load_handler
 from ismstream.kafka.topics import Topics
 from ismstream.producers.exact_guards import choose_guard, table_behind
 from ismstream.producers.numbering import Numbering
 from ismstream.producers.periods import Periods
 from ismstream.producers.source import Source, View
+from ismstream.runtime.batch_checks import BatchCheck
 from ismstream.runtime.file_checks import check_file
 from ismstream.runtime.sink_checks import Level, Notes, SinkCheck
 from ismstream.runtime.supervisor import configured_cluster
@@ -49,6 +50,9 @@ def check_project(project: Project) -> Iterator[Result]:
     tasks: dict[str, Task] = {}
 
     def kafka() -> Notes:
+        if project.services and not project.needs_kafka:
+            yield "ok", "no service needs it"
+            return
         if project.settings.kafka is None:
             yield "ok", "local; `run` starts it"
             return
@@ -72,8 +76,12 @@ def check_project(project: Project) -> Iterator[Result]:
     if not project.services:
         yield Result(None, "topics", "warning", "there is no service. Add a topic config such as topics/orders.yaml")
     with closing(Databases()) as databases:
-        for name in project.services:
-            yield from _ServiceCheck(project, name, tasks.get(name), databases).results()
+        for name, service in project.services.items():
+            if service.kind == "deferred":
+                yield from _ServiceCheck(project, name, tasks.get(name), databases).results()
+                continue
+            for subject, notes in BatchCheck(project, name, tasks.get(name), databases).subjects():
+                yield from _run(name, subject, notes)
 
 
 class _ServiceCheck:
@@ -91,7 +99,9 @@ class _ServiceCheck:
         if self._rows is not None:
             yield from _run(self._name, "guard", self._guard)
             yield from _run(self._name, "serial", self._serial)
-        reachable, sinks = True, SinkCheck(self._project, self._name, self._task, self._view, self._rows)
+        view, reachable = self._view, True
+        period, table = (Period(self._name, view.date, view.period), view.table) if view else (None, None)
+        sinks = SinkCheck(self._project, self._name, self._task, period, table, self._rows)
         for lane in self._service.lanes:
             targets = table_targets(self._project, self._name, [*lane, *self._service.task_systems], self._databases)
             files = [sink for sink in lane if self._service.sinks[sink].writes_file]
@@ -106,7 +116,7 @@ class _ServiceCheck:
             if len(targets) + len(files) > 1 and reachable:
                 yield from _run(self._name, "commit", partial(self._commit, targets, files))
         for at in range(len(self._service.post_tasks)):
-            notes = partial(check_task, self._project, self._name, at, self._databases)
+            notes = partial(check_task, self._project, self._name, self._service.post_tasks, at, self._databases)
             yield from _run(self._name, f"post task {at + 1}", notes)
 
     def _source(self) -> Notes:

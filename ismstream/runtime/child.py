@@ -1,83 +1,134 @@
-"""The supervisor's handle on one role's process."""
+"""The supervisor's handles on the roles' processes."""
 
 import logging
 import os
 import pickle
+import socket
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Collection
 from contextlib import suppress
 
+import psutil
+
 from ismstream.roles import Orders
+from ismstream.runtime.worker import NAME_SIZE
 from ismstream.tether import tethered
 
 log = logging.getLogger("ismstream")
 _FROZEN_SECONDS = 25
+_LOADING_SECONDS = 120
 _STOP_SECONDS = 5
 _HEALTHY_SECONDS = 10  # A process that ends sooner is restarted after a growing pause.
 
 
+class Nursery:
+    """Use it from the main thread. The roles' processes die with it."""
+
+    def __init__(self, roles: Collection[str]) -> None:
+        self._roles = roles
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def fork(self, role: str, pipes: list[int]) -> None:
+        if self._running is None or self._running[0].poll() is not None:
+            self.close()
+            ours, theirs = socket.socketpair()
+            with theirs:
+                command = tethered(
+                    sys.executable, "-P", "-m", "ismstream.runtime.worker", str(theirs.fileno()), *self._roles
+                )
+                # In a session of its own, so that Ctrl-C reaches the supervisor alone and it can drain.
+                process = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
+                )
+            self._running = (process, ours)
+        with suppress(ConnectionError):  # The pipes then close, as those of a process that has ended.
+            socket.send_fds(self._running[1], [role.encode().ljust(NAME_SIZE)], pipes)
+
+    def close(self) -> None:
+        if self._running is not None:
+            self._running[0].kill()
+            self._running[0].wait()
+            self._running[1].close()
+        self._running = None
+
+
 class Child:
-    def __init__(self, role: str) -> None:
+    def __init__(self, role: str, nursery: Nursery) -> None:
         self.role = role
-        self._process: subprocess.Popen[bytes] | None = None
-        self._pulse = -1
+        self._nursery = nursery
+        self._process: psutil.Process | None = None  # once it has said who it is
+        self._pulse: int | None = None
+        self._inlet = -1
         self._orders: Orders | None = None
         self._started = self._heard = self._not_before = self._pause = 0.0
 
     def start(self) -> None:
-        self._pulse, beat = os.pipe()
+        (self._pulse, beat), (outlet, self._inlet) = os.pipe(), os.pipe()
         os.set_blocking(self._pulse, False)
-        command = tethered(sys.executable, "-P", "-m", "ismstream.runtime.worker", self.role, str(beat))
-        # In a session of its own, so that Ctrl-C reaches the supervisor alone and it can drain.
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[beat], start_new_session=True)
+        self._nursery.fork(self.role, [outlet, beat])
         os.close(beat)
+        os.close(outlet)
         self._started = self._heard = time.monotonic()
-        self._orders = None
-        log.info("started the %s (process %d)", self.role, self._process.pid)
+
+    def _is_alive(self) -> bool:
+        """Its pipe closes when it ends."""
+        with suppress(BlockingIOError):
+            while self._pulse is not None and (beats := os.read(self._pulse, 4096)):
+                self._heard = time.monotonic()
+                if b"\n" in beats:
+                    with suppress(psutil.NoSuchProcess):
+                        self._process = psutil.Process(int(beats.partition(b"\n")[0]))
+                        log.info("started the %s (process %d)", self.role, self._process.pid)
+            return False
+        return self._process is None or self._process.is_running()
 
     def keep_alive(self, orders: Orders) -> None:
         if self._orders not in (None, orders):
             self.stop()
         now = time.monotonic()
-        if self._process is not None:
-            with suppress(BlockingIOError):
-                self._heard = now if os.read(self._pulse, 4096) else self._heard
-            if now > self._heard + _FROZEN_SECONDS:
-                # It may hold a SQLite file's lock, which no server takes away.
-                log.warning("the %s has been frozen for %d s; ending it", self.role, _FROZEN_SECONDS)
+        if self._pulse is not None and not self._is_alive():
+            log.warning("the %s has ended; restarting it", self.role)
+            self._not_before = now + (0 if now > self._started + _HEALTHY_SECONDS else self._pause)
+            self._pause = 0 if now > self._started + _HEALTHY_SECONDS else min(3.0, self._pause + 0.25)
+            self.stop()
+        elif self._process and now > self._heard + _FROZEN_SECONDS:
+            # It may hold a SQLite file's lock, which no server takes away.
+            log.warning("the %s has been frozen for %d s; ending it", self.role, _FROZEN_SECONDS)
+            with suppress(psutil.NoSuchProcess):
                 self._process.kill()
-            if self._process.poll() is not None:
-                log.warning("the %s has ended with status %d; restarting it", self.role, self._process.returncode)
-                self._not_before = now + (0 if now > self._started + _HEALTHY_SECONDS else self._pause)
-                self._pause = 0 if now > self._started + _HEALTHY_SECONDS else min(3.0, self._pause + 0.25)
-                self.stop()
-        if self._process is None and now >= self._not_before:
+        elif self._pulse is not None and now > self._heard + _LOADING_SECONDS:
+            self._nursery.close()
+        if self._pulse is None and now >= self._not_before:
             self.start()
-        if self._process is not None and self._orders is None:
+        if self._pulse is not None and self._orders is None:
             self._orders = orders
-            threading.Thread(target=_hand_over, args=[self._process, orders], daemon=True).start()
+            threading.Thread(target=_hand_over, args=[self._inlet, orders], daemon=True).start()
 
     def ask_to_stop(self) -> None:
-        if self._process is not None:
-            self._process.terminate()
+        with suppress(psutil.NoSuchProcess):
+            if self._is_alive() and self._process is not None:
+                self._process.terminate()
 
     def stop(self) -> None:
         """Ending a worker is safe at any moment, so one that lingers is killed."""
-        if self._process is None:
+        if self._pulse is None:
             return
-        self._process.terminate()
-        try:
-            self._process.wait(_STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
-        os.close(self._pulse)
-        self._process, self._orders = None, None
+        self.ask_to_stop()
+        deadline = time.monotonic() + _STOP_SECONDS
+        while self._process and self._is_alive():
+            time.sleep(0.01)
+            if time.monotonic() > deadline:
+                with suppress(psutil.NoSuchProcess):
+                    self._process.kill()
+        os.close(self._pulse)  # One that is still to be forked ends at its first beat.
+        if self._orders is None:
+            os.close(self._inlet)
+        self._process, self._orders, self._pulse = None, None, None
 
 
-def _hand_over(process: subprocess.Popen[bytes], orders: Orders) -> None:
-    assert process.stdin is not None
-    with suppress(BrokenPipeError), process.stdin as pipe:
+def _hand_over(inlet: int, orders: Orders) -> None:
+    with suppress(BrokenPipeError), os.fdopen(inlet, "wb") as pipe:
         pipe.write(pickle.dumps(orders))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ismstream.config.project import Project
 from ismstream.config.service import Service
-from ismstream.errors import IsmError, Unavailable
+from ismstream.errors import IsmError, Unavailable, WrongCall
 from ismstream.kafka.cluster import Cluster, short_hash
 from ismstream.kafka.topics import Layout
 from ismstream.roles import TICK, Context, Orders, Reporter, keep_trying
@@ -21,7 +21,7 @@ _TOPIC_SECONDS = 2
 class Keeper(threading.Thread):
     """A thread, since Kafka and the state database may take long to answer while a worker needs a restart."""
 
-    def __init__(self, project: Project, cluster: Cluster) -> None:
+    def __init__(self, project: Project, cluster: Cluster, *, passing: bool = False) -> None:
         super().__init__(name="keeper", daemon=True)
         self.orders: Orders | None = None
         self.tasks: dict[str, Task] = {}
@@ -32,6 +32,7 @@ class Keeper(threading.Thread):
         self.stop = threading.Event()
         self._project = project
         self._cluster = cluster
+        self._passing = passing
         self._context: Context | None = None
         self._layouts: dict[str, Layout] | None = None
         self._ensured: dict[str, Service] = {}
@@ -63,7 +64,7 @@ class Keeper(threading.Thread):
                     log.info("%s: it had stopped on an error, and is tried again", name)
                     state.control.resume(task)
             revisions = {name: task.revision for name, task in state.tasks.all().items() if name in self.services}
-        return Orders(self._project, self._cluster, revisions, {}, None)
+        return Orders(self._project, self._cluster, revisions, {}, None, self._passing)
 
     def _keep(self) -> None:
         if self._context is None:
@@ -83,10 +84,15 @@ class Keeper(threading.Thread):
             self._topics_due = time.monotonic() + _TOPIC_SECONDS
 
     def _keep_topics(self, context: Context) -> None:
-        if self._layouts is None:
+        carried = {name: service for name, service in self.services.items() if not service.is_direct}
+        if carried and not self._cluster.address:
+            raise WrongCall(f"{min(carried)} now needs Kafka, which was not started", "Start the project again.")
+        if self._layouts is None and carried:
             context.topics.brokers()
-        layouts = context.topics.layouts(self.services)
-        usable = {name: self.services[name] for name, task in self.tasks.items() if not task.has_failed(CONFIG)}
+        layouts = context.topics.layouts(carried) if carried else {}
+        usable = {
+            name: carried[name] for name, task in self.tasks.items() if name in carried and not task.has_failed(CONFIG)
+        }
         due = {
             name: service
             for name, service in usable.items()
@@ -109,7 +115,7 @@ class Keeper(threading.Thread):
     def _await_topics(self, context: Context, made: dict[str, Service]) -> dict[str, Layout]:
         """Brokers hear of a new topic a moment after the controller has made it."""
         for _ in range(100):
-            layouts = context.topics.layouts(self.services)
+            layouts = context.topics.layouts([name for name, one in self.services.items() if not one.is_direct])
             if all(
                 name in layouts and layouts[name].partitions >= service.partitions for name, service in made.items()
             ):

@@ -12,7 +12,6 @@ from ismstream.databases.session import Session
 from ismstream.dates import fill_date
 from ismstream.handlers import Period
 from ismstream.processors.routing import Router
-from ismstream.producers.source import View
 from ismstream.records import fit_records
 from ismstream.sinks.plan import check_owner
 from ismstream.sinks.table import TableTarget
@@ -25,14 +24,21 @@ Notes = Iterator[tuple[Level, str]]
 
 class SinkCheck:
     def __init__(
-        self, project: Project, name: str, task: Task | None, view: View | None, rows: pa.Table | None
+        self,
+        project: Project,
+        name: str,
+        task: Task | None,
+        period: Period | None,
+        table: str | None,
+        rows: pa.Table | None,
     ) -> None:
-        """`rows` has the source's columns. It and `view` are None where the source could not be read."""
+        """`rows` has the source's columns. It and `period` are None where the source could not be read."""
         self._project = project
         self._name = name
         self._service = project.services[name]
         self._task = task
-        self._view = view
+        self._period = period
+        self._table = table
         self._rows = rows
 
     def mapped(self, sink: str) -> pa.Table | None:
@@ -51,25 +57,24 @@ class SinkCheck:
         yield "ok", f"the topic {config.topic}: {config.format.type}, {registry} a schema registry"
 
     def table(self, target: TableTarget, sink: str) -> Notes:
-        config, rows, view = self._service.sinks[sink], self.mapped(sink), self._view
+        config, rows, period = self._service.sinks[sink], self.mapped(sink), self._period
         member = target.members[sink]
         if config.create and target.database.is_missing:
             yield "ok", f"{target.name}: the file and the table will be created"
             return
         if checkpoint := target.checkpoints().get(sink):
             check_owner(self._task, self._name, target, sink, checkpoint)
-        if view is None:
+        if period is None:
             yield "ok", f"{target.name} answers"
             return
-        period = Period(self._name, view.date, view.period)
         with target.database.session() as session:
             if config.errors and self._rows is not None:
-                target.error_tables[sink].find(session, fill_date(config.errors.table, view.date), self._rows)
+                target.error_tables[sink].find(session, fill_date(config.errors.table, period.date), self._rows)
             if isinstance(member, TableSink):
-                yield from _table(session, member, member.table_name(period, view.table), rows)
+                yield from _table(session, member, member.table_name(period, self._table), rows)
                 return
         if rows is not None:
-            member.statement(period, view.table, rows.column_names)
+            member.statement(period, self._table, rows.column_names)
         yield "ok", f"{target.name} answers; the statement is not tried"
 
 

@@ -66,7 +66,7 @@ def _status(state: State, task: Task, service: Service) -> ServiceStatus:
     lag_seconds = round(max(0.0, time.time() - oldest), 1) if oldest else 0.0 if lag_rows == 0 else waited
 
     def error(sink: str) -> str | None:
-        origin = next(lane_origin(lane) for lane in service.lanes if sink in lane)
+        origin = next((lane_origin(lane) for lane in service.lanes if sink in lane), "")
         return problems[origin].message if origin in problems else None
 
     return ServiceStatus(
@@ -99,6 +99,8 @@ def _working_sinks(task: Task, service: Service) -> list[str]:
 
 def is_delivered(task: Task, service: Service) -> bool:
     """Whether every sink that has not failed has every recorded block that can still reach it, and its post tasks."""
+    if service.is_direct:
+        return True
     last = task.last_block
     if task.has_failed(SOURCE):  # Nothing is sent again.
         last = task.published if task.resend_next is None else task.resend_next - 1
@@ -111,6 +113,8 @@ def is_delivered(task: Task, service: Service) -> bool:
 def is_settled(task: Task, service: Service, started: float, since: float) -> bool:
     """Whether nothing more will move: the targets were opened after `started`, the source drained after `since`."""
     sinks = _working_sinks(task, service)
+    if task.has_jobs and not task.has_failed(CONFIG, SOURCE):
+        return False
     read = task.has_failed(SOURCE, MAPPING) or ((task.idle_at or 0) >= since and not task.replay_wanted)
     seen = all(sink in task.sinks and (task.sinks[sink].seen_at or 0) >= started for sink in sinks)
     return not sinks or (read and seen and is_delivered(task, service))

@@ -13,7 +13,7 @@ from ismstream.config.project import Project
 from ismstream.errors import WrongCall
 from ismstream.kafka.cluster import Cluster
 from ismstream.runtime.broker import Broker
-from ismstream.runtime.child import Child
+from ismstream.runtime.child import Child, Nursery
 from ismstream.runtime.keeper import Keeper
 from ismstream.runtime.status import is_delivered, is_settled
 
@@ -44,27 +44,47 @@ def configured_cluster(project: Project, local_address: str = "") -> Cluster:
     return Cluster(project.settings.prefix, given or {"bootstrap.servers": local_address})
 
 
+class Occupied(WrongCall):
+    """Another process has the project's own Kafka or state database."""
+
+    def __init__(self, holder: str) -> None:
+        process, _, note = holder.partition(" ")
+        super().__init__(
+            f"this project is already running (process {process}{', for a batch job' * bool(note)})",
+            "Stop that one first. Several runs need a Kafka cluster and a state database that they share.",
+        )
+        self.is_passing = bool(note)
+
+
 class Supervisor:
-    def __init__(self, project: Project, roles: Sequence[str] = ROLES) -> None:
+    def __init__(self, project: Project, roles: Sequence[str] = ROLES, *, passing: bool = False) -> None:
+        """`passing` workers are there for one job."""
         self._project = project
-        self._children = {role: Child(role) for role in roles}
+        self._passing = passing
+        self._nursery = Nursery(roles)
+        self._children = {role: Child(role, self._nursery) for role in roles}
         self._broker: Broker | None = None
         self._since: float | None = None
 
-    def run(self, finish: Callable[[], bool] = lambda: False) -> bool:
-        """Run until a signal, or until `finish` holds and all is delivered. Returns whether all went well."""
+    @contextmanager
+    def _running(self) -> Iterator[None]:
         with ExitStack() as stack:
             self._lock(stack)
             address = self._start_broker(stack)
+            stack.callback(self._nursery.close)
             stack.callback(self._stop_children)
             for child in self._children.values():
                 child.start()
             if self._broker is not None:
                 self._broker.wait()
-            self._keeper = Keeper(self._project, configured_cluster(self._project, address))
+            self._keeper = Keeper(self._project, configured_cluster(self._project, address), passing=self._passing)
             self._keeper.start()
             stack.callback(self._keeper.stop.set)
-            signals = stack.enter_context(stop_signals())
+            yield
+
+    def run(self, finish: Callable[[], bool] = lambda: False) -> bool:
+        """Run until a signal, or until `finish` holds and all is delivered. Returns whether all went well."""
+        with self._running(), stop_signals() as signals:
             while not signals:
                 self._tend()
                 if self._keeper.orders is not None and finish() and self._is_idle():
@@ -72,23 +92,26 @@ class Supervisor:
             self._drain(signals)
         return self._since is None
 
+    def run_until(self, is_over: Callable[[], bool]) -> None:
+        with self._running():
+            while not is_over():
+                self._tend()
+
     def _lock(self, stack: ExitStack) -> None:
         if not self._project.local_parts:
             return
         home = self._project.home
         home.mkdir(exist_ok=True)
+        (home / "run.pid").touch()
         try:
             # A run that was just killed needs a moment to let go.
             stack.enter_context(FileLock(home / "run.lock", timeout=1))
         except Timeout:
-            raise WrongCall(
-                f"this project is already running (process {(home / 'run.pid').read_text()})",
-                "Stop that one first. Several runs need a Kafka cluster and a state database that they share.",
-            ) from None
-        (home / "run.pid").write_text(str(os.getpid()))
+            raise Occupied((home / "run.pid").read_text()) from None
+        (home / "run.pid").write_text(f"{os.getpid()}{' passing' * self._passing}")
 
     def _start_broker(self, stack: ExitStack) -> str:
-        if self._project.settings.kafka is not None:
+        if self._project.settings.kafka is not None or not self._project.needs_kafka:
             return ""
         broker = Broker(self._project.home / "kafka")
         if running := broker.claim():

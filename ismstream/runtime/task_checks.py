@@ -1,8 +1,10 @@
-"""What `ismstream check` tries for a post task. It runs none."""
+"""What `ismstream check` tries for a pre or post task. It runs none."""
 
+from collections.abc import Sequence
 from contextlib import closing
 
 from ismstream.config.project import Project
+from ismstream.config.task import PostTask
 from ismstream.databases.pool import Databases
 from ismstream.files.site import Site
 from ismstream.handlers import load_handler
@@ -10,9 +12,8 @@ from ismstream.runtime.sink_checks import Notes
 from ismstream.tasks.command import find_program
 
 
-def check_task(project: Project, service: str, at: int, databases: Databases) -> Notes:
-    tasks, settings = project.services[service].post_tasks, project.settings
-    task = tasks[at]
+def check_task(project: Project, service: str, tasks: Sequence[PostTask], at: int, databases: Databases) -> Notes:
+    task, settings = tasks[at], project.settings
     for handler in filter(None, (task.handler, task.message_handler)):
         load_handler(handler, project.folder)
     if task.system and task.is_sql:
@@ -30,4 +31,7 @@ def check_task(project: Project, service: str, at: int, databases: Databases) ->
             "warning",
             "it joins the commit, so it runs before earlier tasks that do not. To wait, set afterwards: true",
         )
+    if project.services[service].kind == "batch":
+        yield "ok", task.kind
+        return
     yield "ok", f"{task.kind}: {'in the commit, once' if task.in_commit else 'after the commit, at least once'}"

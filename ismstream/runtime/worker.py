@@ -1,52 +1,61 @@
-"""A role's process. It reads its orders from standard input, and beats on the pipe named in its arguments."""
+"""The nursery: a process that loads the roles' libraries once, and forks a role's process whenever it is asked to.
+
+So a start costs one import and not three, and a restart costs none. A request is a role's name with two pipes:
+one that brings the orders, and one on which the new process sends its id and then beats.
+"""
 
 import gc
 import logging
 import os
 import pickle
+import pkgutil
 import signal
+import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from setproctitle import setproctitle
 
 from ismstream.errors import IsmError
-from ismstream.roles import Context
 from ismstream.runtime.logs import set_up_logging
+from ismstream.tether import die_with
 
 log = logging.getLogger("ismstream")
+NAME_SIZE = 16
+_ROLES = {
+    "producer": "ismstream.runtime.producers:run_producer",
+    "processor": "ismstream.processors.role:run_processor",
+    "sink": "ismstream.sinks.role:run_sinks",
+}
 
 
 def _beat(pipe: int) -> None:
     try:
+        os.write(pipe, b"%d\n" % os.getpid())
         while True:
-            os.write(pipe, b".")
             time.sleep(1)
+            os.write(pipe, b".")
     finally:
         os._exit(1)  # The supervisor is gone.
 
 
-def _work(role: str) -> None:
-    gc.disable()  # Importing makes many objects and no garbage.
-    # Each role imports only its own libraries, and does so while the broker is still starting.
-    if role == "producer":
-        from ismstream.producers.role import run_producer as run
-    elif role == "processor":
-        from ismstream.processors.role import run_processor as run
-    else:
-        from ismstream.sinks.role import run_sinks as run
-    context = Context(pickle.load(sys.stdin.buffer))
-    signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=context.stop.set).start())
-    gc.freeze()  # Else every full collection walks the libraries' objects again.
-    gc.enable()
-    run(context)
+def _work(role: str, run: Callable[..., None], orders: int, pulse: int) -> NoReturn:
+    from ismstream.roles import Context
 
-
-def main(role: str, pipe: str) -> None:
-    set_up_logging(role)
-    threading.Thread(target=_beat, args=[int(pipe)], daemon=True).start()
     status = 1
     try:
-        _work(role)
+        setproctitle(f"ismstream {role}")
+        set_up_logging(role)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        threading.Thread(target=_beat, args=[pulse], daemon=True).start()
+        gc.enable()
+        with os.fdopen(orders, "rb") as pipe:
+            context = Context(pickle.load(pipe))
+        signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=context.stop.set).start())
+        run(context)
         status = 0
     except IsmError as error:
         log.error("%s", error)
@@ -54,7 +63,29 @@ def main(role: str, pipe: str) -> None:
         pass
     except Exception:
         log.exception("unexpected error")
-    os._exit(status)  # Faust's threads would keep the process alive.
+    finally:
+        os._exit(status)  # Faust's threads would keep the process alive.
+
+
+def main(descriptor: str, *roles: str) -> None:
+    gc.disable()  # Importing makes many objects and no garbage.
+    runs = {role: pkgutil.resolve_name(_ROLES[role]) for role in roles}
+    gc.freeze()  # Else every full collection walks the libraries' objects again.
+    setproctitle("ismstream nursery")
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    requests, own = socket.socket(fileno=int(descriptor)), os.getpid()
+    while True:
+        name, pipes, *_ = socket.recv_fds(requests, NAME_SIZE, 2)
+        if not name:
+            os._exit(0)
+        if os.fork() == 0:
+            requests.close()
+            for pipe in pipes:
+                os.set_inheritable(pipe, False)
+            role = name.decode().strip()
+            _work(role, runs[role], *pipes) if die_with(own) else os._exit(1)
+        for pipe in pipes:
+            os.close(pipe)
 
 
 if __name__ == "__main__":

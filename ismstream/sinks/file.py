@@ -11,6 +11,7 @@ from ismstream.files.publication import Staged
 from ismstream.parameters import Parameters
 from ismstream.sinks.courier import Courier, Held
 from ismstream.sinks.file_sink import FileSink, Rendered, site_of
+from ismstream.sinks.job_file import JobFileSink
 from ismstream.sinks.rejects import Notice
 from ismstream.sinks.target import Checkpoint, Checkpoints, Parcel, Target
 from ismstream.state.journal import Journal, TempFile
@@ -39,6 +40,7 @@ class FileTarget(Target):
         self._project = project
         self._service = task.service
         self._sink = sink
+        self._jobs = state.jobs
         self._site = site_of(project, task.service, sink, system)
         self._journal = Journal(state.database, task.id, sink)
         self._courier = Courier(self._site, self._journal)
@@ -48,6 +50,8 @@ class FileTarget(Target):
     @cached_property
     def _member(self) -> FileSink:
         """A target from a former plan may have a sink that is gone."""
+        if self._project.services[self._service].kind == "batch":
+            return JobFileSink(self._project, self._service, self._sink, self._site, self._jobs)
         return FileSink(self._project, self._service, self._sink, self._site)
 
     def check(self) -> None:
@@ -151,9 +155,10 @@ class FileTarget(Target):
         if self._member.config.if_exists == "append":
             self._place()  # Earlier blocks may have come in since it was staged.
         file = self._open.file
-        if file is None:
+        if file is None or rendered.draft is None:
             return {}
-        return {self._sink: {"TGT_FILE_NAME": file.path, "FILE_SIZE": file.final_size, "server": file.server}}
+        about = {"offset": file.offset, "head": file.head, **rendered.draft.about} if rendered.draft.about else {}
+        return {self._sink: {"TGT_FILE_NAME": file.path, "FILE_SIZE": file.final_size, "server": file.server, **about}}
 
     def note(self, rendered: Rendered, notice: Notice) -> Checkpoints:
         self._open.token = notice.token

@@ -4,22 +4,23 @@ import posixpath
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import pyarrow as pa
 
+from ismstream.config.format import Format
 from ismstream.config.project import Project
 from ismstream.errors import Misconfigured
 from ismstream.files.formats.choice import file_writer
-from ismstream.files.formats.writer import Content
+from ismstream.files.formats.writer import Content, FileWriter
 from ismstream.files.names import fill_name, locate, temp_path
 from ismstream.files.publication import Staged, in_the_way, placed
 from ismstream.files.site import Site
 from ismstream.files.stores.store import Ability, Store
 from ismstream.handlers import load_handler
 from ismstream.parameters import Parameters
-from ismstream.sinks.job import block_parameters, moments
+from ismstream.sinks.facts import block_parameters, moments
 from ismstream.sinks.target import Parcel
 from ismstream.state.journal import TempFile
 
@@ -31,6 +32,8 @@ class Draft:
     name: str
     content: Content
     rows: int
+    server: str | None = None  # If given, `name` is a path on it.
+    about: Parameters = field(default_factory=dict)  # what its job is told of it
 
 
 @dataclass
@@ -55,9 +58,14 @@ class FileSink:
         self._service_name = service
         self._service = project.services[service]
         self.config = self._service.sinks[name]
-        ascii_mode = site.system.transfer_mode == "ascii"
-        self.writer = file_writer(self.config.file_format, self._service.source.timezone, ascii_mode=ascii_mode)
         self._matching: tuple[str, bytes] | None = None  # the last file found to begin with this head
+
+    @cached_property
+    def writer(self) -> FileWriter:
+        return self.writer_of(self.config.file_format)
+
+    def writer_of(self, layout: Format) -> FileWriter:
+        return file_writer(layout, self._service.source.timezone, ascii_mode=self.site.system.transfer_mode == "ascii")
 
     @cached_property
     def handler(self) -> Callable[[Parameters], object] | None:
@@ -103,18 +111,20 @@ class FileSink:
         if left_out := parcel.rejects.left_out_of(self.name):
             kept = pa.array([position not in left_out for position in parcel.routed.positions(self.name)])
             rows, records = rows.filter(kept), records.filter(kept)
-        rendered.draft = None
-        if rows.num_rows:
-            parameters = block_parameters(self._service_name, self._service, parcel.entry, rows.num_rows)
-            content = self.writer.content(rows, records, parameters)
-            rendered.draft = Draft(self._file_name(parameters), content, rows.num_rows)
+        rendered.draft = self.draft(parcel, rows, records)
         return True
+
+    def draft(self, parcel: Parcel, rows: pa.Table, records: pa.Table) -> Draft | None:
+        if not rows.num_rows:
+            return None
+        parameters = block_parameters(self._service_name, self._service, parcel.entry, rows.num_rows)
+        return Draft(self._file_name(parameters), self.writer.content(rows, records, parameters), rows.num_rows)
 
     def upload(self, draft: Draft, block: int, announce: Callable[[TempFile], None]) -> tuple[Staged, bytes]:
         """Returns the file and its bytes as they are stored. `announce` is called before it is written."""
         data = b"".join(draft.content)
-        with self.site.use() as store:
-            path = locate(store, draft.name)
+        with self.site.use(draft.server) as store:
+            path = draft.name if draft.server else locate(store, draft.name)
             store.ensure_directory(posixpath.dirname(path))
             file = Staged(store.address.key, None, path, self.config.if_exists, len(data), volume=store.volume())
             if not store.system.rename:
@@ -135,10 +145,10 @@ class FileSink:
         """Raises Misconfigured if a file of that name does not allow this one."""
         with self.site.use(file.server) as store:
             if file.if_exists == "fail" and store.exists(file.path):
-                raise in_the_way(file)
+                raise in_the_way(file.path)
             file, head = placed(store, file), data[: file.head]
             test = self.writer.head_test(head) if file.offset and self._matching != (file.path, head) else None
-            if test and not test(store.head(file.path, 2 * len(head))):
+            if test and not test(store.part(file.path, 0, 2 * len(head))):
                 raise Misconfigured(
                     f"{file.path} has other columns or another format than the rows that are to be appended",
                     "Move it away, so that a new file begins, or list the sink's `columns` as they were.",

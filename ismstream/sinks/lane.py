@@ -15,6 +15,7 @@ from ismstream.roles import Context, Worker
 from ismstream.sinks.commit import Coordinator
 from ismstream.sinks.gate import Gate, ParallelCommit
 from ismstream.sinks.inbox import Inbox
+from ismstream.sinks.job_gate import JobGate
 from ismstream.sinks.plan import Opening
 from ismstream.sinks.post_tasks import PostTasks
 from ismstream.sinks.rejects import Letterbox
@@ -50,6 +51,7 @@ class Lane(Worker):
         self._letterbox = Letterbox(self.state.letters, task, self.service.commit)
         runner = TaskRunner(project, task.service, databases, context.cluster)
         self._post_tasks = PostTasks(project, task, sinks, self.state.outbox, runner)
+        self._job_gate = JobGate(self.state, task) if self.service.kind == "batch" else None
         self._coordinator: Coordinator | None = None
         self._checkpoints: Checkpoints = {}
         self._assignment = 0
@@ -104,8 +106,10 @@ class Lane(Worker):
         self.state.tasks.start(self.task.service, self.service.sinks)
         task = self.state.tasks.get(self.task.service)
         opening = Opening(self.project, self.state, task, self._sinks, self._databases, self.context.cluster)
-        finale = self._post_tasks.before_decision if self.service.post_tasks else None
-        self._coordinator, self._checkpoints = opening.open(self._letterbox, finale)
+        last = self._job_gate or (self._post_tasks if self.service.block_tasks else None)
+        self._coordinator, self._checkpoints = opening.open(self._letterbox, last.before_decision if last else None)
+        if self._job_gate:
+            self._job_gate.open(self._checkpoints, self._coordinator.epoch)
         self._catching_up, self._looked_at = len(self.service.lanes) == 1, time.monotonic()
         self._note_caught_up()
         return self._coordinator
@@ -181,7 +185,8 @@ class Lane(Worker):
 
     def _parcel(self, entry: Entry, block: Block | None) -> Parcel:
         assert self._coordinator is not None
-        return make_parcel(entry, block, self._coordinator.together(self._lacking(entry.number)), self._letterbox)
+        parcel = make_parcel(entry, block, self._coordinator.together(self._lacking(entry.number)), self._letterbox)
+        return self._job_gate.with_job(parcel) if self._job_gate else parcel
 
     def _is_current(self, block: Block) -> bool:
         """Whether a copy holds what the ledger says, which it need not after a restore of the state database."""
@@ -249,7 +254,8 @@ class Lane(Worker):
         self._other_routing, self._looked_at = None, time.monotonic()
         reach(Point.BEFORE_OFFSET)
         if parcel.block is None:
-            log.warning("%s: block %d was given up, and nothing of it is written", self.task.service, parcel.number)
+            level = logging.DEBUG if self._job_gate else logging.WARNING
+            log.log(level, "%s: block %d was given up, and nothing of it is written", self.task.service, parcel.number)
         else:
             self._letterbox.committed(parcel.block, parcel.rejects)
             if not self._lacking(parcel.number):

@@ -106,7 +106,7 @@ class Opening:
                 tokens_in(checkpoints), {sink: at.block for sink, at in checkpoints.items()}, opening=True
             )
             self._check(checkpoints, catch_up)
-            for target in targets:
+            for target in targets if self._service.kind == "deferred" else ():  # A pre task may make the table.
                 target.check()
         except BaseException:
             coordinator.close()

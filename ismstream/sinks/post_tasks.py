@@ -14,7 +14,7 @@ from ismstream.errors import IsmError, Misconfigured, Unavailable
 from ismstream.faults import Point, reach
 from ismstream.kafka.cluster import short_hash
 from ismstream.parameters import Parameters
-from ismstream.sinks.job import Job, block_parameters, moments, time_text
+from ismstream.sinks.facts import Facts, block_parameters, moments, time_text
 from ismstream.sinks.table import TableTarget
 from ismstream.sinks.target import Parcel, Target
 from ismstream.state.outbox import Outbox
@@ -41,10 +41,10 @@ class PostTasks:
         self._sinks = sinks
         self._outbox = outbox
         self._runner = runner
-        self._tasks = dict(enumerate(self._service.post_tasks, 1))
+        self._tasks = dict(enumerate(self._service.block_tasks, 1))
         self._later = {number: one for number, one in self._tasks.items() if not one.in_commit}
         # By what it says and not by its place, which an operator's correction may change.
-        texts = [one.fingerprint for one in self._service.post_tasks]
+        texts = [one.fingerprint for one in self._service.block_tasks]
         self._names = {number: short_hash(text, texts[:number].count(text)) for number, text in enumerate(texts, 1)}
         self._ran_through = 0
 
@@ -54,10 +54,10 @@ class PostTasks:
     def _sinks_of(self, task: PostTask) -> list[str]:
         return [task.sink] if task.sink else list(self._service.sinks)
 
-    def _parameters(self, job: Job, block: int, number: int) -> Parameters | None:
+    def _parameters(self, facts: Facts, block: int, number: int) -> Parameters | None:
         """None if the task is not for this block."""
         task = self._tasks[number]
-        found = job.of(self._sinks_of(task))
+        found = facts.of(self._sinks_of(task))
         ends = found["END_REACHED"] == "true"
         if not ends and (task.when == "end_reached" or (task.sink and not found["DATA_COUNT"])):
             return None
@@ -65,7 +65,7 @@ class PostTasks:
             return None
         return {**found, "IDEMPOTENCY_KEY": f"{block}-{short_hash(self._task.id, self._names[number])}"}
 
-    def _job(self, parcel: Parcel, rendered: Mapping[Target, Any]) -> Job | None:
+    def _facts(self, parcel: Parcel, rendered: Mapping[Target, Any]) -> Facts | None:
         entry = parcel.entry
         if parcel.block is None or not entry.job_order:
             return None
@@ -74,36 +74,36 @@ class PostTasks:
         outputs = {sink: {**places.get(sink, {}), "DATA_COUNT": parcel.count(sink)} for sink in sinks}
         left_out = max((len(parcel.rejects.left_out_of(sink)) for sink in outputs), default=0)
         common = block_parameters(self._task.service, self._service, entry, entry.row_count - left_out)
-        return Job({**common, "PROC_END_TIME": time_text(self._service, wall_clock())}, outputs)
+        return Facts({**common, "PROC_END_TIME": time_text(self._service, wall_clock())}, outputs)
 
     def before_decision(self, parcel: Parcel, rendered: Mapping[Target, Any]) -> None:
         """Every target has its final rows in an open transaction."""
-        job = self._job(parcel, rendered) if self._tasks else None
+        facts = self._facts(parcel, rendered) if self._tasks else None
         for number, task in self._tasks.items():
             checkpoint = task_checkpoint(str(task.system))
-            joins = job and task.in_commit and checkpoint in parcel.sinks
-            if job and joins and (parameters := self._parameters(job, parcel.number, number)):
+            joins = facts and task.in_commit and checkpoint in parcel.sinks
+            if facts and joins and (parameters := self._parameters(facts, parcel.number, number)):
                 [target] = (one for one in rendered if isinstance(one, TableTarget) and checkpoint in one.sinks)
                 with _named(number, task, parcel.number):
                     run_sql(task, parameters, target.transaction)
                 reach(Point.TASK_JOINED)
         # A sink that catches up alone repeats a block that has had its tasks.
         if self._later and parcel.sinks.issuperset(self._sinks):
-            self._outbox.put(self._task.id, parcel.number, lane_origin(self._sinks), asdict(job) if job else None)
+            self._outbox.put(self._task.id, parcel.number, lane_origin(self._sinks), asdict(facts) if facts else None)
 
     def catch_up(self, applied: int, keep_alive: Callable[[], None], *, pending: bool = False) -> None:
         """Run the later tasks of the blocks up to one that every sink has. `pending`: the outbox may hold any."""
         if not (pending or (self._later and applied > self._ran_through)):
             return
         while due := self._outbox.first(self._task.id, applied):
-            job, done = Job.merge(due.parts), list(due.done)
+            facts, done = Facts.merge(due.parts), list(due.done)
             for number, task in self._later.items():
-                name, parameters = self._names[number], self._parameters(job, due.block, number)
+                name, parameters = self._names[number], self._parameters(facts, due.block, number)
                 if name in done or parameters is None:
                     continue
                 reach(Point.TASK_DUE)
                 with _named(number, task, due.block), ThreadPoolExecutor(1) as thread:
-                    moment, servers = moments(self._service, parameters), job.servers(self._sinks_of(task))
+                    moment, servers = moments(self._service, parameters), facts.servers(self._sinks_of(task))
                     running = thread.submit(self._runner.run, task, parameters, moment, servers)
                     while wait([running], 1).not_done:
                         keep_alive()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ismstream.block import Block
-from ismstream.columns import serials_in
+from ismstream.columns import RECORD, row_label, serials_in
 from ismstream.config.service import SHARE_ROWS, Commit
 from ismstream.errors import BadRow
 from ismstream.faults import Point, reach
@@ -72,14 +72,16 @@ class Rejects:
                 return
         assert self._block is not None
         fate = f"cannot be written to {place}" if place else "is refused"
-        cause = f"serial {self._serials[position]} {fate} (sink {sink}): {reason}"
+        label = row_label(self._block.serial_column, self._serials[position], self._block.table)
+        cause = f"{label} {fate} (sink {sink}): {reason}"
+        again = "batch retry ID" if self._block.serial_column == RECORD else f"task resend {self._block.service}"
         if self._allowance is not None:
             error = self._box.commit.too_many(cause)
         else:
             error = BadRow(
                 cause,
                 "Change the target or the sink's mapping; or correct the row at the source and run "
-                f"`ismstream task resend {self._block.service} --accept-changes`; or keep such rows aside with "
+                f"`ismstream {again} --accept-changes`; or keep such rows aside with "
                 "commit: {rollback: failed_rows}.",
             )
         error.block = self._block.number

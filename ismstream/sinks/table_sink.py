@@ -16,7 +16,6 @@ from ismstream.databases.pool import Database
 from ismstream.databases.schema import Table
 from ismstream.databases.session import Session
 from ismstream.databases.writer import Destination
-from ismstream.dates import has_date
 from ismstream.errors import Misconfigured
 from ismstream.handlers import Period, table_namer
 from ismstream.sinks.load import Load
@@ -41,7 +40,7 @@ class TableSink:
     def fixed_name(self) -> str | None:
         """The table's name, if it is the same in every period."""
         name = self.config.table
-        return None if name is None or has_date(name) or "#TABLE_NAME#" in name else name
+        return None if name is None or "{" in name or "#TABLE_NAME#" in name else name
 
     @property
     def duplicates_ignored_by(self) -> list[Operation]:

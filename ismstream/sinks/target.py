@@ -72,6 +72,7 @@ class Parcel:
     routed: Routed
     rejects: Rejects
     confirmed: frozenset[str] = frozenset()  # tokens that the checkpoints need not keep
+    job: Period | None = None
 
     @property
     def number(self) -> int:
@@ -80,7 +81,7 @@ class Parcel:
     @property
     def period(self) -> Period:
         assert self.block is not None
-        return Period(self.block.service, self.block.date, self.block.period)
+        return self.job or Period(self.block.service, self.block.date, self.block.period)
 
     def reject(self, sink: str, place: str, reasons: Mapping[int, object]) -> None:
         """Reject some of a sink's rows, by their index among that sink's."""

@@ -17,7 +17,7 @@ class Control:
 
     def resume(self, task: Task) -> None:
         with self._database.writing() as connection:
-            _resume(connection, task)
+            lift_problems(connection, task)
 
     def resend(self, task: Task, sinks: Collection[str], mode: ResendMode, refill: str | None = None) -> int:
         """Send again all that some sink lacks, and let a sink that is behind the others catch up alone.
@@ -31,7 +31,7 @@ class Control:
                 update(progress).where(*emptied).values(block=0, serial=None, former=None, joined_after=0)
             )
             connection.execute(delete(file_sinks).filter_by(task=task.id, sink=refill, held=None))
-            _resume(connection, task)
+            lift_problems(connection, task)
             connection.execute(update(tasks).where(tasks.c.id == task.id).values(catch_up=True))
             if generation := begin_resend(connection, task.id, first, mode=mode):
                 pending = (ledger.c.task == task.id, ledger.c.number >= first)
@@ -48,10 +48,10 @@ class Control:
             connection.execute(
                 update(ledger).where(ledger.c.task == task.id, ledger.c.number == number).values(void=True)
             )
-            _resume(connection, task)
+            lift_problems(connection, task)
 
 
-def _resume(connection: Connection, task: Task) -> None:
+def lift_problems(connection: Connection, task: Task) -> None:
     connection.execute(update(tasks).where(tasks.c.id == task.id).values(revision=tasks.c.revision + 1))
     connection.execute(delete(problems).where(problems.c.task == task.id))
     dropped = task.problems.get(MAPPING)

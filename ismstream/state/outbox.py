@@ -18,15 +18,15 @@ class Outbox:
     def __init__(self, database: StateDatabase) -> None:
         self._database = database
 
-    def put(self, task: str, block: int, lane: str, job: dict[str, Any] | None) -> None:
+    def put(self, task: str, block: int, lane: str, facts: dict[str, Any] | None) -> None:
         """Replaces what an earlier attempt stored."""
         key = {"task": task, "block": block, "lane": lane}
         with self._database.writing() as connection:
-            if job is None:
+            if facts is None:
                 connection.execute(delete(outbox).filter_by(**key))
                 return
-            statement = self._database.insert(outbox).values(**key, job=job, done=[])
-            connection.execute(statement.on_conflict_do_update(index_elements=list(key), set_={"job": job}))
+            statement = self._database.insert(outbox).values(**key, job=facts, done=[])
+            connection.execute(statement.on_conflict_do_update(index_elements=list(key), set_={"job": facts}))
 
     def first(self, task: str, applied: int) -> Due | None:
         block = select(func.min(outbox.c.block)).where(outbox.c.task == task, outbox.c.block <= applied)

@@ -13,6 +13,12 @@ Gap = tuple[int, int | None]  # The lowest and highest missing serial; None is o
 Plan = list[tuple[str, list[str]]]  # Each target's system and sinks, the decider first.
 
 
+JobState = Literal["queued", "running", "stopping", "succeeded", "failed", "cancelled"]
+ACTIVE = ("running", "stopping")
+OPEN = ("queued", *ACTIVE)
+RETRYABLE = ("failed", "cancelled")
+
+
 def lane_origin(sinks: Iterable[str]) -> str:
     return "sink " + ",".join(sorted(sinks))
 
@@ -142,6 +148,7 @@ class Task:
     replay_wanted: bool
     now: float
     outbox_from: int | None  # The first block whose post tasks are still to run.
+    has_jobs: bool  # that have not ended
     sinks: dict[str, Progress]
     problems: dict[str, Problem]
 

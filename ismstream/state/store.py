@@ -1,6 +1,8 @@
 from ismstream.config.project import Settings
 from ismstream.state.control import Control
 from ismstream.state.database import StateDatabase
+from ismstream.state.job_blocks import JobBlocks
+from ismstream.state.jobs import Jobs
 from ismstream.state.ledger import Ledger
 from ismstream.state.letters import Letters
 from ismstream.state.outbox import Outbox
@@ -17,6 +19,8 @@ class State:
         self.ledger = Ledger(self.database)
         self.letters = Letters(self.database)
         self.outbox = Outbox(self.database)
+        self.jobs = Jobs(self.database)
+        self.job_blocks = JobBlocks(self.database)
         self.control = Control(self.database)
 
     def __enter__(self) -> "State":
@@ -27,4 +31,7 @@ class State:
 
     def existing_tasks(self) -> dict[str, Task]:
         """For commands that only look: a project that has never run gets no state database."""
-        return {} if self.database.version() is None else self.tasks.all()
+        if self.database.version() is None:
+            return {}
+        self.database.migrate()
+        return self.tasks.all()

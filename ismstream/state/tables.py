@@ -20,7 +20,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-VERSION = "1"
+VERSION = "2"
 VERSION_TABLE = "ismstream_version"
 
 
@@ -97,6 +97,7 @@ ledger = Table(
     Column("replay_for", JSON(none_as_null=True)),
     _count("job_order"),
     Index("ismstream_ledger_recheck", "task", "recheck_at"),
+    Index("ismstream_ledger_period", "task", "period", "number"),
 )
 
 job_orders = Table(
@@ -184,4 +185,47 @@ outbox = Table(
     Column("lane", Text, primary_key=True),
     Column("job", JSON, nullable=False),
     Column("done", JSON, nullable=False),
+)
+
+jobs = Table(
+    "ismstream_jobs",
+    metadata,
+    Column("number", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("project", Text, nullable=False),
+    Column("id", Text, nullable=False),
+    Column("service", Text, nullable=False),
+    Column("task", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("outcome", Text),
+    Column("error", Text),
+    Column("request", JSON, nullable=False),
+    Column("counts", JSON, nullable=False),
+    Column("history", JSON, nullable=False),
+    _count("attempts"),
+    Column("accepts_changes", Boolean, nullable=False, default=False),
+    Column("expired", Boolean, nullable=False, default=False),
+    Column("requested_at", Double, nullable=False),
+    Column("started_at", Double),
+    Column("ended_at", Double),
+    UniqueConstraint("project", "id"),
+    Index("ismstream_jobs_state", "task", "state", "number"),
+)
+
+job_steps = Table(
+    "ismstream_job_steps",
+    metadata,
+    Column("job", BigInteger, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("value", JSON),
+)
+
+job_blocks = Table(
+    "ismstream_job_blocks",
+    metadata,
+    Column("task", Text, primary_key=True),
+    Column("block", BigInteger, primary_key=True),
+    _count("job"),
+    _count("epoch"),
+    Column("outputs", JSON, nullable=False),
+    Index("ismstream_job_blocks_job", "job", "block"),
 )

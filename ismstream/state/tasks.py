@@ -9,8 +9,8 @@ from sqlalchemy import Connection, bindparam, delete, func, insert, or_, select,
 
 from ismstream.errors import IsmError, Superseded
 from ismstream.state.database import StateDatabase
-from ismstream.state.records import Plan, Position, Problem, Progress, Task
-from ismstream.state.tables import ledger, letters, outbox, problems, progress, tasks
+from ismstream.state.records import OPEN, Plan, Position, Problem, Progress, Task
+from ismstream.state.tables import jobs, ledger, letters, outbox, problems, progress, tasks
 
 LEASE_SECONDS = 10
 # Built once: making a statement costs more than running it.
@@ -27,9 +27,12 @@ class Tasks:
         self._add_counts = _MOVE.values(seen_at=database.now, **counts)
         chosen = [tasks.c.project == database.project]
         first_due = select(func.min(outbox.c.block)).where(outbox.c.task == tasks.c.id).label("outbox_from")
+        has_jobs = (
+            select(jobs.c.number).where(jobs.c.task == tasks.c.id, jobs.c.state.in_(OPEN)).exists().label("has_jobs")
+        )
         self._queries = {
             one: (
-                select(tasks, database.now.label("now"), first_due).where(*where),
+                select(tasks, database.now.label("now"), first_due, has_jobs).where(*where),
                 select(progress).join(tasks, tasks.c.id == progress.c.task).where(*where),
                 select(problems).join(tasks, tasks.c.id == problems.c.task).where(*where),
             )

@@ -14,7 +14,7 @@ def run_sql(task: PostTask, parameters: Parameters, session: Session) -> None:
     # No driver but PostgreSQL's takes an integer beyond 64 bits.
     values = {name: str(v) if isinstance(v, int) and abs(v) >= 2**63 else v for name, v in parameters.items()}
     if lacking := [
-        name for name in sqltext.placeholders(statement, session.dialect) & sqltext.SPLICED if not values[name]
+        name for name in sqltext.placeholders(statement, session.dialect) & sqltext.SPLICED if not values.get(name)
     ]:
         raise Misconfigured(f"#{lacking[0]}# has no value", "It needs a source or a sink that names its table.")
     sql, bound = sqltext.bind(statement, session.dialect, values)

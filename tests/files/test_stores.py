@@ -58,7 +58,7 @@ def store(where):
 def test_bytes_arrive_and_come_back_unchanged(where, store, data):
     store.put(store.at("a/b/file"), data)
     assert hashlib.sha256(where.files()["a/b/file"]).digest() == hashlib.sha256(data).digest()
-    assert store.head(store.at("a/b/file"), 3) == data[:3]
+    assert store.part(store.at("a/b/file"), 0, 3) == data[:3]
     assert store.size(store.at("a/b/file")) == len(data)
     assert b"".join(store.read_from(store.at("a/b/file"), len(data) // 2)) == data[len(data) // 2 :]
     assert b"".join(store.read(store.at("a/b/file"))) == data

@@ -64,7 +64,7 @@ def test_ten_services_share_three_processes_and_a_failure_stays_with_its_service
         rig.applied(100, f"good{n}")
         assert target.orders(f"copy{n}") == source.orders()
     workers = run.children()
-    assert len(workers) == 3
+    assert len(workers) == 4  # with the nursery
     assert target.count("copy") == 40
 
     rig.service("bad_mapping", source={"fetch_count": 10}, sinks={"copy": {"columns": {**mapping, "qty": "qty + 0"}}})

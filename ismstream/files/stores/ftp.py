@@ -7,6 +7,7 @@ import socket
 import ssl
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 
 from ismstream.config.stores import Address, StoreSystem
 from ismstream.errors import Misconfigured
@@ -189,6 +190,33 @@ class FtpStore(Store):
             if size < offset:
                 raise FileNotFoundError(f"{path} is not there")
             self._send(f"APPE {self._full(path)}", [data[size - offset :]])
+
+    def write_from(self, path: str, offset: int, chunks: Iterable[bytes]) -> None:
+        with replies():
+            if self._denies("REST 0"):
+                self._send(f"APPE {self._full(path)}", chunks)
+            else:
+                self._send(f"STOR {self._full(path)}", chunks, offset)
+
+    def names(self, directory: str) -> list[str]:
+        """Directories may be among them, and have no size."""
+        if not self.has_directory(directory):
+            raise FileNotFoundError(f"{directory} is not there")
+        with replies():
+            try:
+                text = b"".join(self._receive("NLST")).decode(self.system.name_encoding, "surrogateescape")
+            except (ftplib.error_perm, ftplib.error_temp) as reply:
+                if re.search("no files|not found|no such", str(reply), re.IGNORECASE):  # An empty directory.
+                    return []
+                raise
+        names = [posixpath.basename(line) for line in re.split("\r?\n", text) if line]
+        return [name for name in names if self._has_size or not self.has_directory(posixpath.join(directory, name))]
+
+    def modified(self, path: str) -> float | None:
+        with replies(), suppress(ftplib.error_perm, ValueError):
+            reply = self._ftp.sendcmd(f"MDTM {self._full(path)}")
+            return datetime.strptime(reply[4:18], "%Y%m%d%H%M%S").replace(tzinfo=UTC).timestamp()
+        return None
 
     def rename(self, path: str, new: str) -> None:
         with replies():

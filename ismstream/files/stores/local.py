@@ -45,9 +45,12 @@ class LocalStore(Store):
         _sync(Path(path).parent)
 
     def write_at(self, path: str, offset: int, data: bytes) -> None:
+        self.write_from(path, offset, [data])
+
+    def write_from(self, path: str, offset: int, chunks: Iterable[bytes]) -> None:
         with Path(path).open("r+b") as file:
             file.seek(offset)
-            file.write(data)
+            file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
 
@@ -60,6 +63,12 @@ class LocalStore(Store):
         with suppress(FileNotFoundError):
             Path(path).unlink()
             _sync(Path(path).parent)
+
+    def names(self, directory: str) -> list[str]:
+        return [path.name for path in Path(directory).iterdir() if path.is_file()]
+
+    def modified(self, path: str) -> float | None:
+        return Path(path).stat().st_mtime
 
     def volume(self) -> int | None:
         directory = Path(self.address.directory)

@@ -1,5 +1,6 @@
 """An SSH server: its files, and the connection on which a task runs a command."""
 
+import stat
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -13,6 +14,7 @@ from ismstream.config.stores import Address, StoreSystem
 from ismstream.errors import Misconfigured
 from ismstream.files.stores.store import CHUNK, Store
 
+_WINDOW = 16 * CHUNK
 _TRUST = "Compare it with what the server's owner gives you. Then add it to known_hosts, or set host_key."
 
 
@@ -104,9 +106,12 @@ class SftpStore(Store):
 
     def read_from(self, path: str, offset: int) -> Generator[bytes]:
         with ssh_errors(), self._sftp.open(path, "rb") as file:
-            file.seek(offset)
-            while chunk := file.read(CHUNK):
-                yield chunk
+            # Several requests at a time, or every 32 kB would wait for a round trip.
+            size = file.stat().st_size or 0
+            for start in range(offset, size, _WINDOW):
+                yield from file.readv(
+                    [(at, min(CHUNK, size - at)) for at in range(start, size, CHUNK)[: _WINDOW // CHUNK]]
+                )
 
     def _fill(self, file: paramiko.SFTPFile, chunks: Iterable[bytes]) -> None:
         for chunk in filter(None, chunks):
@@ -125,9 +130,21 @@ class SftpStore(Store):
             self._fill(file, chunks)
 
     def write_at(self, path: str, offset: int, data: bytes) -> None:
+        self.write_from(path, offset, [data])
+
+    def write_from(self, path: str, offset: int, chunks: Iterable[bytes]) -> None:
         with ssh_errors(), self._sftp.open(path, "r+b", 0) as file:
             file.seek(offset)
-            self._fill(file, [data])
+            self._fill(file, chunks)
+
+    def names(self, directory: str) -> list[str]:
+        with ssh_errors():
+            found = self._sftp.listdir_attr(directory or ".")
+        return [one.filename for one in found if not stat.S_ISDIR(one.st_mode or 0)]
+
+    def modified(self, path: str) -> float | None:
+        with ssh_errors():
+            return self._sftp.stat(path).st_mtime
 
     def rename(self, path: str, new: str) -> None:
         with ssh_errors():

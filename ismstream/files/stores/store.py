@@ -58,6 +58,20 @@ class Store(ABC):
                     yield rest
                 offset = max(0, offset - len(chunk))
 
+    def write_from(self, path: str, offset: int, chunks: Iterable[bytes]) -> None:
+        """Go on with a file that has `offset` bytes. Worth replacing if the store can stream."""
+        for chunk in chunks:
+            self.write_at(path, offset, chunk)
+            offset += len(chunk)
+
+    def names(self, directory: str) -> list[str]:
+        """Of the files in a directory. Only wildcards need it."""
+        raise PermissionError("this store cannot list a directory")
+
+    def modified(self, path: str) -> float | None:
+        """In seconds since 1970 by the server's clock, or None if it does not say."""
+        return None
+
     def volume(self) -> int | None:
         """Changes if the system's directory is another than before, as on an empty mount point."""
         return None
@@ -94,12 +108,12 @@ class Store(ABC):
         """What `write` may make of the bytes that it is given."""
         return [bytes]
 
-    def head(self, path: str, count: int) -> bytes:
-        found = b""
-        with closing(self.read(path)) as chunks:
-            while len(found) < count and (chunk := next(chunks, b"")):
+    def part(self, path: str, offset: int, count: int) -> bytes:
+        found = bytearray()
+        with closing(self.read_from(path, offset)) as chunks:
+            while len(found) <= count and (chunk := next(chunks, b"")):
                 found += chunk
-        return found[:count]
+        return bytes(found[:count])
 
     def ensure_directory(self, path: str) -> None:
         if path.strip("/.") and not self.has_directory(path):
@@ -114,10 +128,12 @@ class Store(ABC):
         """Write a whole file, check its size and set its permissions."""
         self.ensure_directory(posixpath.dirname(path))
         self.write(path, [data])
-        if self.system.check_size and (size := self.size(path)) not in [len(form(data)) for form in self.forms]:
+        self.seal(path, [len(form(data)) for form in self.forms])
+
+    def seal(self, path: str, sizes: list[int]) -> None:
+        """Check that a file which was just written has one of these sizes, and set its permissions."""
+        if self.system.check_size and (size := self.size(path)) not in sizes:
             found = "does not show it" if size is None else f"has {size:,}"
-            raise OSError(
-                f"a file of {len(data):,} bytes was sent to {posixpath.dirname(path)}, and the server {found}"
-            )
+            raise OSError(f"a file of {sizes[0]:,} bytes was sent to {posixpath.dirname(path)}, and the server {found}")
         if self.system.permissions is not None:
             self.set_permissions(path, self.system.permissions)

@@ -1,57 +1,53 @@
 """Tasks, the ledger, sinks' progress, problems, dead letters, file sinks and the outbox of post tasks."""
 
-from typing import Any
-
 import sqlalchemy as sa
 from alembic import op
 
+from ismstream.state.migrations.columns import columns
+
 revision = "1"
 down_revision = None
-
-
-def _columns(type_: Any, names: str, **options: Any) -> list[sa.Column[Any]]:
-    return [sa.Column(name, type_, **options) for name in names.split()]
 
 
 def upgrade() -> None:
     op.create_table(
         "ismstream_tasks",
         sa.Column("id", sa.Text, primary_key=True),
-        *_columns(sa.Text, "project service", nullable=False),
-        *_columns(sa.Text, "origin resend_mode owner waiting"),
-        *_columns(sa.JSON, "position plan"),
-        *_columns(sa.BigInteger, "last_block published generation revision late_rows end_markers", nullable=False),
-        *_columns(sa.BigInteger, "resend_from resend_next unread"),
-        *_columns(sa.Double, "idle_at waiting_since"),
+        *columns(sa.Text, "project service", nullable=False),
+        *columns(sa.Text, "origin resend_mode owner waiting"),
+        *columns(sa.JSON, "position plan"),
+        *columns(sa.BigInteger, "last_block published generation revision late_rows end_markers", nullable=False),
+        *columns(sa.BigInteger, "resend_from resend_next unread"),
+        *columns(sa.Double, "idle_at waiting_since"),
         sa.Column("lease_until", sa.Double, nullable=False),
-        *_columns(sa.Boolean, "catch_up replay_wanted", nullable=False),
+        *columns(sa.Boolean, "catch_up replay_wanted", nullable=False),
         sa.UniqueConstraint("project", "service"),
     )
     op.create_table(
         "ismstream_ledger",
         sa.Column("task", sa.Text, primary_key=True),
         sa.Column("number", sa.BigInteger, primary_key=True),
-        *_columns(sa.BigInteger, "generation period row_count job_order", nullable=False),
+        *columns(sa.BigInteger, "generation period row_count job_order", nullable=False),
         sa.Column("date", sa.Date, nullable=False),
-        *_columns(sa.Text, "after upto digest", nullable=False),
-        *_columns(sa.Text, "table first_serial last_serial"),
+        *columns(sa.Text, "after upto digest", nullable=False),
+        *columns(sa.Text, "table first_serial last_serial"),
         sa.Column("fetched_at", sa.Double, nullable=False),
-        *_columns(sa.Boolean, "end_reached void", nullable=False),
-        *_columns(sa.JSON, "late found replay_for"),
+        *columns(sa.Boolean, "end_reached void", nullable=False),
+        *columns(sa.JSON, "late found replay_for"),
         sa.Column("gaps", sa.LargeBinary),
         sa.Column("recheck_at", sa.Double),
     )
     op.create_index("ismstream_ledger_recheck", "ismstream_ledger", ["task", "recheck_at"])
     op.create_table(
         "ismstream_progress",
-        *_columns(sa.Text, "task sink", primary_key=True),
-        *_columns(sa.BigInteger, "block rows unmatched joined_after", nullable=False),
-        *_columns(sa.Text, "serial former"),
+        *columns(sa.Text, "task sink", primary_key=True),
+        *columns(sa.BigInteger, "block rows unmatched joined_after", nullable=False),
+        *columns(sa.Text, "serial former"),
         sa.Column("seen_at", sa.Double),
     )
     op.create_table(
         "ismstream_problems",
-        *_columns(sa.Text, "task origin", primary_key=True),
+        *columns(sa.Text, "task origin", primary_key=True),
         sa.Column("failed", sa.Boolean, nullable=False),
         sa.Column("message", sa.Text, nullable=False),
         sa.Column("block", sa.BigInteger),
@@ -60,8 +56,8 @@ def upgrade() -> None:
     op.create_table(
         "ismstream_letters",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
-        *_columns(sa.Text, "task token serial_column serial sink reason fate", nullable=False),
-        *_columns(sa.BigInteger, "block period", nullable=False),
+        *columns(sa.Text, "task token serial_column serial sink reason fate", nullable=False),
+        *columns(sa.BigInteger, "block period", nullable=False),
         sa.Column("date", sa.Date, nullable=False),
         sa.Column("table", sa.Text),
         sa.Column("sinks", sa.JSON, nullable=False),
@@ -80,14 +76,14 @@ def upgrade() -> None:
     )
     op.create_table(
         "ismstream_file_sinks",
-        *_columns(sa.Text, "task sink", primary_key=True),
+        *columns(sa.Text, "task sink", primary_key=True),
         sa.Column("checkpoint", sa.JSON, nullable=False),
         sa.Column("held", sa.JSON),
         sa.Column("data", sa.LargeBinary),
     )
     op.create_table(
         "ismstream_temp_files",
-        *_columns(sa.Text, "task sink path", primary_key=True),
+        *columns(sa.Text, "task sink path", primary_key=True),
         sa.Column("server", sa.Text, nullable=False),
         sa.Column("block", sa.BigInteger, nullable=False),
     )
@@ -96,5 +92,5 @@ def upgrade() -> None:
         sa.Column("task", sa.Text, primary_key=True),
         sa.Column("block", sa.BigInteger, primary_key=True),
         sa.Column("lane", sa.Text, primary_key=True),
-        *_columns(sa.JSON, "job done", nullable=False),
+        *columns(sa.JSON, "job done", nullable=False),
     )

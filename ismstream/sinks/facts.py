@@ -44,15 +44,15 @@ def moments(service: Service, parameters: Parameters) -> Callable[[Pattern], dat
 
 
 @dataclass(frozen=True)
-class Job:
+class Facts:
     common: Parameters
     outputs: Mapping[str, Parameters]  # by sink
 
     @classmethod
-    def merge(cls, parts: Iterable[dict[str, Any]]) -> "Job":
+    def merge(cls, parts: Iterable[dict[str, Any]]) -> "Facts":
         """From the lanes' own, as they were stored."""
-        jobs = sorted((cls(**part) for part in parts), key=lambda job: str(job.common["PROC_END_TIME"]))
-        return cls(jobs[-1].common, {sink: output for job in jobs for sink, output in job.outputs.items()})
+        lanes = sorted((cls(**part) for part in parts), key=lambda lane: str(lane.common["PROC_END_TIME"]))
+        return cls(lanes[-1].common, {sink: output for lane in lanes for sink, output in lane.outputs.items()})
 
     def of(self, sinks: list[str]) -> dict[str, Value]:
         """The file and the table are those of the first sinks that have one. One sink has its own count."""

@@ -1,0 +1,139 @@
+"""`ismstream batch` and `ismstream agent`."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ismstream.cli.common import AsJson, ServiceName, Services, caller, print_json, print_table, printable, project_of
+from ismstream.errors import WrongCall
+
+if TYPE_CHECKING:
+    from ismstream.batch.desk import Desk
+
+app = typer.Typer(help="Run, retry, cancel and list batch jobs.", no_args_is_help=True)
+JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
+SourceFile = Annotated[str | None, typer.Option(metavar="NAME", help="A job's source file. It may hold * and ?.")]
+Params = Annotated[list[str] | None, typer.Option(metavar="K=V", help="A job's parameter; repeatable, or a=1&b=2.")]
+NoWait = Annotated[bool, typer.Option("--no-wait", help="Leave the job to `ismstream run`.")]
+
+
+def pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
+    from ismstream.parameters import read_pairs
+
+    try:
+        return read_pairs(texts or ())
+    except ValueError as error:
+        raise WrongCall(f"{flag}: {error}") from None
+
+
+def _follow(context: typer.Context, act: Callable[["Desk"], str], wanted: str, *, wait: bool, as_json: bool) -> None:
+    from ismstream.batch.desk import Desk
+    from ismstream.cli.progress import progress_line, summary
+    from ismstream.runtime.job_run import see_through
+    from ismstream.state.store import State
+
+    project = project_of(context)
+    with State(project.settings) as state:
+        desk = Desk(project, state, caller())
+        status = desk.status(act(desk))
+        if wait and status.is_open:
+            with progress_line(status) as show:
+                status = see_through(project, state, desk, status.id, show)
+    print(json.dumps(asdict(status), indent=2) if as_json else printable(summary(status)))
+    raise typer.Exit(0 if status.state == wanted or not wait else 1)
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    service: ServiceName,
+    id_: Annotated[str | None, typer.Option("--id", help="Repeating an id retries that job.")] = None,
+    source_file: SourceFile = None,
+    target_file: Annotated[str | None, typer.Option(metavar="NAME", help="In place of the sink's.")] = None,
+    param: Params = None,
+    pre_param: Annotated[list[str] | None, typer.Option(metavar="K=V", help="For the pre tasks alone.")] = None,
+    post_param: Annotated[list[str] | None, typer.Option(metavar="K=V", help="For the post tasks alone.")] = None,
+    no_wait: NoWait = False,
+    as_json: AsJson = False,
+) -> None:
+    """Request a job and wait for it, with workers of its own if none are up. Ctrl-C cancels it."""
+    from ismstream.state.jobs import Request
+
+    given = (pairs("--param", param), pairs("--pre-param", pre_param), pairs("--post-param", post_param))
+    request = Request(source_file, target_file, *given)
+    _follow(context, lambda desk: desk.request(service, id_, request), "succeeded", wait=not no_wait, as_json=as_json)
+
+
+@app.command()
+def retry(
+    context: typer.Context,
+    id_: JobId,
+    accept: Annotated[
+        bool, typer.Option("--accept-changes", help="Take a changed file, if the delivered rows are the same.")
+    ] = False,
+    no_wait: NoWait = False,
+    as_json: AsJson = False,
+) -> None:
+    """Go on after the last committed block. A job that has succeeded is left alone."""
+
+    def act(desk: "Desk") -> str:
+        desk.retry(id_, accept=accept)
+        return id_
+
+    _follow(context, act, "succeeded", wait=not no_wait, as_json=as_json)
+
+
+@app.command()
+def cancel(context: typer.Context, id_: JobId, no_wait: NoWait = False, as_json: AsJson = False) -> None:
+    """Stop a job. What it has committed stays, and a retry goes on from there."""
+
+    def act(desk: "Desk") -> str:
+        desk.cancel(id_)
+        return id_
+
+    _follow(context, act, "cancelled", wait=not no_wait, as_json=as_json)
+
+
+@app.command("list")
+def list_jobs(
+    context: typer.Context,
+    services: Services = None,
+    limit: Annotated[int, typer.Option(min=1, help="The newest so many.")] = 50,
+    as_json: AsJson = False,
+) -> None:
+    """Show the jobs, the newest first. --json adds each one's request and history."""
+    from ismstream.batch.desk import Desk
+    from ismstream.state.store import State
+
+    project = project_of(context, services)
+    with State(project.settings) as state:
+        jobs = Desk(project, state, caller()).newest(services, limit)
+    if as_json:
+        print_json("jobs", jobs)
+        return
+    rows = [
+        (j.id, j.service, j.state, j.rows, j.bytes, j.requested_at, j.error or j.trouble or j.doing or "") for j in jobs
+    ]
+    print_table(["ID", "SERVICE", "STATE", "ROWS", "BYTES", "REQUESTED", "NOTE"], rows) if rows else print("no jobs")
+
+
+@app.command()
+def show(context: typer.Context, id_: JobId, as_json: AsJson = False) -> None:
+    """Show one job with its history."""
+
+    def act(desk: "Desk") -> str:
+        for event in () if as_json else desk.status(id_).history:
+            print(printable(f"{event.at}  {event.text}"))
+        return id_
+
+    _follow(context, act, "succeeded", wait=False, as_json=as_json)
+
+
+def agent(context: typer.Context) -> None:
+    """Relay files between this config's systems for a server that has the token. Needs no Kafka and no database."""
+    from ismstream.batch.agent import run_agent
+
+    run_agent(project_of(context))

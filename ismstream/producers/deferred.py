@@ -1,0 +1,166 @@
+"""The producer of a deferred service: it polls, publishes and resends."""
+
+import logging
+import time
+from contextlib import suppress
+from functools import partial
+
+from ismstream import faults
+from ismstream.block import Block
+from ismstream.config.project import Project
+from ismstream.errors import Diverged, IsmError, Superseded
+from ismstream.producers.poller import Poll, Poller
+from ismstream.producers.publisher import WINDOW, Publisher, make_block
+from ismstream.producers.reread import reread
+from ismstream.producers.resender import Resender
+from ismstream.producers.role import ProducerRole
+from ismstream.producers.source import Source
+from ismstream.roles import SIGN_OF_LIFE, TICK, Context, Worker
+from ismstream.state.records import MAPPING, SOURCE, Entry, Task
+
+log = logging.getLogger("ismstream")
+_COUNT_LIMIT = 1_000_000
+_COUNT_SECONDS = 15
+_PRUNE_SECONDS = 600
+
+
+class ServiceProducer(Worker):
+    def __init__(self, context: Context, task: Task, project: Project, role: ProducerRole) -> None:
+        super().__init__(context, task, project, SOURCE)
+        self._role = role
+        self._publisher = Publisher(self, role.producer)
+        self._poller: Poller | None = None
+        self._resender = Resender(self, self._publisher, role.owner)
+        self._published = 0
+        self._due = self._count_due = self._prune_due = self._held_since = self._reported_at = 0.0
+        self._unread: int | None = None
+        self._reported: tuple[object, ...] | None = None
+
+    def forget(self) -> None:
+        self._poller, self._reported, self._due = None, None, 0.0
+        self._resender.close()
+
+    def close(self) -> None:
+        self.forget()
+        self._flush()
+
+    def _open(self) -> Poller:
+        self._publisher.wait()
+        task = self.state.tasks.get(self.task.service)
+        if task.owner != self._role.owner:
+            raise Superseded("another producer has taken the service")
+        divider = self.service.parallel.handler if self.service.parallel else None
+        source = Source(task.service, self.project, self._role.databases)
+        poller = Poller(source, self.state, task, self._role.owner, divider)
+        self._published = task.published
+        if (acknowledged := max(task.published, self._publisher.acknowledged)) < task.last_block:
+            self.state.ledger.request_resend(task.id, acknowledged + 1, task.generation)
+        self._count_due = time.monotonic() + 1
+        return poller
+
+    def step(self) -> None:
+        if self._poller is None:
+            self._poller = self._open()
+        elif time.monotonic() < self._due and self.current.resend_next is None and not self.current.replay_wanted:
+            self.stop.wait(min(TICK, self._due - time.monotonic()))
+            return
+        task = self.state.tasks.get(self.task.service)
+        fastest = max(task.applied(self.service.sinks))
+        # Nothing is read before a sink has found its target free of another task's checkpoint.
+        free = any(sink.seen_at for sink in task.sinks.values()) and not task.has_failed(MAPPING)
+        if task.resend_next is not None:
+            self._resender.step(task, self._poller.last_block, partial(self._from_source, self._poller))
+            # New blocks go on only for the sake of a sink that is past the ones being sent again.
+            free = free and fastest > task.resend_next
+        if (
+            free
+            and self._poller.last_block < fastest + WINDOW
+            and (time.monotonic() >= self._due or task.replay_wanted)
+        ):
+            self._poll(self._poller, task)
+        elif task.resend_next is None:
+            self._flush()
+            self.stop.wait(TICK if task.problems else 0.02)
+        else:
+            return
+        self.reporter.fine()
+        self._tidy(self._poller, task)
+
+    def _poll(self, poller: Poller, task: Task) -> None:
+        # A block sent in the middle of a resend keeps the older generation, so a sink that is still
+        # behind does not take it for a new gap. The resend goes on until it has passed that block too.
+        generation = task.generation - (task.resend_next is not None)
+        published = max(task.published, self._publisher.acknowledged if task.resend_next is None else 0)
+        outcome = (poller.replay if task.replay_wanted else poller.poll)(
+            generation, published=published, unread=self._unread
+        )
+        if outcome.entry:
+            self._published, self._reported = published, None
+            self._unread = (self._unread and max(0, self._unread - outcome.entry.row_count)) or None
+            log.debug("%s: block %d fetched, %s", task.service, outcome.entry.number, outcome.entry.serials)
+            self._publisher.send(make_block(task, outcome.entry, outcome.batch, generation))
+            faults.reach(faults.Point.AFTER_PUBLISH)
+        self._due = time.monotonic() + self._pause(outcome)
+        if not outcome.again or self._due > time.monotonic():
+            self._flush()
+        if not outcome.again:
+            self._unread = self._unread if outcome.held else 0
+            self._report(outcome)
+            self._unread = self._unread or None
+
+    def _pause(self, outcome: Poll) -> float:
+        source, now = self.service.source, time.monotonic()
+        self._held_since = (self._held_since or now) if outcome.held else 0.0
+        if outcome.again:
+            return source.busy_interval if outcome.batch else 0.0
+        return min(source.interval, max(0.02, (now - self._held_since) / 4), 1.0) if outcome.held else source.interval
+
+    def _report(self, outcome: Poll) -> None:
+        facts = (outcome.held, outcome.waiting, self._unread)
+        if facts != self._reported and outcome.waiting and not outcome.held:
+            log.info("%s: waiting for %s", self.task.service, outcome.waiting)
+        if facts != self._reported or time.monotonic() > self._reported_at + SIGN_OF_LIFE:
+            self._reported_at = time.monotonic()
+            self.state.tasks.report_source(
+                self.task.id,
+                self._role.owner,
+                idle=not outcome.held,
+                unread=self._unread,
+                waiting=outcome.waiting,
+            )
+            self._reported = facts
+
+    def _flush(self) -> None:
+        self._publisher.wait()
+        if self._publisher.acknowledged > self._published:
+            self.state.ledger.mark_published(self.task.id, self._role.owner, self._publisher.acknowledged)
+            self._published = self._publisher.acknowledged
+
+    def _from_source(self, poller: Poller, task: Task, entry: Entry) -> Block | None:
+        try:
+            now, batch = reread(poller, entry, accept=task.resend_mode == "accept")
+        except Diverged:
+            # Only a block that some sink still needs is worth stopping for, and their reports lag a little.
+            time.sleep(2 * TICK)
+            if min(self.state.tasks.get(task.service).applied(self.service.sinks)) < entry.number:
+                raise
+            return None
+        if now != entry:
+            log.warning("%s: block %d is sent as the source has it now", task.service, entry.number)
+            self.state.ledger.accept(task.id, self._role.owner, now)
+        return make_block(task, now, batch, task.generation)
+
+    def _tidy(self, poller: Poller, task: Task) -> None:
+        now = time.monotonic()
+        if now >= self._count_due and (self._reported is None or self._held_since):
+            self._count_due = now + _COUNT_SECONDS
+            with suppress(IsmError):  # The lag is then unknown; the next poll says what is wrong.
+                self._unread = poller.source.count(poller.view, poller.position.serial, _COUNT_LIMIT)
+                if not self._held_since:
+                    self.state.tasks.report_source(
+                        task.id, self._role.owner, idle=False, unread=self._unread, waiting=None
+                    )
+        if now >= self._prune_due:
+            self._prune_due = now + _PRUNE_SECONDS
+            oldest = time.time() - self.project.settings.ledger_retention
+            self.state.ledger.prune(task.id, min(task.applied(self.service.sinks)), oldest)
