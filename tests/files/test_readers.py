@@ -367,3 +367,8 @@ def test_a_zoned_time_keeps_its_instant():
     texts, target = pa.array(["2024-01-31T09:00:00+09:00", None]), ColumnType("timestamptz")
     array = converted(texts, ColumnType("text", dialect=FILE), target, {})
     assert array.to_pylist() == [datetime(2024, 1, 31, tzinfo=UTC), None]
+
+
+def test_a_space_after_each_separator_is_no_part_of_a_value():
+    assert read('id, name\n1, a b\n2, "c, d"\n') == [{"id": "1", "name": "a b"}, {"id": "2", "name": "c, d"}]
+    assert read("id,name\n1, a\n") == [{"id": "1", "name": " a"}]

@@ -41,12 +41,15 @@ class _SeparatedReader(FieldReader):
 
 
 class CsvReader(_SeparatedReader):
+    _is_spaced = False  # whether the header has a space after each separator, as the records may then have too
+
     def records(self, texts: Iterator[str]) -> Iterator[pa.Array]:
         texts = self.top(texts)
         return outside_quotes(texts, self.delimiter, self.surroundings.record_limit)
 
     def names_in(self, header: str) -> list[str]:
         sign = re.escape(self.delimiter)
+        self._is_spaced = header.count(f"{self.delimiter} ") == header.count(self.delimiter) > 0
         cells = re.findall(rf' *"((?:[^"]|"")*+)" *{sign}|([^{sign}]*){sign}', header + self.delimiter)
         return [quoted.replace('""', '"') or plain for quoted, plain in cells]
 
@@ -56,6 +59,8 @@ class CsvReader(_SeparatedReader):
         sign = self.delimiter
         if not sign.isascii():
             raise Damaged(f"a CSV's delimiter cannot be {sign!r}", "Use type: delimited.")
+        if self._is_spaced:
+            records = pc.replace_substring_regex(records, rf'("[^"]*")|(\x{ord(sign):02x}) ', r"\1\2")
         data = joined(pa.concat_arrays([pa.array([sign.join(names)]), records, pa.array([""])]), "\n").as_buffer()
 
         def refuse(row: Any) -> str:
