@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from datetime import datetime
+from datetime import UTC, datetime
 
 from ismstream import faults
 
@@ -14,3 +14,7 @@ def wall_clock() -> float:
     if faults.FOLDER is not None and (file := faults.FOLDER / "clock").exists():
         return datetime.fromisoformat(file.read_text()).timestamp() + time.time() - file.stat().st_mtime
     return time.time()
+
+
+def iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")

@@ -54,6 +54,7 @@ class Point(StrEnum):
     JOB_PLACED = "job.placed"
     JOB_PUBLISHED = "job.published"
     JOB_DELETED = "job.deleted"
+    PAUSING = "control.pausing"
     FENCED = "recover.fenced"
     LISTED = "recover.listed"
     SETTLED = "recover.settled"

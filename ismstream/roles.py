@@ -1,24 +1,25 @@
 """What the three roles share: their surroundings, and the loop in which an error's type decides."""
 
 import logging
+import socket
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
 from tenacity import Retrying, retry_if_exception_type, stop_when_event_set, wait_exponential
 
-from ismstream.config.loader import load_project
 from ismstream.config.project import Project
 from ismstream.config.service import Service
 from ismstream.errors import IsmError, Misconfigured, Superseded, Unavailable
 from ismstream.handlers import forget_handlers
-from ismstream.kafka.cluster import Cluster
-from ismstream.kafka.topics import Topics
+from ismstream.kafka.cluster import Cluster, short_hash
+from ismstream.kafka.topics import Layout, Topics
+from ismstream.metrics import beat, count_error
 from ismstream.state.records import CONFIG, SOURCE, Task
 from ismstream.state.store import State
 
@@ -31,52 +32,59 @@ _REPEAT_SECONDS = 60
 
 @dataclass(frozen=True)
 class Orders:
-    """What the supervisor hands to a worker, so that a restart does not read a half-edited file."""
+    """What the supervisor hands to the workers, again after each change. No worker reads a half-edited file."""
 
     project: Project
     cluster: Cluster
-    revisions: dict[str, int]
-    partitions: dict[str, int]  # of each service whose topics exist
-    # Set if no other `run` can serve this project: a restarted worker then replaces its predecessor at
-    # once. It changes with the topics, whose consumers must then be assigned anew.
-    identity: str | None
+    revisions: dict[str, int] = field(default_factory=dict)  # that this configuration is new enough for
+    layouts: dict[str, Layout] = field(default_factory=dict)  # of each service whose topics exist
+    is_alone: bool = False  # No other `run` can serve the project, so a restarted worker takes over at once.
     passing: bool = False  # The workers are there for one job, and fire no schedule.
+    roles: tuple[str, ...] = ()
+    metrics: str = ""  # the folder in which the roles count
 
 
 class Context:
     """One worker process's view of its project."""
 
-    def __init__(self, orders: Orders) -> None:
+    def __init__(self, orders: Orders, listener: socket.socket | None = None) -> None:
         self.cluster = orders.cluster
-        self.identity = orders.identity
         self.passing = orders.passing
-        self.partitions = orders.partitions
-        self.services = [
-            name for name, one in orders.project.services.items() if name in orders.partitions or one.is_direct
-        ]
+        self.listener = listener
         self.state = State(orders.project.settings)
         self.stop = threading.Event()
         self.tasks: dict[str, Task] = {}
-        self._projects = {name: (revision, orders.project) for name, revision in orders.revisions.items()}
-        self._lock = threading.Lock()
+        self._projects: dict[str, tuple[int, Project]] = {}
+        self.follow(orders)
+
+    def follow(self, orders: Orders) -> None:
+        """A service keeps its configuration until its task has a new revision."""
+        known = self._projects
+        newer = {name: at for name, at in orders.revisions.items() if name not in known or at > known[name][0]}
+        if newer.keys() & known.keys():
+            forget_handlers(orders.project.folder)
+        self._projects = known | {name: (revision, orders.project) for name, revision in newer.items()}
+        self.partitions = {name: layout.partitions for name, layout in orders.layouts.items()}
+        self.orders = orders
+        self.services = [
+            name for name in orders.revisions if name in orders.layouts or orders.project.services[name].is_direct
+        ]
 
     @cached_property
     def topics(self) -> Topics:
         return Topics(self.cluster)
 
-    def is_batch(self, service: str) -> bool:
-        return self._projects[service][1].services[service].kind == "batch"
+    def identity(self, *services: str) -> str | None:
+        """Of a consumer of these services' topics. It changes with them, since they must then be assigned anew."""
+        return short_hash([self.orders.layouts.get(name) for name in services]) if self.orders.is_alone else None
 
-    def project_for(self, task: Task) -> Project:
-        """The configuration that a task runs on: read again after each of an operator's commands."""
-        with self._lock:
-            revision, project = self._projects[task.service]
-            if task.revision > revision:
-                project = load_project(project.folder)
-                project.service(task.service)
-                forget_handlers(project.folder)
-                self._projects[task.service] = (task.revision, project)
-            return project
+    def is_batch(self, service: str) -> bool:
+        return service in self._projects and self._projects[service][1].services[service].kind == "batch"
+
+    def project_for(self, task: Task) -> Project | None:
+        """None until the supervisor has read the configuration again, after an operator's command."""
+        revision, project = self._projects[task.service]
+        return project if revision >= task.revision else None
 
 
 def keep_trying(action: Callable[[], T], stop: threading.Event, notify: Callable[[IsmError], None]) -> T:
@@ -105,6 +113,7 @@ class Reporter:
         if isinstance(error, Superseded):
             log.info("%s: %s", self._task.service, error)
             return
+        count_error(self._task.service, error)
         if self._shown and self._shown[0] == str(error) and time.monotonic() < self._shown[1] + _REPEAT_SECONDS:
             return
         log.warning("%s: retrying: %s", self._task.service, error)
@@ -120,6 +129,7 @@ class Reporter:
         self._shown, self.has_reported = None, False
 
     def failed(self, error: Exception, block: int | None = None) -> None:
+        count_error(self._task.service, error)
         if not isinstance(error, IsmError):
             log.error("%s: unexpected error", self._task.service, exc_info=error)
             error = Misconfigured(f"unexpected {type(error).__name__}: {error}", "The log has the traceback.")
@@ -203,14 +213,11 @@ def run_workers(
             del workers[shift]
         context.tasks = context.state.tasks.all()
         tick()
+        beat()
         wanted: dict[Shift, tuple[Task, Project]] = {}
         for task in (context.tasks[name] for name in context.services if name in context.tasks):
-            try:
-                if not task.has_failed(CONFIG):
-                    project = context.project_for(task)
-                    wanted |= {(task.service, *shift): (task, project) for shift in shifts(task, project)}
-            except IsmError as error:
-                Reporter(context, task, CONFIG).failed(error)
+            if not task.has_failed(CONFIG) and (project := context.project_for(task)):
+                wanted |= {(task.service, *shift): (task, project) for shift in shifts(task, project)}
         for shift, worker in workers.items():
             if shift not in wanted or wanted[shift][0].revision != worker.task.revision:
                 worker.stop.set()

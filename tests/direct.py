@@ -11,7 +11,7 @@ from ismstream.processors.routing import Router
 from ismstream.producers.poller import Poller
 from ismstream.producers.publisher import make_block
 from ismstream.producers.source import Source
-from ismstream.runtime.supervisor import configured_cluster
+from ismstream.runtime.clusters import configured_cluster
 from ismstream.sinks.plan import Opening
 from ismstream.sinks.post_tasks import PostTasks
 from ismstream.sinks.rejects import Letterbox
@@ -89,7 +89,9 @@ class Direct:
         applied = min(checkpoint.block for checkpoint in checkpoints.values())
         with closing(coordinator), closing(self.post_tasks):
             self.post_tasks.catch_up(applied, lambda: None)
-            for block in self.blocks[applied:]:
+            known = {block.number: block for block in self.blocks}
+            for entry in self.state.ledger.entries(self.task.id, applied + 1, self.task.last_block):
+                block = known.get(entry.number) or make_block(self.task, entry, None, 0)  # A move is not published.
                 moved = coordinator.commit(parcel := self.parcel(block))
                 self.letterbox.confirm(tokens_in(moved), {sink: at.block for sink, at in moved.items()})
                 self.letterbox.committed(block, parcel.rejects)

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import uuid
 from contextlib import suppress
 from dataclasses import asdict
@@ -13,8 +14,13 @@ import psutil
 from ruamel.yaml import YAML
 
 from ismstream.config.loader import load_project
+from ismstream.runtime.broker import free_port
+from ismstream.runtime.control import Operator
 from ismstream.runtime.status import project_status
+from ismstream.state.store import State
 from tests.servers import is_alive, until
+
+TOKEN, READ_TOKEN = "the-token-that-writes", "the-token-that-reads"
 
 
 def write_yaml(path, content):
@@ -74,7 +80,7 @@ class Rig:
         self.faults.mkdir(parents=True)
         self.prefix = f"p{uuid.uuid4().hex[:8]}"
         cluster = {"bootstrap.servers": kafka.address} if kafka else "local"
-        self.settings = {"kafka": cluster, "prefix": self.prefix, "systems": {}}
+        self.settings = {"kafka": cluster, "prefix": self.prefix, "systems": {}, "console": False}
         self.environment = {**os.environ, "ISMSTREAM_FAULTS": str(self.faults)}
         self.runs = []
 
@@ -121,6 +127,17 @@ class Rig:
         assert "Traceback" not in done.stderr, done.stderr
         return done.stdout + done.stderr
 
+    def open_console(self, **settings):
+        """Returns its URL."""
+        port = free_port()
+        self.configure(console={"listen": f"127.0.0.1:{port}", "token": TOKEN, "read_token": READ_TOKEN, **settings})
+        return f"http://127.0.0.1:{port}"
+
+    def operate(self, act, name="orders"):
+        project = self.project
+        with State(project.settings) as state:
+            return act(Operator(project, state, name, "a test"))
+
     def deliver(self, status=0):
         return self.cli("run", "--until-idle", status=status)
 
@@ -158,3 +175,23 @@ class Rig:
             run.kill()
             print(f"--- {run.log_file.name}\n{run.log}")
         assert not any("Traceback" in run.log for run in self.runs)
+
+
+class Writer:
+    """Adds orders to a source for as long as it is entered."""
+
+    def __init__(self, source, rows=10, pause=0.03):
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._write, args=[source, rows, pause])
+
+    def _write(self, source, rows, pause):
+        while not self._stop.wait(pause):
+            source.add_orders(rows)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stop.set()
+        self._thread.join()

@@ -25,7 +25,7 @@ class Attempt:
         self.steps = worker.state.jobs.steps(job.number)
         self.meter = Meter(job.counts)
         self.reading: tuple[float, str] | None = None  # since when it waits for a block, and of what
-        self.in_task = False  # until its success is noted
+        self.task_until = 0.0  # for how long a task that is running is waited for
         self.interrupt: Callable[[], None] = lambda: None
         self._owner = owner
         self._abandoned = threading.Event()
@@ -70,7 +70,7 @@ class Attempt:
                 result = action()
                 self.note({step: True if result is None else result})
             finally:
-                self.in_task = False
+                self.task_until = 0.0
         return cast(T, self.steps[step])
 
     def tell(self, event: str) -> None:

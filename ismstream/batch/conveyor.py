@@ -10,6 +10,7 @@ from confluent_kafka import Producer
 from ismstream.block import Block
 from ismstream.errors import Diverged, Superseded
 from ismstream.faults import Point, reach
+from ismstream.metrics import count_block
 from ismstream.producers.batch import Batch
 from ismstream.producers.publisher import Publisher, make_block
 from ismstream.producers.replay import batch_of, one_block
@@ -76,7 +77,9 @@ class Conveyor:
         return entry
 
     def publish(self, entry: Entry, batch: Batch) -> None:
+        started = time.monotonic()
         self._publisher.send(make_block(self._task, entry, batch, entry.generation))
+        count_block(self._task.service, entry.row_count, started)
         reach(Point.AFTER_PUBLISH)
 
     def flush(self) -> None:

@@ -9,20 +9,22 @@ from ismstream.batch.attempt import Attempt
 from ismstream.batch.conveyor import Conveyor
 from ismstream.batch.direct import copy_files, has_copied, publish_copies
 from ismstream.batch.feed import Feed
-from ismstream.batch.job_parameters import of_source, of_stage, period_of, start_of
+from ismstream.batch.job_parameters import needed, of_source, of_stage, period_of, start_of
 from ismstream.batch.job_tasks import run_tasks
 from ismstream.batch.meter import final_counts
 from ismstream.batch.relay import SourceFile
+from ismstream.batch.repeats import Repeats
 from ismstream.batch.rows import FileRows, QueryRows, source_table
 from ismstream.batch.source_files import SourceFiles
 from ismstream.batch.target_files import TargetFiles, aims_in
 from ismstream.batch.work_files import publish_work_files
 from ismstream.clock import wall_clock
+from ismstream.config.format import Format
 from ismstream.databases.pool import Databases
-from ismstream.errors import BadRow, Misconfigured
+from ismstream.errors import BadRow, Diverged, Misconfigured
 from ismstream.faults import Point, reach
 from ismstream.handlers import table_namer
-from ismstream.kafka.cluster import Cluster
+from ismstream.kafka.cluster import Cluster, short_hash
 from ismstream.parameters import Parameters, Value
 from ismstream.sinks.facts import time_text
 from ismstream.state.jobs import MAIN_PARAMETERS
@@ -40,11 +42,13 @@ class Course:
         self._runner = TaskRunner(attempt.project, attempt.job.service, databases, cluster)
         self._relay = relay_for(attempt.project, attempt.service.agent)
         self._sources = SourceFiles(attempt, self._relay)
+        self._repeats = Repeats(attempt)
         self._targets = TargetFiles(attempt, self._relay)
 
     def run(self) -> None:
         attempt = self._attempt
         with closing(self._relay), closing(self._runner):
+            self._check_shape()
             attempt.once("pre tasks", self._pre_tasks)
             ended = {"PROC_END_TIME": attempt.once("delivered", self._deliver)}
             reach(Point.JOB_DELIVERED)
@@ -67,19 +71,49 @@ class Course:
 
     def _pre_tasks(self) -> None:
         """The files are not known yet, so these have the names that were asked for."""
-        if not self._service.pre_tasks:
+        attempt, tasks = self._attempt, self._service.pre_tasks
+        if not tasks:
             return
-        common, outputs = of_stage(self._attempt, "pre"), dict[str | None, list[Parameters]]()
+        common, outputs = of_stage(attempt, "pre"), dict[str | None, list[Parameters]]()
+        used = needed(self._service, attempt.job.request, attempt.project.settings, "pre")
         if self._service.source.reads_files:
             with suppress(KeyError):  # The name holds a parameter of a later stage.
                 common |= of_source(pattern := self._sources.pattern(common), pattern)
-        for sink in {task.sink for task in self._service.pre_tasks}:
-            own = self._tables(common, sink)
-            if writer := next((name for name in self._service.file_sinks if sink in (None, name)), None):
-                with suppress(KeyError):
+        for sink in {task.sink for task in tasks}:
+            own: dict[str, Value] = {}
+            with suppress(*[] if used & {"SRC_TABLE_NAME", "TGT_TABLE_NAME"} else [Misconfigured]):
+                own = self._tables(common, sink)
+            writer = next((name for name in self._service.file_sinks if sink in (None, name)), None)
+            if writer and ("TGT_FILE_NAME" in used or not self._service.sinks[writer].file_handler):
+                with suppress(KeyError, Misconfigured):
                     own["TGT_FILE_NAME"] = self._targets.name(writer, common | own)
             outputs[sink] = [own]
-        run_tasks(self._attempt, self._runner, "pre", common, outputs)
+        run_tasks(attempt, self._runner, "pre", common, outputs)
+
+    def _shape(self) -> list[object]:
+        """What the rest of a job must share with its beginning. Totals are written at the end, and may change."""
+        service, layouts = self._service, set[str]()
+        for aim in () if service.is_direct else aims_in(self._attempt.steps):
+            with suppress(KeyError, ValueError):
+                layout = service.target_format(aim["sink"], aim["name"])
+                kept = layout.model_dump(
+                    include=set(Format.model_fields) - {"trailer", *["header"] * layout.has_totals_first}
+                )
+                layouts.add(short_hash(aim["sink"], kept, layout.names_header, layout.has_totals_first))
+        return [service.is_direct, sorted(service.sinks), sorted(layouts)]
+
+    def _check_shape(self) -> None:
+        attempt, job = self._attempt, self._attempt.job
+        has_begun = (
+            "delivered" in attempt.steps
+            or has_copied(attempt)
+            or any(attempt.state.job_blocks.committed(job.task, job.number))
+        )
+        if has_begun and attempt.steps.get("shape") != self._shape():
+            raise Diverged(
+                "the service has other sinks, or writes another format, than when the job began",
+                "Put them back, or run a new job.",
+            )
 
     def _deliver(self) -> str:
         if self._service.is_direct:
@@ -87,7 +121,7 @@ class Course:
             copy_files(self._attempt, files or [])
         else:
             with closing(self._conveyor()) as conveyor:
-                feed = Feed(self._attempt, conveyor)
+                feed = Feed(self._attempt, conveyor, self._repeats)
                 parameters, files = self._plan(has_begun=feed.has_begun)
                 try:
                     self._send_query(feed, parameters) if files is None else self._send_files(feed, parameters, files)
@@ -95,7 +129,7 @@ class Course:
                     feed.drain()  # What was read before the error lands, however far the sinks had got.
                     raise
                 self._attempt.meter.doing = "waiting for the sinks"
-                feed.drain()
+                feed.finish()
         return time_text(self._service, wall_clock())
 
     def _plan(self, *, has_begun: bool) -> tuple[Parameters, list[SourceFile] | None]:
@@ -105,7 +139,10 @@ class Course:
             attempt.note({MAIN_PARAMETERS: parameters | self._tables(parameters, None)})
         parameters = attempt.steps[MAIN_PARAMETERS]
         files = self._sources.choose(parameters, has_begun=has_begun) if self._service.source.reads_files else None
+        if not has_begun:
+            self._repeats.check_files(files or [])
         self._targets.aim(parameters, files, has_begun=has_begun)
+        attempt.note({"shape": self._shape()})
         return parameters, files
 
     def _send_query(self, feed: Feed, parameters: Parameters) -> None:

@@ -4,18 +4,19 @@ import re
 import socket
 import uuid
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import get_args
 
 import psutil
 
 from ismstream.batch.job_parameters import Stage, check_given, given, needed
 from ismstream.batch.meter import final_counts
-from ismstream.clock import wall_clock
+from ismstream.clock import iso_time, wall_clock
 from ismstream.config.batch import BatchService, source_pattern
 from ismstream.config.project import Project
 from ismstream.config.values import target_pattern
 from ismstream.errors import Misconfigured, WrongCall
+from ismstream.state.audit import Deed
 from ismstream.state.jobs import Job, Request
 from ismstream.state.records import ACTIVE, CONFIG, OPEN, SOURCE, Task
 from ismstream.state.store import State
@@ -59,10 +60,6 @@ class JobStatus:
         return self.state in (*OPEN, "interrupted")
 
 
-def iso_time(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
-
-
 def is_attended(task: Task) -> bool:
     """Whether a producer holds the task. One that has died on this host is not waited for."""
     host, _, rest = (task.owner or "").partition(":")
@@ -80,14 +77,16 @@ def job_status(job: Job, task: Task | None) -> JobStatus:
         if one.failed and (origin in (CONFIG, SOURCE) or job.state == "stopping")
     ]
     trouble = next(iter(stuck or [one for one in problems.values() if attended and not one.failed]), None)
-    is_live = job.state == "running" and attended
+    is_held = task is not None and task.mode != "running" and job.state in OPEN
+    held = f"{job.service} is paused. `ismstream task resume {job.service}` lets the job go on" if is_held else None
+    is_live = job.state == "running" and attended and not is_held
     passing = ("doing", "rows_per_second", "bytes_per_second", "seconds_left")
     return JobStatus(
         *(job.id, job.service, "interrupted" if job.state in ACTIVE and not attended else job.state),
         *(job.error, job.attempts, iso_time(job.requested_at)),
         *(iso_time(job.started_at) if job.started_at else None, iso_time(job.ended_at) if job.ended_at else None),
         *(job.request, [Event(iso_time(at), text) for at, text in job.history]),
-        *(trouble.message if trouble else None, bool(stuck) and attended),
+        *(trouble.message if trouble else held, is_held or (bool(stuck) and attended)),
         **{name: value for name, value in job.counts.items() if is_live or name not in passing},
     )
 
@@ -126,6 +125,7 @@ class Desk:
         self._state.tasks.start(name, service.sinks)
         task = self._state.tasks.get(name)
         if self._state.jobs.add(task, id_, request, self._caller):
+            self._state.audit.record(Deed(self._caller, name, "batch run", id_))
             self._wake(task)
             return id_
         job = self.job(id_)
@@ -178,12 +178,14 @@ class Desk:
                 f"it is no longer known how far the job {id_} had got", "Check the targets, and run a new job."
             )
         self._state.jobs.retry(job, self._caller, accept=accept, interrupted=not is_attended(task))
+        self._state.audit.record(Deed(self._caller, job.service, "batch retry", id_ + ", accepting changes" * accept))
         self._wake(task)
 
     def cancel(self, id_: str) -> None:
         job = self.job(id_)
         task = self._state.tasks.get(job.service)
         self._state.jobs.halt(job, task, "cancelled", None, f"cancelled by {self._caller}")
+        self._state.audit.record(Deed(self._caller, job.service, "batch cancel", id_))
         job, task = self.job(id_), self._state.tasks.get(job.service)
         passed = self._state.job_blocks.rewind(job.task, job.number) if job.state == "stopping" else None
         if passed is not None and not is_attended(task) and passed <= min(task.applied(task.sinks)):

@@ -23,6 +23,8 @@ def copy_files(attempt: Attempt, files: list[SourceFile]) -> None:
         if is_first:
             meter.restart()
         is_first = False
+        if done and step not in attempt.steps:
+            attempt.note({step: {"stamp": file.stamp}})
 
     with closing(relay_for(attempt.project, attempt.service.agent, progress)) as relay:
         for aim in aims:
@@ -31,9 +33,8 @@ def copy_files(attempt: Attempt, files: list[SourceFile]) -> None:
             is_same = tuple(earlier.get("stamp", ())) == file.stamp
             if not (is_same and "size" in earlier):
                 meter.doing = f"copying {file.name}"
-                if earlier and not is_same:  # Before the note, or a crash would leave the old bytes to go on from.
-                    relay.discard(target_of(aim))
-                attempt.note({step: {"stamp": file.stamp}})
+                if not is_same:  # It is noted with its first bytes, and then replaces those of any other version.
+                    attempt.note({step: None})
                 size = relay.copy(file, target_of(aim), is_same)
                 attempt.note({step: {"stamp": file.stamp, "size": size}})
             meter.bytes = before = before + file.size

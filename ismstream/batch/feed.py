@@ -10,6 +10,7 @@ import pyarrow as pa
 from ismstream.batch.attempt import Attempt
 from ismstream.batch.conveyor import Conveyor
 from ismstream.batch.cutter import Cutter
+from ismstream.batch.repeats import Repeats
 from ismstream.block import ENVELOPE_SIZE, digest
 from ismstream.columns import RECORD, row_label, tighten
 from ismstream.errors import BadRow, Diverged
@@ -20,10 +21,11 @@ _LOOK_SECONDS = 0.03
 
 
 class Feed:
-    def __init__(self, attempt: Attempt, conveyor: Conveyor) -> None:
+    def __init__(self, attempt: Attempt, conveyor: Conveyor, repeats: Repeats) -> None:
         """Returns once no block of an earlier attempt is in doubt."""
         self._attempt = attempt
         self._conveyor = conveyor
+        self._repeats = repeats
         self._flying: deque[tuple[int, int, int]] = deque()  # block, rows, and bytes of the sources read so far
         self._earlier: dict[str | None, list[tuple[int, str]]] = defaultdict(list)
         blocks, job = attempt.state.job_blocks, attempt.job
@@ -87,6 +89,8 @@ class Feed:
                 f"{row_label(RECORD, large[0], source)} has {large[1]:,} bytes, and the limit is {limit:,}",
                 "Raise source.max_row_size (48MB at most), and max.message.bytes if the topic config sets it.",
             )
+        if batch and batch.serials[0] == 1:
+            self._repeats.check(source, batch.digest())
         self._note(conveyor.applied())
         if len(self._flying) >= WINDOW:
             self.drain(WINDOW * 3 // 4)
@@ -99,6 +103,16 @@ class Feed:
         while self._flying and self._flying[0][0] <= applied:
             _, rows, self._attempt.meter.bytes = self._flying.popleft()
             self._attempt.meter.rows += rows
+
+    def finish(self) -> None:
+        """A sink steps over a void block, so that it has passed the last one proves nothing."""
+        self.drain()
+        job = self._attempt.job
+        if (
+            sum(count for _, count, *_ in self._attempt.state.job_blocks.committed(job.task, job.number))
+            != self._attempt.meter.rows
+        ):
+            raise Diverged("some of its blocks were given up while it ran", "A retry goes on if those were the last.")
 
     def drain(self, left: int = 0) -> None:
         self._conveyor.flush()

@@ -1,5 +1,6 @@
 """A job's pre and post tasks. One that has succeeded is not repeated."""
 
+import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -48,7 +49,7 @@ def run_tasks(
 def _run(attempt: Attempt, runner: TaskRunner, name: str, task: JobTask, parameters: Parameters) -> None:
     servers = [str(parameters["server"])] if "server" in parameters else []
     with attempt.landing():
-        attempt.meter.doing, attempt.in_task = name, True
+        attempt.meter.doing, attempt.task_until = name, time.monotonic() + task.timeout + 5
     reach(Point.TASK_DUE)
     try:
         runner.run(

@@ -11,7 +11,7 @@ from ismstream.faults import Point, reach
 from ismstream.files.names import fill_name
 from ismstream.parameters import Parameters
 
-_STEP = "source files"
+SOURCE_FILES = "source files"
 
 
 class SourceFiles:
@@ -22,7 +22,7 @@ class SourceFiles:
 
     @property
     def noted(self) -> list[SourceFile]:
-        return [SourceFile(**file) for file in self._attempt.steps.get(_STEP, {"files": []})["files"]]
+        return [SourceFile(**file) for file in self._attempt.steps.get(SOURCE_FILES, {"files": []})["files"]]
 
     def pattern(self, parameters: Parameters) -> str:
         requested = self._attempt.job.request.source_file
@@ -34,7 +34,7 @@ class SourceFiles:
         """Once something is delivered, a job keeps to the files that it began with."""
         attempt = self._attempt
         files = self._again() if has_begun else self._find(self.pattern(parameters))
-        attempt.note({_STEP: {"attempt": attempt.job.attempts, "files": [asdict(file) for file in files]}})
+        attempt.note({SOURCE_FILES: {"attempt": attempt.job.attempts, "files": [asdict(file) for file in files]}})
         attempt.meter.files, attempt.meter.total_bytes = len(files), sum(file.size for file in files)
         return files
 
@@ -43,18 +43,6 @@ class SourceFiles:
         if not (found := self._settled(found)) and not self._config.allow_missing:
             remedy = "Correct the name. If there need not be one, set source.allow_missing: true."
             raise Misconfigured(f"no file matches {path} in {self._config.system}", remedy)
-        if self._attempt.service.is_direct:
-            return found
-        for other in self._attempt.state.jobs.unfinished(self._attempt.job.task):
-            begun = {name for name, *_ in self._attempt.state.job_blocks.committed(other.task, other.number)}
-            theirs = self._attempt.state.jobs.step(other.number, _STEP) if begun else None
-            stamps = {file["name"]: (file["size"], file["modified"]) for file in theirs["files"]} if theirs else {}
-            for file in (file for file in found if file.name in begun and stamps.get(file.name) == file.stamp):
-                cause = f"the job {other.id} has delivered rows of {file.name}, and this one would repeat them"
-                if self._attempt.job.request.scheduled:
-                    raise Diverged(cause, f"Finish that job with `ismstream batch retry {other.id}`, or move the file.")
-                self._attempt.tell(f"warning: {cause}")
-                break
         return found
 
     def _again(self) -> list[SourceFile]:
@@ -63,7 +51,7 @@ class SourceFiles:
         same = [file.stamp for file in looked] == [file.stamp for file in before]
         now = {file.name: file for file in (looked if same else self._settled(looked))}
         # A file that grows under the same attempt was not complete. Its earlier rows are compared anyway.
-        may_change = attempt.job.accepts_changes or attempt.steps[_STEP]["attempt"] == attempt.job.attempts
+        may_change = attempt.job.accepts_changes or attempt.steps[SOURCE_FILES]["attempt"] == attempt.job.attempts
         for file in before:
             if file.name not in now:
                 raise Diverged(f"{file.path} is gone since the job began", "Put it back, or run a new job.")

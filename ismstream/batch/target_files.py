@@ -1,6 +1,7 @@
 """A job's target files: their names, and their publication once all is delivered."""
 
 import posixpath
+from contextlib import suppress
 from dataclasses import asdict, fields
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from ismstream.batch.attempt import Attempt
 from ismstream.batch.job_parameters import check_given, moment_of, of_source
 from ismstream.batch.relay import Relay, SourceFile, TargetFile
-from ismstream.errors import Misconfigured
+from ismstream.errors import Diverged, IsmError, Misconfigured
 from ismstream.faults import Point, reach
 from ismstream.files.names import fill_name
 from ismstream.handlers import load_handler
@@ -50,8 +51,11 @@ class TargetFiles:
         if not has_begun:
             stale = aims_in(attempt.steps)
             for aim in stale:
-                self._relay.discard(target_of(aim))
-            attempt.note({aim_step(aim["sink"], aim["source"]): None for aim in stale})
+                with suppress(IsmError):  # It may be the very system that has been corrected.
+                    self._relay.discard(target_of(aim))
+            attempt.note(
+                {step: None for aim in stale for step in (aim_step(aim["sink"], aim["source"]), f"copy {aim['tag']}")}
+            )
         sources: dict[Any, Parameters] = {parameters["SRC_TABLE_NAME"]: {}}
         sources = sources if files is None else {file.name: of_source(file.name, file.path) for file in files}
         aims: dict[str, dict[str, Any]] = {}
@@ -99,11 +103,20 @@ class TargetFiles:
         attempt, step = self._attempt, f"placed {target.tag}"
 
         def land() -> int:
+            if f"refused {target.tag}" in attempt.steps and (
+                target.if_exists != "append" or attempt.job.accepts_changes
+            ):
+                attempt.note({step: None, f"refused {target.tag}": None})  # It was not published, so look again.
             again, attempt.meter.doing = step in attempt.steps, f"publishing {target.name}"
             offset = attempt.once(step, partial(self._relay.place, target))
             reach(Point.JOB_PLACED)
-            with attempt.landing():
-                self._relay.publish(target, size, head, offset, again)
+            try:
+                with attempt.landing():
+                    self._relay.publish(target, size, head, offset, again)
+            except (Misconfigured, Diverged) as error:
+                attempt.note({f"refused {target.tag}": True})
+                error.remedy += " A retry with --accept-changes appends them at its present end." * bool(offset)
+                raise
             reach(Point.JOB_PUBLISHED)
             return offset + size - head if offset else size
 

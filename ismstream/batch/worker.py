@@ -15,7 +15,7 @@ from ismstream.batch.meter import final_counts
 from ismstream.batch.schedule import due_id
 from ismstream.batch.target_files import aims_in, target_of
 from ismstream.clock import wall_clock
-from ismstream.config.loader import load_project
+from ismstream.config.loader import read_project
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.errors import IsmError, Superseded, Unavailable
@@ -26,7 +26,6 @@ from ismstream.state.records import SOURCE, Task
 
 log = logging.getLogger("ismstream")
 _TRIES = 3  # without getting any further
-_TASK_PATIENCE = 30
 _PRUNE_SECONDS = 600
 
 
@@ -57,8 +56,7 @@ class JobWorker(Worker):
         running, self._running, self._is_tidy = self._running, None, False
         if running:
             running[0].abandon()
-            patience = min(time.monotonic() + _TASK_PATIENCE, self._watch.deadline)
-            while running[0].in_task and time.monotonic() < patience:
+            while time.monotonic() < running[0].task_until:
                 time.sleep(0.05)
 
     def close(self) -> None:
@@ -71,6 +69,9 @@ class JobWorker(Worker):
         return Conveyor(self, self._producer, self._owner)
 
     def step(self) -> None:
+        if self.task.mode != "running":
+            self.stop.wait(TICK)
+            return
         self._fire_schedule()
         if self._running:
             self._look_after(*self._running)
@@ -87,9 +88,10 @@ class JobWorker(Worker):
             self._start(job)
 
     def _is_outdated(self) -> bool:
-        with suppress(IsmError):  # Another service's file may be broken.
-            now = load_project(self.project.folder)
-            return (now.services.get(self.task.service), now.settings) != (self.service, self.project.settings)
+        with suppress(IsmError):
+            now = read_project(self.project.folder)
+            service = now.services.get(self.task.service, self.service)
+            return (service, now.settings.systems) != (self.service, self.project.settings.systems)
         return False
 
     def _fire_schedule(self) -> None:

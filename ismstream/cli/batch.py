@@ -1,8 +1,11 @@
 """`ismstream batch` and `ismstream agent`."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,12 +14,23 @@ from ismstream.cli.common import AsJson, ServiceName, Services, caller, print_js
 from ismstream.errors import WrongCall
 
 if TYPE_CHECKING:
-    from ismstream.batch.desk import Desk
+    from ismstream.batch.desk import Desk, JobStatus
+    from ismstream.cli.remote import RemoteDesk
+
+    AnyDesk = Desk | RemoteDesk
 
 app = typer.Typer(help="Run, retry, cancel and list batch jobs.", no_args_is_help=True)
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
 SourceFile = Annotated[str | None, typer.Option(metavar="NAME", help="A job's source file. It may hold * and ?.")]
 Params = Annotated[list[str] | None, typer.Option(metavar="K=V", help="A job's parameter; repeatable, or a=1&b=2.")]
+ConsoleUrl = Annotated[
+    str | None,
+    typer.Option(
+        "--console", metavar="URL", envvar="ISMSTREAM_CONSOLE", help="Ask this console, with ISMSTREAM_TOKEN."
+    ),
+]
+CaFile = Annotated[Path | None, typer.Option(help="The certificate that signed the console's.")]
+Door = tuple[str | None, Path | None]  # those two
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Leave the job to `ismstream run`.")]
 
 
@@ -29,19 +43,33 @@ def pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
         raise WrongCall(f"{flag}: {error}") from None
 
 
-def _follow(context: typer.Context, act: Callable[["Desk"], str], wanted: str, *, wait: bool, as_json: bool) -> None:
+@contextmanager
+def _desk(context: typer.Context, door: Door) -> Iterator[tuple["AnyDesk", Callable[..., "JobStatus"]]]:
+    """With the way to wait for a job."""
+    if door[0] is not None:
+        from ismstream.cli.remote import RemoteDesk
+
+        yield (remote := RemoteDesk(door[0], door[1])), remote.see_through
+        return
     from ismstream.batch.desk import Desk
-    from ismstream.cli.progress import progress_line, summary
     from ismstream.runtime.job_run import see_through
     from ismstream.state.store import State
 
     project = project_of(context)
     with State(project.settings) as state:
-        desk = Desk(project, state, caller())
+        yield (desk := Desk(project, state, caller())), partial(see_through, project, state, desk)
+
+
+def _follow(
+    context: typer.Context, door: Door, act: Callable[["AnyDesk"], str], wanted: str, *, wait: bool, as_json: bool
+) -> None:
+    from ismstream.cli.progress import progress_line, summary
+
+    with _desk(context, door) as (desk, see_through):
         status = desk.status(act(desk))
         if wait and status.is_open:
             with progress_line(status) as show:
-                status = see_through(project, state, desk, status.id, show)
+                status = see_through(status.id, show)
     print(json.dumps(asdict(status), indent=2) if as_json else printable(summary(status)))
     raise typer.Exit(0 if status.state == wanted or not wait else 1)
 
@@ -58,13 +86,22 @@ def run(
     post_param: Annotated[list[str] | None, typer.Option(metavar="K=V", help="For the post tasks alone.")] = None,
     no_wait: NoWait = False,
     as_json: AsJson = False,
+    console: ConsoleUrl = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Request a job and wait for it, with workers of its own if none are up. Ctrl-C cancels it."""
     from ismstream.state.jobs import Request
 
     given = (pairs("--param", param), pairs("--pre-param", pre_param), pairs("--post-param", post_param))
     request = Request(source_file, target_file, *given)
-    _follow(context, lambda desk: desk.request(service, id_, request), "succeeded", wait=not no_wait, as_json=as_json)
+    _follow(
+        context,
+        (console, ca_file),
+        lambda desk: desk.request(service, id_, request),
+        "succeeded",
+        wait=not no_wait,
+        as_json=as_json,
+    )
 
 
 @app.command()
@@ -76,25 +113,34 @@ def retry(
     ] = False,
     no_wait: NoWait = False,
     as_json: AsJson = False,
+    console: ConsoleUrl = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Go on after the last committed block. A job that has succeeded is left alone."""
 
-    def act(desk: "Desk") -> str:
+    def act(desk: "AnyDesk") -> str:
         desk.retry(id_, accept=accept)
         return id_
 
-    _follow(context, act, "succeeded", wait=not no_wait, as_json=as_json)
+    _follow(context, (console, ca_file), act, "succeeded", wait=not no_wait, as_json=as_json)
 
 
 @app.command()
-def cancel(context: typer.Context, id_: JobId, no_wait: NoWait = False, as_json: AsJson = False) -> None:
+def cancel(
+    context: typer.Context,
+    id_: JobId,
+    no_wait: NoWait = False,
+    as_json: AsJson = False,
+    console: ConsoleUrl = None,
+    ca_file: CaFile = None,
+) -> None:
     """Stop a job. What it has committed stays, and a retry goes on from there."""
 
-    def act(desk: "Desk") -> str:
+    def act(desk: "AnyDesk") -> str:
         desk.cancel(id_)
         return id_
 
-    _follow(context, act, "cancelled", wait=not no_wait, as_json=as_json)
+    _follow(context, (console, ca_file), act, "cancelled", wait=not no_wait, as_json=as_json)
 
 
 @app.command("list")
@@ -103,14 +149,12 @@ def list_jobs(
     services: Services = None,
     limit: Annotated[int, typer.Option(min=1, help="The newest so many.")] = 50,
     as_json: AsJson = False,
+    console: ConsoleUrl = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Show the jobs, the newest first. --json adds each one's request and history."""
-    from ismstream.batch.desk import Desk
-    from ismstream.state.store import State
-
-    project = project_of(context, services)
-    with State(project.settings) as state:
-        jobs = Desk(project, state, caller()).newest(services, limit)
+    with _desk(context, (console, ca_file)) as (desk, _):
+        jobs = desk.newest(services, limit)
     if as_json:
         print_json("jobs", jobs)
         return
@@ -121,15 +165,21 @@ def list_jobs(
 
 
 @app.command()
-def show(context: typer.Context, id_: JobId, as_json: AsJson = False) -> None:
+def show(
+    context: typer.Context,
+    id_: JobId,
+    as_json: AsJson = False,
+    console: ConsoleUrl = None,
+    ca_file: CaFile = None,
+) -> None:
     """Show one job with its history."""
 
-    def act(desk: "Desk") -> str:
+    def act(desk: "AnyDesk") -> str:
         for event in () if as_json else desk.status(id_).history:
             print(printable(f"{event.at}  {event.text}"))
         return id_
 
-    _follow(context, act, "succeeded", wait=False, as_json=as_json)
+    _follow(context, (console, ca_file), act, "succeeded", wait=False, as_json=as_json)
 
 
 def agent(context: typer.Context) -> None:

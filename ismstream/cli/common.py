@@ -28,10 +28,12 @@ def folder_of(context: typer.Context) -> Path:
     return folder
 
 
-def project_of(context: typer.Context, services: list[str] | None = None) -> "Project":
-    from ismstream.config.loader import load_project
+def project_of(context: typer.Context, services: list[str] | None = None, *, whole: bool = False) -> "Project":
+    """Without `whole`, a broken topic config is in the way of its own service alone."""
+    from ismstream.config.loader import read_project
 
-    return load_project(folder_of(context)).only(services or [])
+    project = read_project(folder_of(context)).only(services or [])
+    return project.whole() if whole else project
 
 
 @contextmanager
@@ -54,7 +56,7 @@ def caller() -> str:
 
 def confirm(consequence: str, yes: bool) -> None:
     if not yes and sys.stdin.isatty():
-        typer.confirm(f"{consequence} Go on?", abort=True)
+        typer.confirm(f"{consequence} Go on?".lstrip(), abort=True)
 
 
 def print_table(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
@@ -71,8 +73,8 @@ def print_table(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
         print("  ".join(cells).rstrip(), flush=True)
 
 
-def print_json(key: str, items: Iterable[Any]) -> None:
-    print(json.dumps({key: [asdict(item) for item in items]}, indent=2, default=str))
+def print_json(key: str, items: Iterable[Any], indent: int | None = 2) -> None:
+    print(json.dumps({key: [asdict(item) for item in items]}, indent=indent, default=str), flush=True)
 
 
 def printable(text: str) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ismstream.cli.common import AsJson, ServiceName, Yes, confirm, print_json, print_table, task_of
+from ismstream.cli.common import AsJson, ServiceName, Yes, caller, confirm, print_json, print_table, task_of
 
 if TYPE_CHECKING:
     from ismstream.inspection.letters import DeadLetters
@@ -64,7 +64,9 @@ def replay(
 ) -> None:
     """Send them through the present mapping again. One that fails again becomes a new dead letter."""
     with _letters(context, service, serials, ids) as letters:
-        print(f"{service}: dead letters to be replayed while it runs: {letters.replay(from_source=from_source)}")
+        print(
+            f"{service}: dead letters to be replayed while it runs: {letters.replay(caller(), from_source=from_source)}"
+        )
 
 
 @app.command()
@@ -75,4 +77,4 @@ def discard(
     with _letters(context, service, serials, ids) as letters:
         if waiting := letters.waiting():
             confirm(f"The rows of {len(waiting)} dead letters will never be delivered.", yes)
-        print(f"{service}: dead letters discarded: {letters.discard(waiting)}")
+        print(f"{service}: dead letters discarded: {letters.discard(caller(), waiting)}")

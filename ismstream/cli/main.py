@@ -1,5 +1,6 @@
 import atexit
 import gc
+import os
 import signal
 import sys
 import time
@@ -10,10 +11,10 @@ from typing import Annotated
 
 import typer
 
-from ismstream.cli import batch, letters, reports, rows, task
+from ismstream.cli import admin, batch, letters, reports, rows, task
 from ismstream.cli.common import Services, folder_of, printable, project_of
 from ismstream.errors import IsmError, WrongCall
-from ismstream.runtime.logs import set_up_logging
+from ismstream.runtime.logs import LOG_FORMAT, set_up_logging
 
 app = typer.Typer(
     help="Move rows from a table to other databases through Kafka, exactly once and in serial order.",
@@ -28,6 +29,12 @@ class Role(StrEnum):
     producer = "producer"
     processor = "processor"
     sink = "sink"
+    console = "console"
+
+
+class LogFormat(StrEnum):
+    text = "text"
+    json = "json"
 
 
 def _print_version(wanted: bool) -> None:
@@ -89,11 +96,19 @@ def run(
     roles: Annotated[list[Role] | None, typer.Option("--role", help="Only this role; repeatable.")] = None,
     services: Services = None,
     until_idle: Annotated[bool, typer.Option("--until-idle", help="Exit once all is delivered.")] = False,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="For the console, or for a role's metrics.")
+    ] = None,
+    log_format: Annotated[
+        LogFormat | None, typer.Option(envvar=LOG_FORMAT, help="Of the lines on standard error.")
+    ] = None,
 ) -> None:
     """Create the topics and run the services. Ctrl-C or SIGTERM drains and stops."""
-    from ismstream.runtime.supervisor import ROLES, Supervisor
+    from ismstream.runtime.supervisor import Supervisor
 
-    project = project_of(context, services)
+    os.environ[LOG_FORMAT] = log_format or LogFormat.text
+    set_up_logging("run")
+    project = project_of(context, services, whole=True)
     if roles and project.local_parts:
         raise WrongCall(
             f"--role needs a {' and a '.join(project.local_parts)} that other hosts can reach",
@@ -101,7 +116,9 @@ def run(
         )
     if not project.services:
         raise WrongCall("there is no service to run", "Add a topic config such as topics/orders.yaml.")
-    raise typer.Exit(0 if Supervisor(project, roles or ROLES).run(lambda: until_idle) else 1)
+    answers = listen or Role.console in (roles or ()) or (project.settings.console and not until_idle)
+    chosen = [str(role) for role in Role if role in (roles or Role)]
+    raise typer.Exit(0 if Supervisor(project, chosen, listen=listen if answers else "").run(lambda: until_idle) else 1)
 
 
 app.command()(reports.status)
@@ -110,6 +127,11 @@ app.add_typer(batch.app, name="batch")
 app.add_typer(letters.app, name="dead-letters")
 app.command()(rows.verify)
 app.command()(rows.tail)
+app.command()(reports.audit)
+app.add_typer(admin.service_app, name="service")
+app.command()(admin.ddl)
+app.command()(admin.schema)
+app.command("from-connect")(admin.from_connect)
 app.command()(batch.agent)
 
 

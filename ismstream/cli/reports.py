@@ -1,17 +1,28 @@
 """Commands that only look."""
 
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
 import typer
-from rich.console import Console
+from rich.console import Console, Group
+from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from ismstream.cli.common import AsJson, Services, print_json, printable, project_of
+from ismstream.cli.common import AsJson, Services, print_json, print_table, printable, project_of
+from ismstream.errors import IsmError
+
+if TYPE_CHECKING:
+    from ismstream.runtime.status import ServiceStatus
 
 _COLOURS = {
     "ok": "green",
     "running": "green",
     "warning": "yellow",
     "retrying": "yellow",
+    "paused": "blue",
+    "aborted": "red",
     "error": "red",
     "failed": "red",
 }
@@ -26,7 +37,7 @@ def check(context: typer.Context, services: Services = None, as_json: AsJson = F
     from ismstream.runtime.checks import check_project
 
     results, console = [], Console(soft_wrap=True)
-    for result in check_project(project_of(context, services)):
+    for result in check_project(project_of(context, services, whole=True)):
         results.append(result)
         if not as_json:
             subject = f"{result.service}: {result.subject}" if result.service else result.subject
@@ -36,26 +47,54 @@ def check(context: typer.Context, services: Services = None, as_json: AsJson = F
     raise typer.Exit(int(any(result.level == "error" for result in results)))
 
 
-def status(context: typer.Context, services: Services = None, as_json: AsJson = False) -> None:
+def status(
+    context: typer.Context,
+    services: Services = None,
+    as_json: AsJson = False,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Show it anew every two seconds, until Ctrl-C.")] = False,
+) -> None:
     """Show each service's state, serial and lag."""
     from ismstream.runtime.status import project_status
 
-    found = project_status(project_of(context, services))
-    if as_json:
-        print_json("services", found)
+    project, console = project_of(context, services), Console()
+    if not watch:
+        found = project_status(project)
+        print_json("services", found) if as_json else console.print(_overview(found), soft_wrap=True)
         return
-    table, notes = (
-        Table("SERVICE", "STATE", "SERIAL", "DATE", "LAG ROWS", "LAG SECONDS", box=None, pad_edge=False),
-        [],
-    )
+    with suppress(KeyboardInterrupt), Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
+        while True:
+            try:
+                found = project_status(project)
+                shown = _overview(found)
+            except IsmError as error:
+                found, shown = [], Group(Text(printable(str(error))))
+            if as_json and found:
+                print_json("services", found, indent=None)
+            elif console.is_terminal:
+                live.update(shown, refresh=True)
+            else:
+                console.print(shown, "", soft_wrap=True)
+            time.sleep(2)
+
+
+def _overview(found: "list[ServiceStatus]") -> Group:
+    table = Table("SERVICE", "STATE", "SERIAL", "DATE", "LAG ROWS", "LAG SECONDS", "ROWS/S", box=None, pad_edge=False)
+    notes = []
     for service in found:
-        values = (service.serial, service.date, service.lag_rows, service.lag_seconds)
-        table.add_row(service.name, _word(service.state), *("-" if value is None else str(value) for value in values))
+        lag = f"~{service.lag_rows}" if service.lag_is_estimate else service.lag_rows
+        values = (service.serial, service.date, lag, service.lag_seconds, service.rows_per_second)
+        table.add_row(
+            Text(printable(service.name)),
+            _word(service.state),
+            *("-" if value is None else str(value) for value in values),
+        )
         for sink in service.sinks if len(service.sinks) > 1 else ():
             table.add_row(f"  {sink.name}", "", "-" if sink.serial is None else str(sink.serial))
         remarks = [
             *dict.fromkeys([service.error, *(sink.error for sink in service.sinks)]),
-            service.waiting and f"has waited {service.waiting_seconds:g} s for {service.waiting}",
+            service.pausing and "is pausing, and waits for its sinks to settle",
+            service.config_error and f"its file cannot be used: {service.config_error}",
+            service.waiting and f"has waited {service.waiting_seconds or 0:g} s for {service.waiting}",
             service.dead_letters
             and f"dead letters: {service.dead_letters}. See `ismstream dead-letters list {service.name}`",
             service.late_rows and f"rows that turned up late and were delivered out of order: {service.late_rows}",
@@ -63,6 +102,21 @@ def status(context: typer.Context, services: Services = None, as_json: AsJson = 
             service.end_markers and f"end markers that were not delivered: {service.end_markers}",
         ]
         notes += [f"{service.name}: {remark}" for remark in remarks if remark]
-    Console().print(table)
-    if notes:
-        print(printable("\n".join(["", *notes])))
+    return Group(table, *[Text(printable("\n".join(["", *notes])))] * bool(notes))
+
+
+def audit(
+    context: typer.Context,
+    services: Services = None,
+    limit: Annotated[int, typer.Option(min=1, help="The newest so many.")] = 50,
+    as_json: AsJson = False,
+) -> None:
+    """Show who did what, the newest first."""
+    from ismstream.state.store import State
+
+    with State(project_of(context).settings) as state:
+        found = state.audit.newest(services, limit) if state.existing_tasks() or state.database.version() else []
+    if as_json:
+        print_json("audit", found)
+    else:
+        print_table(["TIME", "CALLER", "SERVICE", "ACTION", "DETAIL"], [vars(entry).values() for entry in found])

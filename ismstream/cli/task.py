@@ -1,20 +1,109 @@
 """`ismstream task`: commands that a running project follows within a second, and a stopped one at its start."""
 
-from typing import Annotated
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ismstream.cli.common import ServiceName, Yes, confirm, task_of
+from ismstream.cli.common import ServiceName, Yes, caller, confirm, printable, project_of
+from ismstream.errors import WrongCall
+
+if TYPE_CHECKING:
+    from datetime import date
+
+    from ismstream.runtime.control import Change, Operator
 
 app = typer.Typer(help="Control and repair a service's task.", no_args_is_help=True)
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show what it would do.")]
+_PATIENCE = 60
+
+
+@contextmanager
+def _operator(context: typer.Context, service: str, *, has_run: bool = False) -> Iterator["Operator"]:
+    from ismstream.runtime.control import Operator
+    from ismstream.state.store import State
+
+    project = project_of(context, [service])
+    with State(project.settings) as state:
+        if has_run and service not in state.existing_tasks():
+            raise WrongCall(f"{service} has never run", "Start it with `ismstream run`.")
+        yield Operator(project, state, service, caller())
+
+
+def _change(
+    context: typer.Context,
+    service: str,
+    change: "Change",
+    yes: bool,
+    dry_run: bool,
+    serial: int | None = None,
+    day: "date | None" = None,
+) -> None:
+    with _operator(context, service) as operator:
+        print(printable(operator.preview(change, serial, day).text), flush=True)
+        if not dry_run:
+            confirm("", yes)
+            print(operator.change(change, _PATIENCE, serial, day))
+
+
+@app.command()
+def start(context: typer.Context, service: ServiceName, yes: Yes = False) -> None:
+    """Begin a new task after an abort."""
+    with _operator(context, service) as operator:
+        print(operator.start())
+
+
+@app.command()
+def pause(context: typer.Context, service: ServiceName, yes: Yes = False) -> None:
+    """Stop between two blocks, and wait until none is in doubt."""
+    with _operator(context, service) as operator:
+        print(operator.pause(_PATIENCE))
 
 
 @app.command()
 def resume(context: typer.Context, service: ServiceName, yes: Yes = False) -> None:
-    """Go on after an error, with the configuration as it is now."""
-    with task_of(context, service) as (_, state, task):
-        state.control.resume(task)
-    print(f"{service} is resumed")
+    """Go on after a pause or an error."""
+    with _operator(context, service, has_run=True) as operator:
+        print(operator.resume())
+
+
+@app.command()
+def abort(context: typer.Context, service: ServiceName, yes: Yes = False, dry_run: DryRun = False) -> None:
+    """Stop and forget the position. A later start begins at start_after."""
+    _change(context, service, "abort", yes, dry_run)
+
+
+@app.command()
+def reset(context: typer.Context, service: ServiceName, yes: Yes = False, dry_run: DryRun = False) -> None:
+    """Go back to serial 0 of today."""
+    _change(context, service, "reset", yes, dry_run)
+
+
+@app.command("set-serial")
+def set_serial(
+    context: typer.Context, service: ServiceName, serial: int, yes: Yes = False, dry_run: DryRun = False
+) -> None:
+    """While paused: go on with the first row above this serial."""
+    _change(context, service, "set-serial", yes, dry_run, serial)
+
+
+@app.command("set-date")
+def set_date(
+    context: typer.Context,
+    service: ServiceName,
+    day: Annotated[str, typer.Argument(metavar="YYYYMMDD")],
+    yes: Yes = False,
+    dry_run: DryRun = False,
+) -> None:
+    """While paused: go on with this business date, at the same serial."""
+    from ismstream.dates import read_date
+
+    try:
+        read = read_date(day)
+    except ValueError as error:
+        raise WrongCall(f"the date: {error}") from None
+    _change(context, service, "set-date", yes, dry_run, day=read)
 
 
 @app.command()
@@ -29,20 +118,13 @@ def resend(
     yes: Yes = False,
 ) -> None:
     """Send the blocks that are not applied yet again, and resume."""
-    with task_of(context, service) as (project, state, task):
-        project.sinks(service, [refill] if refill else None)
-        sinks = project.sinks(service, None)
-        first = state.control.resend(task, sinks, "accept" if accept else "source" if from_source else "topic", refill)
-    pending = (
-        f"blocks {first} to {task.last_block} are sent again" if first <= task.last_block else "no block is pending"
-    )
-    print(f"{service} is resumed; {pending}")
+    with _operator(context, service, has_run=True) as operator:
+        print(operator.resend("accept" if accept else "source" if from_source else "topic", refill))
 
 
 @app.command()
 def skip(context: typer.Context, service: ServiceName, block: int, yes: Yes = False) -> None:
     """Give a block up, so that its rows reach no further target, and resume."""
-    with task_of(context, service) as (project, state, task):
+    with _operator(context, service, has_run=True) as operator:
         confirm(f"The rows of block {block} will never be delivered.", yes)
-        state.control.skip(task, project.sinks(service, None), block)
-    print(f"{service} is resumed without block {block}")
+        print(operator.skip(block))

@@ -9,12 +9,12 @@ from pydantic import AfterValidator, SecretStr, model_validator
 from ismstream.config.stores import LocalFile
 from ismstream.config.values import Duration, Section, Text
 
-_SHORTEST_TOKEN = 16
+SHORTEST_TOKEN = 16
 
 
 def _token(token: SecretStr) -> SecretStr:
-    if not re.fullmatch(rf"[!-~]{{{_SHORTEST_TOKEN},500}}", token.get_secret_value()):
-        raise ValueError(f"a token has at least {_SHORTEST_TOKEN} printable ASCII characters and no space")
+    if not re.fullmatch(rf"[!-~]{{{SHORTEST_TOKEN},500}}", token.get_secret_value()):
+        raise ValueError(f"a token has at least {SHORTEST_TOKEN} printable ASCII characters and no space")
     return token
 
 
@@ -31,11 +31,12 @@ def _listen(text: str) -> str:
     return text
 
 
+Listen = Annotated[Text, AfterValidator(_listen)]
 Token = Annotated[SecretStr, AfterValidator(_token)]
 
 
 class Listener(Section):
-    listen: Annotated[Text, AfterValidator(_listen)]
+    listen: Listen
     cert_file: LocalFile | None = None
     key_file: LocalFile | None = None
 
@@ -62,7 +63,7 @@ class Listener(Section):
 
 
 class Agent(Listener):
-    listen: Annotated[Text, AfterValidator(_listen)] = "127.0.0.1:7810"
+    listen: Listen = "127.0.0.1:7810"
     token: Token
 
 

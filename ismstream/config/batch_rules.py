@@ -1,5 +1,7 @@
 """The rules that hold between the sections of a batch service's config, and between it and the systems."""
 
+import stat
+
 from ismstream import sqltext
 from ismstream.config.batch import BatchService, JobTask
 from ismstream.config.project import Settings
@@ -51,6 +53,12 @@ def _check_file(name: str, service: BatchService, settings: Settings) -> Finding
     if not service.is_direct:
         if not settings.store(sink.system).rename:
             yield ("system",), f"a job's file is built under another name, and {sink.system} has rename: false"
+        permissions = sink.overriding(settings.store(sink.system)).permissions
+        if permissions is not None and not permissions & stat.S_IWUSR:
+            yield (
+                ("permissions",),
+                f"a job's file grows block by block, which {permissions:03o} forbids. Let its owner write",
+            )
         try:
             # Another name, or its suffix, is known only to a job.
             is_known = sink.given("format") or (sink.file and not sink.file.endswith("#"))

@@ -21,7 +21,7 @@ MAX_DEPTH = 20
 
 Model = TypeVar("Model", bound=BaseModel)
 Place = tuple[str | int, ...]
-_VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
+_VARIABLE = re.compile(r"\$(\$?)\{(?:(\w+)(?::-([^}]*))?|file:([^}]+))\}")
 _FALSE_SPACES = {"\t": "tab", "\xa0": "no-break space", "\u3000": "full-width space"}
 _LOST_PLACEHOLDER = re.compile(r":?\s+(#[A-Za-z_]+(?::\d+)?#)")
 
@@ -151,13 +151,23 @@ class Document:
                 )
 
     def _variable(self, found: re.Match[str], place: Place) -> str:
-        escaped, name, default = found.groups()
+        escaped, name, default, file = found.groups()
         if escaped:
             return found[0][1:]
+        if file:
+            return self._secret(file, place)
         value = os.environ.get(name) if default is None else os.environ.get(name) or default
         if value is None:
             self.report(place, f"the variable {name} is not set. Export it, or write ${{{name}:-default}}")
         return value or ""
+
+    def _secret(self, file: str, place: Place) -> str:
+        try:
+            with (self._folder / file).open(encoding="utf-8-sig") as opened:
+                return opened.read(MAX_BYTES).rstrip("\r\n")
+        except (OSError, ValueError) as error:
+            self.report(place, f"the file {file} cannot be read: {getattr(error, 'strerror', 'it is not UTF-8 text')}")
+            return ""
 
 
 def _keys_beside(place: Place, model: Any, value: Any) -> list[str]:

@@ -18,7 +18,16 @@ from ismstream.errors import WrongCall
 PROJECT_FILE = "ismstream.yaml"
 
 
+def topic_files(folder: Path) -> list[Path]:
+    return [file for file in sorted(folder.glob("topics/[!.]*")) if file.suffix.lower() in (".yaml", ".yml")]
+
+
 def load_project(folder: Path) -> Project:
+    return read_project(folder).whole()
+
+
+def read_project(folder: Path) -> Project:
+    """A topic config with a fault is left out, and named in `broken`."""
     folder = folder.resolve()
     if not (folder / PROJECT_FILE).is_file():
         raise WrongCall(
@@ -30,11 +39,11 @@ def load_project(folder: Path) -> Project:
     if settings and settings.kafka:
         for key, text in check_properties({k: v.get_secret_value() for k, v in settings.kafka.items()}):
             main.report(("kafka", key), text)
-    documents, services, origins = [main], dict[str, Service](), dict[str, Document]()
-    files = [file for file in sorted(folder.glob("topics/[!.]*")) if file.suffix.lower() in (".yaml", ".yml")]
+    documents, services, origins = list[tuple[str, Document]](), dict[str, Service](), dict[str, Document]()
+    files = topic_files(folder)
     for file in files:
         document = Document(file, folder)
-        documents.append(document)
+        documents.append((file.stem, document))
         service = document.validate(BatchService if BatchService.suits(document.data) else Service)
         findings = [*_check_name(file, files), *_check_systems(document.data, main.data)]
         if service and settings and not findings:
@@ -49,10 +58,10 @@ def load_project(folder: Path) -> Project:
             document.report(place, text)
     for name, place, text in check_shared_files(services, settings) if settings else ():
         origins[name].report(place, text)
-    found = [str(finding) for document in documents for finding in sorted(document.findings)]
-    if found or settings is None:
-        raise WrongCall("\n".join(found))
-    return Project(folder, settings, services)
+    broken = {name: "\n".join(map(str, sorted(one.findings))) for name, one in documents if one.findings}
+    if main.findings or settings is None:
+        raise WrongCall("\n".join([*map(str, sorted(main.findings)), *broken.values()]))
+    return Project(folder, settings, {name: one for name, one in services.items() if name not in broken}, broken)
 
 
 def _with_defaults(service: Service, settings: Settings) -> Service:
@@ -68,7 +77,8 @@ def _check_name(file: Path, files: list[Path]) -> Findings:
     except ValidationError as error:
         yield (), f"the file's name is the service's name: {error.errors()[0]['ctx']['error']}"
     # Kafka takes . and _ in topic names for the same character.
-    twin = next(other for other in files if other.stem.replace(".", "_") == file.stem.replace(".", "_"))
+    name = file.stem.replace(".", "_")
+    twin = next(other for other in files if other.stem.replace(".", "_") == name)
     if twin != file:
         yield (), f"{twin.name} names the same service. Rename one of the two files"
 

@@ -1,7 +1,7 @@
 """ismstream.yaml, and the project that it makes with its topic configs."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -11,9 +11,10 @@ from sqlalchemy.exc import ArgumentError, NoSuchModuleError
 
 from ismstream.config.agent import Agent, AgentLink
 from ismstream.config.batch import BatchService
+from ismstream.config.console import Console
 from ismstream.config.service import Parallel, Service
 from ismstream.config.stores import StoreSystem
-from ismstream.config.values import Duration, Identifier, Section, Text
+from ismstream.config.values import Duration, Identifier, Section, Text, switch
 from ismstream.errors import WrongCall
 
 DEFAULT_STATE = "sqlite:///.ismstream/state.db"
@@ -130,13 +131,16 @@ class Settings(Section):
     kafka: Annotated[dict[str, SecretStr] | None, BeforeValidator(_cluster)] = None  # None: local
     state: System = Field(default=DEFAULT_STATE, validate_default=True)
     prefix: Identifier = "ismstream"
-    systems: dict[Text, Annotated[StoreSystem | System, PlainValidator(_system)]] = Field(default_factory=dict)
+    systems: dict[
+        Text, Annotated[StoreSystem | System, PlainValidator(_system, json_schema_input_type=StoreSystem | System)]
+    ] = Field(default_factory=dict)
     parallel: Parallel = Parallel()
     ignore_duplicates: bool = False
     schema_registry: Registry | None = None
     ledger_retention: Duration = 7 * 86400.0
     agents: dict[Text, AgentLink] = Field(default_factory=dict)
     agent: Agent | None = None
+    console: Annotated[Console | None, BeforeValidator(switch)] = Console()
 
     @model_validator(mode="after")
     def _state_is_supported(self) -> Self:
@@ -165,6 +169,8 @@ class Project:
     folder: Path
     settings: Settings
     services: dict[str, Service]
+    broken: dict[str, str] = field(default_factory=dict)  # what is wrong with each other topic config
+    chosen: tuple[str, ...] = ()  # if it is limited to some services
 
     @property
     def home(self) -> Path:
@@ -182,6 +188,8 @@ class Project:
         return any(service.needs_kafka for service in self.services.values())
 
     def service(self, name: str) -> Service:
+        if name in self.broken and name not in self.services:
+            raise WrongCall(self.broken[name])
         if name not in self.services:
             known = ", ".join(self.services) or "none"
             raise WrongCall(f"there is no service {name}", f"The services in topics/ are: {known}.")
@@ -200,4 +208,10 @@ class Project:
         return chosen or known
 
     def only(self, names: list[str]) -> "Project":
-        return replace(self, services={name: self.service(name) for name in names}) if names else self
+        services = {name: self.service(name) for name in names}
+        return replace(self, services=services, broken={}, chosen=tuple(names)) if names else self
+
+    def whole(self) -> "Project":
+        if self.broken:
+            raise WrongCall("\n".join(self.broken.values()))
+        return self

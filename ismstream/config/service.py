@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from ismstream.config.sink import Sink
 from ismstream.config.source import Source
 from ismstream.config.task import PostTask
-from ismstream.config.values import AnyCase, Duration, HandlerName, Identifier, Section, Share
+from ismstream.config.values import AnyCase, Duration, HandlerName, Identifier, Section, Share, switch
 from ismstream.errors import BadRow
 
 SHARE_ROWS = 100  # A share of bad rows is taken over at least this many rows.
@@ -61,12 +61,6 @@ class Parallel(Section):
     handler: HandlerName | None = None
 
 
-def _switch(value: Any) -> Any:
-    if value is None or isinstance(value, dict):
-        return value
-    return {} if TypeAdapter(bool).validate_python(value) else None
-
-
 def task_checkpoint(system: str) -> str:
     """The name under which a database's post tasks have a checkpoint, as a sink has. No sink can have this name."""
     return f"@{system}"[:100]
@@ -81,7 +75,7 @@ class Service(Section):
     topic: Topic = Topic()
     source: Source
     commit: Commit = Commit()
-    parallel: Annotated[Parallel | None, BeforeValidator(_switch)] = None
+    parallel: Annotated[Parallel | None, BeforeValidator(switch)] = None
     sinks: dict[Identifier, Sink] = Field(min_length=1)
     post_tasks: list[PostTask] = Field(default_factory=list, max_length=100)
 

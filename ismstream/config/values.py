@@ -6,7 +6,7 @@ from datetime import date
 from typing import Annotated, Any
 from zoneinfo import available_timezones
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
 
 from ismstream.columns import match_name
 from ismstream.dates import Pattern, fill_date, format_date, patterns_in, read_date
@@ -112,6 +112,13 @@ def _encoding(name: str) -> str:
         return codecs.lookup(name).name
     except (LookupError, UnicodeError):
         raise ValueError(f"'{name}' is not an encoding. Use Python's name, such as utf-8, cp949 or cp932") from None
+
+
+def switch(value: Any) -> Any:
+    """For a section that `true` turns on and `false` off."""
+    if value is None or isinstance(value, dict | BaseModel):
+        return value
+    return {} if TypeAdapter(bool).validate_python(value) else None
 
 
 def _word(value: object) -> object:

@@ -136,6 +136,10 @@ def converted(array: pa.Array, source: ColumnType, target: ColumnType, reasons: 
             and _fits(whole, replace(target, native=""), target)
         ):
             return whole
+        if target.kind == "integer":
+            grouped = pc.match_substring_regex(array, r"^\s*[-+]?[1-9]\d{0,2}\.000\s*$").fill_null(False)
+            why = "may be thousands or a fraction. Write it without the point"
+            reasons |= {row: f"the value {shown(array[row].as_py())} {why}" for row in _positions(grouped)}
     convert = CONVERTERS[target.kind]
     values = to_values(array)
     for row, value in enumerate(values):

@@ -11,6 +11,7 @@ from ismstream.files.stores.store import Store
 from ismstream.parameters import Parameters, fill
 
 _FORBIDDEN = re.compile(r"[\x00-\x1f\x7f\\]")
+_TIMES = ("PROC_START_TIME", "PROC_END_TIME", "PREV_PROC_START_TIME", "PREV_PROC_END_TIME")
 _LONGEST = 255  # on any common file system
 
 
@@ -20,7 +21,7 @@ def fill_name(pattern: str, parameters: Parameters, moment: Callable[[Pattern], 
             raise Misconfigured(f"{value!r} cannot be part of a file's name", "Take its parameter out of the name.")
         return value
 
-    times = {name: re.sub(r"\D", "", str(value)) for name, value in parameters.items() if name.endswith("_TIME")}
+    times = {name: re.sub(r"\D", "", str(value)) for name, value in parameters.items() if name in _TIMES}
     file = {"TGT_FILE_NAME": posixpath.basename(str(parameters.get("TGT_FILE_NAME") or ""))}
     name = fill(fill_moment(pattern, moment), {**parameters, **times, **file}, inside_directory)
     return name if pattern.startswith("/") else name.lstrip("/")

@@ -3,10 +3,9 @@
 from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
-from ismstream.clock import wall_clock
+from ismstream.clock import iso_time, wall_clock
 from ismstream.columns import as_dicts
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
@@ -14,7 +13,8 @@ from ismstream.errors import Diverged, WrongCall
 from ismstream.letter_rows import pack_row, row_of
 from ismstream.producers.periods import Periods
 from ismstream.producers.source import Source, View
-from ismstream.state.records import Letter, Task
+from ismstream.state.audit import Deed
+from ismstream.state.records import Fate, Letter, Task
 from ismstream.state.store import State
 
 
@@ -51,7 +51,7 @@ class DeadLetters:
 
     def shown(self) -> Iterator[ShownLetter]:
         for letter in self._chosen():
-            failed_at = datetime.fromtimestamp(letter.failed_at, UTC).isoformat(timespec="seconds")
+            failed_at = iso_time(letter.failed_at)
             yield ShownLetter(
                 *(letter.id, letter.serial, f"{letter.date:%Y%m%d}", letter.block, letter.sink, letter.sinks),
                 *(letter.reason, failed_at, letter.fate != "kept", as_dicts(row_of(letter))[0], letter.table),
@@ -68,10 +68,18 @@ class DeadLetters:
                 )
         return found
 
-    def discard(self, ids: Collection[int]) -> int:
-        return self._state.letters.decide(self._task.id, "discarded", dict.fromkeys(ids))
+    def _decide(self, caller: str, action: str, fate: Fate, rows: dict[int, bytes | None]) -> int:
+        count = self._state.letters.decide(self._task.id, fate, rows)
+        ids = ", ".join(map(str, list(rows)[:20])) + ", ..." * (len(rows) > 20)
+        self._state.audit.record(
+            Deed(caller, self._task.service, f"dead-letters {action}", f"{count}, with ids {ids or 'none'}")
+        )
+        return count
 
-    def replay(self, *, from_source: bool) -> int:
+    def discard(self, caller: str, ids: Collection[int]) -> int:
+        return self._decide(caller, "discard", "discarded", dict.fromkeys(ids))
+
+    def replay(self, caller: str, *, from_source: bool) -> int:
         service = self._project.services[self._task.service]
         if service.kind == "batch" and (from_source or any(sink.writes_file for sink in service.sinks.values())):
             why = "a job's source is not read again" if from_source else "a job's file takes no more rows"
@@ -83,7 +91,7 @@ class DeadLetters:
             with closing(Databases()) as databases:
                 source = Source(self._task.service, self._project, databases)
                 rows = {letter.id: self._reread(source, letter) for letter in self._chosen() if letter.id in rows}
-        return self._state.letters.decide(self._task.id, "wanted", rows)
+        return self._decide(caller, "replay", "wanted", rows)
 
     def _reread(self, source: Source, letter: Letter) -> bytes:
         remedy, position = "Replay it without --from-source, or discard it.", self._task.position

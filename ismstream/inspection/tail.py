@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 
 import pyarrow as pa
 from confluent_kafka import KafkaError, TopicPartition
@@ -13,8 +13,7 @@ from ismstream.errors import Unavailable, WrongCall
 from ismstream.kafka.cluster import REQUEST_SECONDS, Cluster, translate
 from ismstream.kafka.topics import Topics
 from ismstream.routed import Routed
-from ismstream.runtime.broker import Broker
-from ismstream.runtime.supervisor import configured_cluster
+from ismstream.runtime.clusters import reached_cluster, running_cluster
 
 
 def tail(
@@ -22,18 +21,10 @@ def tail(
 ) -> Generator[tuple[Block, pa.Table]]:
     """The last `count` blocks of each partition: the source's rows, or those that a sink gets."""
     never_ran = WrongCall(f"{service} has no topics yet", "Start it with `ismstream run`.")
-    with ExitStack() as stack:
-        address = ""
-        if project.settings.kafka is None:
-            if not (project.home / "kafka").exists():
-                raise never_ran
-            broker = Broker(project.home / "kafka")
-            if not (address := broker.claim() or ""):
-                stack.callback(broker.stop)
-                broker.start()
-                broker.wait()
-                address, follow = broker.address, False  # Nothing else runs, and a run must not depend on this broker.
-        cluster = configured_cluster(project, address)
+    if project.settings.kafka is None and not (project.home / "kafka").exists():
+        raise never_ran
+    follow = follow and running_cluster(project) is not None  # A run must not come to depend on this broker.
+    with reached_cluster(project) as cluster:
         topics, topic = Topics(cluster), cluster.routed_topic(service) if sink else cluster.source_topic(service)
         topics.brokers()
         if not (found := topics.describe([topic])):

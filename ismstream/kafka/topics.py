@@ -12,7 +12,7 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, OffsetSpec
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, ConfigSource, OffsetSpec
 from confluent_kafka.cimpl import NewPartitions, NewTopic
 
 from ismstream.config.service import Service
@@ -58,6 +58,11 @@ class Topics:
                 failure = translate(self._last_error or error, f"{self._cluster.address} does not answer")
                 if isinstance(failure, Misconfigured) or time.monotonic() >= deadline:
                     raise failure from error
+
+    def ping(self) -> None:
+        """Unlike `brokers`, it does not ask for every topic on the cluster."""
+        self._admin.poll(0)
+        _answer(self._admin.describe_cluster(request_timeout=3), f"{self._cluster.address} does not answer")
 
     def describe(self, names: list[str]) -> dict[str, Any]:
         """The topics that exist, among these."""
@@ -118,26 +123,72 @@ class Topics:
                 time.sleep(0.05)
 
     def message_limit(self, topic: str) -> int:
-        [future] = self._admin.describe_configs(
-            [ConfigResource("topic", topic)], request_timeout=REQUEST_SECONDS
-        ).values()
-        settings = _answer(future, topic, KafkaError.TOPIC_AUTHORIZATION_FAILED)
-        return int(settings["max.message.bytes"].value) if settings else _DEFAULT_LIMIT
+        settings = self._configs([topic]).get(topic)
+        return int(str(settings["max.message.bytes"].value)) if settings else _DEFAULT_LIMIT
+
+    def all_names(self) -> list[str]:
+        try:
+            return list(self._admin.list_topics(timeout=REQUEST_SECONDS).topics)
+        except KafkaException as error:
+            raise translate(error) from error
+
+    def delete(self, topics: list[str], groups: list[str]) -> None:
+        for topic, future in self._admin.delete_topics(topics, request_timeout=30).items() if topics else ():
+            _answer(future, topic, KafkaError.UNKNOWN_TOPIC_OR_PART)
+        for future in self._admin.delete_consumer_groups(groups, request_timeout=REQUEST_SECONDS).values():
+            future.exception()  # A group that is left expires by itself.
+
+    def differences(self, name: str, service: Service) -> list[str]:
+        """Where the topics that exist are not as the service's file says."""
+        existing, found = self.describe(self.names(name)), []
+        for topic, about in existing.items():
+            partitions, replicas = len(about.partitions), len(about.partitions[0].replicas)
+            if partitions != service.partitions:
+                fate = "`run` adds them" if partitions < service.partitions else "Kafka cannot take any away"
+                found.append(f"{topic} has {partitions} partitions, and the file says {service.partitions}; {fate}")
+            if service.topic.replication not in (None, replicas):
+                found.append(
+                    f"{topic} has {replicas} replicas, and the file says {service.topic.replication}; reassign them"
+                )
+        wanted = _settings(service)
+        for topic, actual in self._configs(list(existing)).items():
+            now = {key: entry.value for key, entry in actual.items()}
+            found += [
+                f"{topic} has {key} = {now.get(key)}, and the file says {value}; `run` sets it"
+                for key, value in wanted.items()
+                if now.get(key) != value
+            ]
+            own = (
+                key for key, entry in actual.items() if ConfigSource(entry.source) == ConfigSource.DYNAMIC_TOPIC_CONFIG
+            )
+            found += [
+                f"{topic} has {key} = {now[key]}, which the file does not set; it is kept"
+                for key in own
+                if key not in wanted
+            ]
+        return found
+
+    def _configs(self, topics: list[str]) -> dict[str, dict[str, ConfigEntry]]:
+        """Of those that may be read."""
+        resources = [ConfigResource("topic", topic) for topic in topics]
+        described = self._admin.describe_configs(resources, request_timeout=REQUEST_SECONDS) if topics else {}
+        found = {
+            one.name: _answer(future, one.name, KafkaError.TOPIC_AUTHORIZATION_FAILED)
+            for one, future in described.items()
+        }
+        return {name: actual for name, actual in found.items() if actual is not None}
 
     def _reconfigure(self, wanted: dict[str, dict[str, str]]) -> list[tuple[str, "Future[Any]"]]:
         """Alter only what differs, so that topics which an administrator made need no further rights."""
-        resources = [ConfigResource("topic", topic) for topic in wanted]
-        described = self._admin.describe_configs(resources, request_timeout=REQUEST_SECONDS) if wanted else {}
         changes = []
-        for resource, future in described.items():
-            actual = _answer(future, resource.name, KafkaError.TOPIC_AUTHORIZATION_FAILED)
+        for topic, actual in self._configs(list(wanted)).items():
             entries = [
                 ConfigEntry(key, value, incremental_operation=AlterConfigOpType.SET)
-                for key, value in wanted[resource.name].items()
-                if actual is not None and (key not in actual or actual[key].value != value)
+                for key, value in wanted[topic].items()
+                if key not in actual or actual[key].value != value
             ]
             if entries:
-                changes.append(ConfigResource("topic", resource.name, incremental_configs=entries))
+                changes.append(ConfigResource("topic", topic, incremental_configs=entries))
         altered = self._admin.incremental_alter_configs(changes, request_timeout=30) if changes else {}
         return [(resource.name, future) for resource, future in altered.items()]
 

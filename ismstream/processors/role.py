@@ -15,7 +15,9 @@ from faust.exceptions import ProducerSendError
 
 from ismstream import faults
 from ismstream.block import Block, NotABlock
+from ismstream.config.project import Project
 from ismstream.errors import IsmError, Misconfigured, Unavailable
+from ismstream.metrics import beat, count_block
 from ismstream.processors.overrides import App, make_app
 from ismstream.processors.routing import Router
 from ismstream.roles import TICK, Context, Reporter, keep_trying
@@ -32,6 +34,7 @@ class ServiceProcessor:
         self._app = app
         self._service = service
         self._routed = app.topic(context.cluster.routed_topic(service))
+        self._partitions = context.partitions[service]
         self._router: Router | None = None
         self._task: Task | None = None
         self._reporter: Reporter | None = None
@@ -59,6 +62,12 @@ class ServiceProcessor:
             self._reporter = Reporter(self._context, task, MAPPING)
         self._task = task
 
+    def _project(self, task: Task) -> Project:
+        while (project := self._context.project_for(task)) is None:
+            if self._context.stop.wait(0.05):
+                raise Unavailable("the worker stops")
+        return project
+
     def _route(self, message: bytes) -> list[Block]:
         """The routed block's parts. There are none for a block that is dropped, which a resend repairs."""
         keep_trying(self._load_task, self._context.stop, lambda error: log.warning("retrying: %s", error))
@@ -69,12 +78,13 @@ class ServiceProcessor:
             number = block.number
             if not task.can_map(number) or block.task != task.id or task.has_failed(CONFIG):
                 return []
-            project = self._context.project_for(task)
+            project, started = self._project(task), time.monotonic()
             service = project.services[self._service]
             if self._router is None or self._router.service is not service:
                 self._router = Router(service, project.folder)
             routed = keep_trying(partial(self._router.route, block), self._context.stop, reporter.retrying)
             parts = routed.split(service.message_limit)
+            count_block(self._service, block.row_count, started)
         except Unavailable:  # A handler was still waiting when the worker had to stop.
             return []
         except NotABlock as error:
@@ -86,7 +96,7 @@ class ServiceProcessor:
         return parts
 
     async def _send(self, part: Block) -> bool:
-        reporter, partitions = self._reporter, self._context.partitions[self._service]
+        reporter, partitions = self._reporter, self._partitions
         assert reporter is not None
         while True:
             try:
@@ -110,7 +120,7 @@ class ServiceProcessor:
 
 
 async def _serve(context: Context) -> None:
-    app = make_app(context.cluster, context.identity)
+    app = make_app(context.cluster, context.identity(*sorted(context.partitions)))
     for service in context.partitions:
         topic = app.topic(context.cluster.source_topic(service))
         app.agent(topic, name=service, concurrency=1)(ServiceProcessor(context, app, service).process)
@@ -118,6 +128,7 @@ async def _serve(context: Context) -> None:
     working = time.monotonic()
     while not context.stop.is_set():
         await asyncio.sleep(TICK)
+        beat()
         cause = (starting.done() and starting.exception()) or app.crash_reason
         if cause:
             raise cause if isinstance(cause, IsmError) else Unavailable(f"Faust has stopped: {cause!r}")
@@ -127,13 +138,14 @@ async def _serve(context: Context) -> None:
             raise Unavailable(f"Faust has not joined its consumer group in {_STUCK_SECONDS} s")
     if starting.done():
         await app.consumer.commit()
-        if context.identity is None:  # Leaving the group lets another host take over at once.
+        if not context.orders.is_alone:  # Leaving the group lets another host take over at once.
             await app.stop()
 
 
 def run_processor(context: Context) -> None:
     """Returns without unwinding Faust's tasks and threads, so the caller must end the process."""
     if not context.partitions:
-        context.stop.wait()
+        while not context.stop.wait(1):
+            beat()
         return
     asyncio.new_event_loop().run_until_complete(_serve(context))

@@ -2,25 +2,24 @@
 
 import logging
 import time
-from contextlib import suppress
 from functools import partial
 
 from ismstream import faults
 from ismstream.block import Block
 from ismstream.config.project import Project
-from ismstream.errors import Diverged, IsmError, Superseded
+from ismstream.errors import Diverged, Superseded
+from ismstream.metrics import count_block
 from ismstream.producers.poller import Poll, Poller
 from ismstream.producers.publisher import WINDOW, Publisher, make_block
 from ismstream.producers.reread import reread
 from ismstream.producers.resender import Resender
 from ismstream.producers.role import ProducerRole
 from ismstream.producers.source import Source
+from ismstream.producers.unread import Unread
 from ismstream.roles import SIGN_OF_LIFE, TICK, Context, Worker
 from ismstream.state.records import MAPPING, SOURCE, Entry, Task
 
 log = logging.getLogger("ismstream")
-_COUNT_LIMIT = 1_000_000
-_COUNT_SECONDS = 15
 _PRUNE_SECONDS = 600
 
 
@@ -32,8 +31,8 @@ class ServiceProducer(Worker):
         self._poller: Poller | None = None
         self._resender = Resender(self, self._publisher, role.owner)
         self._published = 0
-        self._due = self._count_due = self._prune_due = self._held_since = self._reported_at = 0.0
-        self._unread: int | None = None
+        self._due = self._prune_due = self._held_since = self._reported_at = 0.0
+        self._unread = Unread(task)
         self._reported: tuple[object, ...] | None = None
 
     def forget(self) -> None:
@@ -55,10 +54,12 @@ class ServiceProducer(Worker):
         self._published = task.published
         if (acknowledged := max(task.published, self._publisher.acknowledged)) < task.last_block:
             self.state.ledger.request_resend(task.id, acknowledged + 1, task.generation)
-        self._count_due = time.monotonic() + 1
         return poller
 
     def step(self) -> None:
+        if self.task.mode != "running":
+            self._rest()
+            return
         if self._poller is None:
             self._poller = self._open()
         elif time.monotonic() < self._due and self.current.resend_next is None and not self.current.replay_wanted:
@@ -86,17 +87,34 @@ class ServiceProducer(Worker):
         self.reporter.fine()
         self._tidy(self._poller, task)
 
+    def _rest(self) -> None:
+        """While it is paused, the lag is still counted."""
+        if self.task.mode != "aborted":
+            poller = self._poller = self._poller or self._open()
+            if time.monotonic() >= self._unread.due:
+                self._count(poller, None)
+            self.reporter.fine()
+        self.stop.wait(TICK)
+
+    def _count(self, poller: Poller, waiting: str | None) -> None:
+        self._unread.measure(poller)
+        self.state.tasks.report_source(
+            self.task.id, self._role.owner, idle=False, waiting=waiting, **self._unread.facts
+        )
+
     def _poll(self, poller: Poller, task: Task) -> None:
         # A block sent in the middle of a resend keeps the older generation, so a sink that is still
         # behind does not take it for a new gap. The resend goes on until it has passed that block too.
         generation = task.generation - (task.resend_next is not None)
         published = max(task.published, self._publisher.acknowledged if task.resend_next is None else 0)
+        started = time.monotonic()
         outcome = (poller.replay if task.replay_wanted else poller.poll)(
-            generation, published=published, unread=self._unread
+            generation, published=published, **self._unread.facts
         )
         if outcome.entry:
             self._published, self._reported = published, None
-            self._unread = (self._unread and max(0, self._unread - outcome.entry.row_count)) or None
+            self._unread.took(poller, outcome.entry.row_count)
+            count_block(task.service, outcome.entry.row_count, started)
             log.debug("%s: block %d fetched, %s", task.service, outcome.entry.number, outcome.entry.serials)
             self._publisher.send(make_block(task, outcome.entry, outcome.batch, generation))
             faults.reach(faults.Point.AFTER_PUBLISH)
@@ -104,9 +122,10 @@ class ServiceProducer(Worker):
         if not outcome.again or self._due > time.monotonic():
             self._flush()
         if not outcome.again:
-            self._unread = self._unread if outcome.held else 0
+            if not outcome.held:
+                self._unread.drained()
             self._report(outcome)
-            self._unread = self._unread or None
+            self._unread.rows = self._unread.rows or None
 
     def _pause(self, outcome: Poll) -> float:
         source, now = self.service.source, time.monotonic()
@@ -116,7 +135,7 @@ class ServiceProducer(Worker):
         return min(source.interval, max(0.02, (now - self._held_since) / 4), 1.0) if outcome.held else source.interval
 
     def _report(self, outcome: Poll) -> None:
-        facts = (outcome.held, outcome.waiting, self._unread)
+        facts = (outcome.held, outcome.waiting, self._unread.rows)
         if facts != self._reported and outcome.waiting and not outcome.held:
             log.info("%s: waiting for %s", self.task.service, outcome.waiting)
         if facts != self._reported or time.monotonic() > self._reported_at + SIGN_OF_LIFE:
@@ -125,8 +144,8 @@ class ServiceProducer(Worker):
                 self.task.id,
                 self._role.owner,
                 idle=not outcome.held,
-                unread=self._unread,
                 waiting=outcome.waiting,
+                **self._unread.facts,
             )
             self._reported = facts
 
@@ -152,14 +171,10 @@ class ServiceProducer(Worker):
 
     def _tidy(self, poller: Poller, task: Task) -> None:
         now = time.monotonic()
-        if now >= self._count_due and (self._reported is None or self._held_since):
-            self._count_due = now + _COUNT_SECONDS
-            with suppress(IsmError):  # The lag is then unknown; the next poll says what is wrong.
-                self._unread = poller.source.count(poller.view, poller.position.serial, _COUNT_LIMIT)
-                if not self._held_since:
-                    self.state.tasks.report_source(
-                        task.id, self._role.owner, idle=False, unread=self._unread, waiting=None
-                    )
+        # Between two polls that drain the source, nothing needs counting.
+        if now >= self._unread.due and (self._reported is None or self._held_since or now > self._due + 1):
+            self._count(poller, task.waiting)
+            self._reported = None
         if now >= self._prune_due:
             self._prune_due = now + _PRUNE_SECONDS
             oldest = time.time() - self.project.settings.ledger_retention

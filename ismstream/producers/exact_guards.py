@@ -49,6 +49,15 @@ def table_behind(source: Source, view: View) -> tuple[Table, str] | None:
     return (table, serial.name) if serial else None
 
 
+def has_serial_index(source: Source, view: View) -> bool:
+    """True also where the table behind a query or a view cannot be told."""
+    if (behind := table_behind(source, view)) is None:
+        return True
+    with source.database.session() as session:
+        keys = [index.columns for index in session.indexes(behind[0])]
+    return behind[1] in [name for key in keys for name in key[: 1 + source.filters_by_date]]
+
+
 class ExactGuard(Guard):
     def __init__(self, source: Source, view: View) -> None:
         super().__init__(source, view, "")

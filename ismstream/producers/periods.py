@@ -109,7 +109,7 @@ class Periods:
 
     def has_begun_later(self, position: Position, today: date) -> bool:
         """Whether a later day has rows, which shows that this one is not going to begin."""
-        for view in self._later_views(position, today):
+        for view in self.later_views(position, today):
             try:
                 if self._source.serials(view, 0, None, 1):
                     return True
@@ -117,6 +117,6 @@ class Periods:
                 continue
         return False
 
-    def _later_views(self, position: Position, today: date) -> Iterator[View]:
+    def later_views(self, position: Position, today: date) -> Iterator[View]:
         days = min((today - position.date).days, _LOOK_AHEAD_DAYS) if self._dated and self.day_by_day else 0
         return (self._source.view(position.period + n, position.date + n * _DAY) for n in range(1, days + 1))

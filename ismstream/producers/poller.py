@@ -65,23 +65,10 @@ class Poller:
         self._noted: dict[str, Any] = {}
         origin = f"{self._config.start_after} {self._config.start_date}"
         if task.position is None or (task.last_block == 0 and task.origin != origin):
-            self._move(self._first_position(), origin=origin)
+            self._move(first_position(source, self.periods), origin=origin)
         else:
             self._take(task.position)
         state.ledger.watch_now(task.id)
-
-    def _first_position(self) -> Position:
-        day = self._config.start_date or self.periods.today()
-        view, start = self.source.view(1, day), self._config.start_after
-        try:
-            serial = (self.source.highest(view) or 0) if start == "latest" else start
-            resets = serial > 0 and self.periods.reset.when != "none"
-            witnesses = _witnesses(self.source.between(view, serial - _WITNESSES, serial)) if resets else ()
-        except NoSuchTable as error:
-            if not self.source.is_still_to_come(view, error):
-                raise
-            serial, witnesses = 0 if start == "latest" else start, ()
-        return Position(1, day, serial, witnesses=witnesses)
 
     def _move(self, position: Position, **noted: Any) -> None:
         self.state.ledger.move(self.task.id, self._owner, self.last_block, position, **noted)
@@ -351,6 +338,20 @@ class Poller:
             *(self.source.name, entry.number, len(sent), entry.serials, view.date),
         )
         return Poll(entry, sent, again=True)
+
+
+def first_position(source: Source, periods: Periods) -> Position:
+    day = source.config.start_date or periods.today()
+    view, start = source.view(1, day), source.config.start_after
+    try:
+        serial = (source.highest(view) or 0) if start == "latest" else start
+        resets = serial > 0 and periods.reset.when != "none"
+        witnesses = _witnesses(source.between(view, serial - _WITNESSES, serial)) if resets else ()
+    except NoSuchTable as error:
+        if not source.is_still_to_come(view, error):
+            raise
+        serial, witnesses = 0 if start == "latest" else start, ()
+    return Position(1, day, serial, witnesses=witnesses)
 
 
 def _witnesses(batch: Batch) -> tuple[tuple[int, str], ...]:

@@ -28,7 +28,8 @@ class ProducerRole:
         self.databases = Databases()
         self._worker = worker
         self._context = context
-        self._renewed: float | None = None
+        self._renewed = 0.0
+        self._served: set[str] = set()
         self._done = threading.Event()
 
     @cached_property
@@ -56,12 +57,15 @@ class ProducerRole:
             self._context.stop.set()
 
     def _renew(self) -> None:
-        context = self._context
-        if self._renewed is None or time.monotonic() > self._renewed + LEASE_SECONDS / 5:
-            ids = [context.tasks[name].id for name in context.services if name in context.tasks]
-            # The only run of its project knows that the last holder is dead.
-            context.state.tasks.lease(self.owner, ids, force=self._renewed is None and context.identity is not None)
-            context.tasks, self._renewed = context.state.tasks.all(), time.monotonic()
+        context, tasks = self._context, self._context.state.tasks
+        ids = {context.tasks[name].id for name in context.services if name in context.tasks}
+        if ids != self._served or time.monotonic() > self._renewed + LEASE_SECONDS / 5:
+            if context.orders.is_alone and ids - self._served:  # So the last holder is dead.
+                tasks.lease(self.owner, ids - self._served, force=True)
+            if self._served - ids:
+                tasks.release(self.owner, ids)
+            tasks.lease(self.owner, ids)
+            context.tasks, self._served, self._renewed = tasks.all(), ids, time.monotonic()
 
     def _shifts(self, task: Task, _: Project) -> list[tuple[str, int]]:
         return [(SOURCE, 0)] if task.owner == self.owner and not task.has_failed(SOURCE) else []

@@ -262,10 +262,10 @@ class Source:
             found = reading.first_keys(1, direction="desc")
         return read_serial(found[0][0]) if found else None
 
-    def count(self, view: View, after: int, limit: int) -> int | None:
+    def count(self, view: View, after: int, limit: int, upto: int | None = None) -> int | None:
         """The number of rows above a serial, or None if there are more than `limit`."""
         with self.open(view, after) as reading:
-            where, parameters = reading.where()
+            where, parameters = reading.where(upto)
             query = reading.relation.select("1 as one", where, *parameters, limit=limit + 1)
             count = int(reading.session.value(f"select count(*) from ({query.sql}) counted", *query.parameters))
         return count if count <= limit else None

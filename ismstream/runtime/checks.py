@@ -15,14 +15,14 @@ from ismstream.databases.schema import Table
 from ismstream.errors import IsmError, NoSuchTable
 from ismstream.handlers import Period, load_handler
 from ismstream.kafka.topics import Topics
-from ismstream.producers.exact_guards import choose_guard, table_behind
+from ismstream.producers.exact_guards import choose_guard, has_serial_index, table_behind
 from ismstream.producers.numbering import Numbering
 from ismstream.producers.periods import Periods
 from ismstream.producers.source import Source, View
 from ismstream.runtime.batch_checks import BatchCheck
+from ismstream.runtime.clusters import running_cluster
 from ismstream.runtime.file_checks import check_file
 from ismstream.runtime.sink_checks import Level, Notes, SinkCheck
-from ismstream.runtime.supervisor import configured_cluster
 from ismstream.runtime.task_checks import check_task
 from ismstream.sinks.plan import decider_first, table_targets
 from ismstream.sinks.table import TableTarget
@@ -53,13 +53,14 @@ def check_project(project: Project) -> Iterator[Result]:
         if project.services and not project.needs_kafka:
             yield "ok", "no service needs it"
             return
-        if project.settings.kafka is None:
+        if (cluster := running_cluster(project)) is None:
             yield "ok", "local; `run` starts it"
             return
-        cluster = configured_cluster(project)
-        brokers = Topics(cluster).brokers()
+        topics = Topics(cluster)
+        brokers = topics.brokers()
         yield "ok", f"{cluster.address} answers; brokers: {brokers}"
         for name, service in project.services.items():
+            yield from (("warning", difference) for difference in topics.differences(name, service))
             if (service.topic.replication or 1) > brokers:
                 yield (
                     "error",
@@ -182,7 +183,7 @@ class _ServiceCheck:
                     f"some rows have NULL in {config.serial}, and are not delivered while they do",
                 )
         if not config.auto_serial and (behind := table_behind(source, view)):
-            yield from self._index(*behind)
+            yield from self._index(view, *behind)
         highest, position = source.highest(view), self._task.position if self._task else None
         if position and not position.rewinding and position.serial > (highest or 0):
             yield (
@@ -195,14 +196,11 @@ class _ServiceCheck:
         else:
             yield "ok", "the source has no rows" if highest is None else f"the highest is {highest}"
 
-    def _index(self, table: Table, column: str) -> Notes:
+    def _index(self, view: View, table: Table, column: str) -> Notes:
         dated = table.column(self._service.source.date_column or "")
         with self._reader.database.session() as session:
             keys = [index.columns for index in session.indexes(table)]
-            leading = [key[0] for key in keys] + [
-                key[1] for key in keys if len(key) > 1 and self._reader.filters_by_date
-            ]
-            if column not in leading:
+            if not has_serial_index(self._reader, view):
                 wanted = session.names([dated.name, column] if dated else [column])
                 statement = f"create index {session.quote(f'{table.bare_name[:50]}_serial')} on {table.sql} ({wanted});"
                 yield (

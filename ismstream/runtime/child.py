@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Collection
 from contextlib import suppress
+from queue import SimpleQueue
 
 import psutil
 
@@ -56,19 +57,22 @@ class Nursery:
 
 
 class Child:
-    def __init__(self, role: str, nursery: Nursery) -> None:
+    def __init__(self, role: str, nursery: Nursery, *sockets: socket.socket) -> None:
+        self._sockets = sockets
         self.role = role
         self._nursery = nursery
         self._process: psutil.Process | None = None  # once it has said who it is
         self._pulse: int | None = None
-        self._inlet = -1
+        self._outbox = SimpleQueue[Orders | None]()
         self._orders: Orders | None = None
         self._started = self._heard = self._not_before = self._pause = 0.0
 
     def start(self) -> None:
-        (self._pulse, beat), (outlet, self._inlet) = os.pipe(), os.pipe()
+        (self._pulse, beat), (outlet, inlet) = os.pipe(), os.pipe()
         os.set_blocking(self._pulse, False)
-        self._nursery.fork(self.role, [outlet, beat])
+        self._nursery.fork(self.role, [outlet, beat, *(one.fileno() for one in self._sockets)])
+        self._outbox = SimpleQueue()
+        threading.Thread(target=_hand_over, args=[inlet, self._outbox], daemon=True).start()
         os.close(beat)
         os.close(outlet)
         self._started = self._heard = time.monotonic()
@@ -86,7 +90,7 @@ class Child:
         return self._process is None or self._process.is_running()
 
     def keep_alive(self, orders: Orders) -> None:
-        if self._orders not in (None, orders):
+        if self._orders is not None and self._orders is not orders and self._is_outdated(self._orders, orders):
             self.stop()
         now = time.monotonic()
         if self._pulse is not None and not self._is_alive():
@@ -103,9 +107,17 @@ class Child:
             self._nursery.close()
         if self._pulse is None and now >= self._not_before:
             self.start()
-        if self._pulse is not None and self._orders is None:
+        # Until the tasks are known, only the console has something to do.
+        has_work = orders.layouts if self.role == "processor" else orders.revisions or self._sockets
+        if self._pulse is not None and self._orders is not orders and (has_work or self._orders):
             self._orders = orders
-            threading.Thread(target=_hand_over, args=[self._inlet, orders], daemon=True).start()
+            self._outbox.put(orders)
+
+    def _is_outdated(self, old: Orders, new: Orders) -> bool:
+        """Faust is slow to take a new topic, and no client follows one that was made again."""
+        if self.role == "processor":
+            return old.layouts != new.layouts
+        return not self._sockets and any(new.layouts.get(name, one) != one for name, one in old.layouts.items())
 
     def ask_to_stop(self) -> None:
         with suppress(psutil.NoSuchProcess):
@@ -124,11 +136,12 @@ class Child:
                 with suppress(psutil.NoSuchProcess):
                     self._process.kill()
         os.close(self._pulse)  # One that is still to be forked ends at its first beat.
-        if self._orders is None:
-            os.close(self._inlet)
+        self._outbox.put(None)
         self._process, self._orders, self._pulse = None, None, None
 
 
-def _hand_over(inlet: int, orders: Orders) -> None:
+def _hand_over(inlet: int, outbox: "SimpleQueue[Orders | None]") -> None:
     with suppress(BrokenPipeError), os.fdopen(inlet, "wb") as pipe:
-        pipe.write(pickle.dumps(orders))
+        while (orders := outbox.get()) is not None:
+            pipe.write(pickle.dumps(orders))
+            pipe.flush()

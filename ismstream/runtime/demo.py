@@ -13,7 +13,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from ismstream.config.loader import PROJECT_FILE, load_project
-from ismstream.runtime.supervisor import Supervisor
+from ismstream.runtime.supervisor import ROLES, Supervisor
 
 log = logging.getLogger("ismstream")
 
@@ -119,7 +119,7 @@ def run_demo(seconds: float | None) -> bool:
             return not writer.is_alive()
 
         try:
-            ended = Supervisor(load_project(folder)).run(time_is_up)
+            ended = Supervisor(load_project(folder), (*ROLES, "console"), listen=None).run(time_is_up)
             timed_out = stop.is_set()
         finally:
             stop.set()

@@ -8,8 +8,10 @@ from ismstream.batch.desk import Desk, JobStatus, is_attended
 from ismstream.config.project import Project
 from ismstream.errors import WrongCall
 from ismstream.roles import Context, Orders
+from ismstream.runtime.clusters import configured_cluster
+from ismstream.runtime.keeper import Keeper
 from ismstream.runtime.logs import keep_quiet
-from ismstream.runtime.supervisor import ROLES, Occupied, Supervisor, configured_cluster, stop_signals
+from ismstream.runtime.supervisor import ROLES, Occupied, Supervisor, stop_signals
 from ismstream.state.records import Task
 from ismstream.state.store import State
 
@@ -55,13 +57,19 @@ def _serve(project: Project, task: Task, is_over: Callable[[], bool]) -> None:
         return
     from ismstream.runtime.producers import run_producer  # Slow to load.
 
-    identity = "successor" if task.owner else None  # The last holder is known to be dead.
-    context = Context(Orders(project, configured_cluster(project), {task.service: task.revision}, {}, identity, True))
+    is_alone = task.owner is not None  # The last holder is known to be dead.
+    keeper = Keeper(Orders(project, configured_cluster(project), is_alone=is_alone, passing=True))
+    context = Context(keeper.orders)
     producer = threading.Thread(target=run_producer, args=[context], daemon=True)
+    keeper.start()
     producer.start()
     try:
         while producer.is_alive() and not is_over():
+            if keeper.failure is not None:
+                raise keeper.failure
+            context.follow(keeper.orders)
             time.sleep(_TICK)
     finally:
+        keeper.stop.set()
         context.stop.set()
         producer.join(10)

@@ -1,124 +1,131 @@
-"""Keeps the tasks and the topics in place, and works out the workers' orders from them."""
+"""Keeps the tasks and the topics in line with the configuration, and works out the workers' orders from them."""
 
 import logging
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
-from ismstream.config.project import Project
 from ismstream.config.service import Service
-from ismstream.errors import IsmError, Unavailable, WrongCall
-from ismstream.kafka.cluster import Cluster, short_hash
+from ismstream.errors import IsmError, Unavailable
 from ismstream.kafka.topics import Layout
 from ismstream.roles import TICK, Context, Orders, Reporter, keep_trying
+from ismstream.runtime.reloading import Reloader
+from ismstream.state.audit import Deed
 from ismstream.state.records import CONFIG, Task
-from ismstream.state.store import State
 
 log = logging.getLogger("ismstream")
 _TOPIC_SECONDS = 2
 
 
-class Keeper(threading.Thread):
-    """A thread, since Kafka and the state database may take long to answer while a worker needs a restart."""
+class Keeper:
+    """Works in threads, since Kafka and the state database may take long to answer while a worker needs a restart."""
 
-    def __init__(self, project: Project, cluster: Cluster, *, passing: bool = False) -> None:
-        super().__init__(name="keeper", daemon=True)
-        self.orders: Orders | None = None
+    def __init__(self, first: Orders) -> None:
+        self.orders = first
         self.tasks: dict[str, Task] = {}
         self.read_at = 0.0  # when `tasks` was read, by this host's monotonic clock
         self.started = 0.0  # by the state database's clock
-        self.services = dict(project.services)
+        self.is_ready = False  # All services have had their tasks and topics.
         self.failure: Exception | None = None
         self.stop = threading.Event()
-        self._project = project
-        self._cluster = cluster
-        self._passing = passing
-        self._context: Context | None = None
-        self._layouts: dict[str, Layout] | None = None
+        self._context = Context(first)
+        self._reloader = Reloader(first.project, has_kafka=bool(first.cluster.address))
         self._ensured: dict[str, Service] = {}
+        self._changed: set[str] = set()  # whose workers have not been told yet
         self._topics_due = 0.0
-        self._said = ""
+        self._has_brokers = False
+        self._lock = threading.Lock()
 
-    def run(self) -> None:
+    def start(self) -> None:
+        for keep in (self._keep_tasks, self._keep_topics):
+            threading.Thread(target=self._repeat, args=[keep], name="keeper", daemon=True).start()
+
+    def _repeat(self, keep: Callable[[], None]) -> None:
+        said = ""
+
+        def complain(error: IsmError) -> None:
+            nonlocal said
+            if said != (said := str(error)):
+                log.warning("retrying: %s", error)
+
         try:
             while not self.stop.is_set():
-                keep_trying(self._keep, self.stop, self._complain)
-                self._said = ""
-                self.stop.wait(TICK)
+                keep_trying(keep, self.stop, complain)
+                said = ""
+                self.stop.wait(TICK if self.is_ready else 0.05)
         except Exception as error:
             self.failure = None if self.stop.is_set() else error
 
-    def _complain(self, error: IsmError) -> None:
-        if str(error) != self._said:
-            log.warning("retrying: %s", error)
-        self._said = str(error)
+    def _order(self, **changes: object) -> None:
+        with self._lock:
+            if any(getattr(self.orders, name) != value for name, value in changes.items()):
+                self.orders = replace(self.orders, **changes)  # type: ignore[arg-type]
 
-    def _begin(self) -> Orders:
-        with State(self._project.settings) as state:
+    def _keep_tasks(self) -> None:
+        state, asked, known = self._context.state, time.monotonic(), self.orders.revisions
+        if not self.started:
             state.database.migrate()
-            for name, service in self.services.items():
-                state.tasks.start(name, service.sinks)
-                task = state.tasks.get(name)
-                self.started = task.now
-                if task.has_failed(*task.problems):
-                    log.info("%s: it had stopped on an error, and is tried again", name)
-                    state.control.resume(task)
-            revisions = {name: task.revision for name, task in state.tasks.all().items() if name in self.services}
-        return Orders(self._project, self._cluster, revisions, {}, None, self._passing)
+        # Read before the files, so that a command's revision never goes out with an older configuration.
+        tasks = state.tasks.all()
+        raised = [name for name, revision in known.items() if name in tasks and tasks[name].revision > revision]
+        if raised or (self._reloader.is_due() and not self.orders.passing):
+            anyway = any(self.tasks[name].problems for name in raised if name in self.tasks)
+            self._changed |= set(self._reloader.reload(anyway=anyway)) - set(raised)
+        project = self._reloader.project
+        for name in sorted(self._changed & tasks.keys()):
+            log.info("%s: its configuration has changed, and is taken over", name)
+            state.control.resume(tasks[name])
+            state.audit.record(Deed("its file", name, "configuration changed"))
+            self._changed.discard(name)
+        if new := [name for name in project.services if name not in known or name not in tasks]:
+            tasks |= self._begin(new)
+        self.tasks, self.read_at = {name: tasks[name] for name in project.services}, asked
+        self._order(project=project, revisions={name: task.revision for name, task in self.tasks.items()})
 
-    def _keep(self) -> None:
-        if self._context is None:
-            self._first = self._begin()
-            self._context = Context(self._first)
-        context, asked = self._context, time.monotonic()
-        tasks = {name: task for name, task in context.state.tasks.all().items() if name in self.services}
-        for name, task in tasks.items():
-            try:
-                if not task.has_failed(CONFIG):
-                    self.services[name] = context.project_for(task).services[name]
-            except IsmError as error:
-                Reporter(context, task, CONFIG).failed(error)
-        self.tasks, self.read_at = tasks, asked
-        if time.monotonic() >= self._topics_due:
-            self._keep_topics(context)
-            self._topics_due = time.monotonic() + _TOPIC_SECONDS
+    def _begin(self, names: list[str]) -> dict[str, Task]:
+        state = self._context.state
+        for name in names:
+            state.tasks.start(name, self._reloader.project.services[name].sinks)
+        for name, task in state.tasks.all().items():
+            if name in names and task.has_failed(*task.problems):
+                log.info("%s: it had stopped on an error, and is tried again", name)
+                state.control.resume(task)
+        tasks = {name: task for name, task in state.tasks.all().items() if name in names}
+        self.started = self.started or max(task.now for task in tasks.values())
+        return tasks
 
-    def _keep_topics(self, context: Context) -> None:
-        carried = {name: service for name, service in self.services.items() if not service.is_direct}
-        if carried and not self._cluster.address:
-            raise WrongCall(f"{min(carried)} now needs Kafka, which was not started", "Start the project again.")
-        if self._layouts is None and carried:
-            context.topics.brokers()
-        layouts = context.topics.layouts(carried) if carried else {}
-        usable = {
-            name: carried[name] for name, task in self.tasks.items() if name in carried and not task.has_failed(CONFIG)
+    def _keep_topics(self) -> None:
+        orders, tasks = self.orders, self.tasks
+        carried = {
+            name: one for name, one in orders.project.services.items() if not one.is_direct and name in orders.revisions
         }
-        due = {
-            name: service
-            for name, service in usable.items()
-            if name not in layouts or self._ensured.get(name) is not service
-        }
-        if due:
-            for name in due.keys() & (self._layouts or {}).keys() - layouts.keys():
-                log.warning("%s: a topic has been deleted; making it again", name)
-            refused = context.topics.ensure(due)
-            for name, error in refused.items():
-                Reporter(context, self.tasks[name], CONFIG).failed(error)
-            layouts = self._await_topics(context, {name: due[name] for name in due.keys() - refused.keys()})
-            self._ensured |= due
-        if layouts != self._layouts:
-            self._layouts = layouts
-            identity = short_hash(sorted(layouts.items())) if self._project.local_parts else None
-            partitions = {name: layout.partitions for name, layout in layouts.items()}
-            self.orders = replace(self._first, partitions=partitions, identity=identity)
+        usable = {name: one for name, one in carried.items() if name in tasks and not tasks[name].has_failed(CONFIG)}
+        changed = {name for name, service in usable.items() if self._ensured.get(name) != service}
+        if not orders.revisions or (not changed and time.monotonic() < self._topics_due):
+            return
+        layouts: dict[str, Layout] = {}
+        if carried:
+            topics = self._context.topics
+            self._has_brokers = self._has_brokers or bool(topics.brokers())
+            layouts = topics.layouts(carried)
+            if due := {name: service for name, service in usable.items() if name not in layouts or name in changed}:
+                for name in due.keys() & orders.layouts.keys() - layouts.keys():
+                    log.warning("%s: a topic has been deleted; making it again", name)
+                refused = topics.ensure(due)
+                for name, error in refused.items():
+                    Reporter(self._context, tasks[name], CONFIG).failed(error)
+                layouts = self._await_topics(carried, {name: due[name] for name in due.keys() - refused.keys()})
+                self._ensured = {name: one for name, one in (self._ensured | due).items() if name not in refused}
+                self.stop.wait(2 * TICK if refused else 0)  # Until the tasks show the failures.
+        self._order(layouts=layouts)
+        self.is_ready, self._topics_due = True, time.monotonic() + _TOPIC_SECONDS * max(1, len(carried) / 20)
 
-    def _await_topics(self, context: Context, made: dict[str, Service]) -> dict[str, Layout]:
+    def _await_topics(self, carried: dict[str, Service], made: dict[str, Service]) -> dict[str, Layout]:
         """Brokers hear of a new topic a moment after the controller has made it."""
         for _ in range(100):
-            layouts = context.topics.layouts([name for name, one in self.services.items() if not one.is_direct])
-            if all(
-                name in layouts and layouts[name].partitions >= service.partitions for name, service in made.items()
-            ):
+            layouts = self._context.topics.layouts(carried)
+            if all(name in layouts and layouts[name].partitions >= one.partitions for name, one in made.items()):
                 return layouts
             self.stop.wait(0.05)
         raise Unavailable("Kafka does not show the topics that were just made")

@@ -1,15 +1,16 @@
 """The one model of how a service is doing."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ismstream.config.project import Project
 from ismstream.config.service import Service
-from ismstream.state.records import CONFIG, MAPPING, SOURCE, Problem, Progress, Task, lane_origin
+from ismstream.state.records import CONFIG, MAPPING, PAUSE, SOURCE, Problem, Progress, Task, lane_origin, sinks_of
 from ismstream.state.store import State
 
-ServiceState = Literal["new", "running", "retrying", "failed", "offline"]
+ServiceState = Literal["new", "running", "retrying", "paused", "failed", "aborted", "offline"]
+_RATE_SECONDS = 10  # after which a sink that has said nothing has no rate
 
 
 @dataclass(frozen=True)
@@ -37,41 +38,63 @@ class ServiceStatus:
     late_rows: int = 0
     end_markers: int = 0
     dead_letters: int = 0
+    kind: str = "deferred"
+    pausing: bool = False
+    lag_is_estimate: bool = False
+    blocks_under_way: int = 0
+    rows_per_second: int | None = None
+    error_seconds: float | None = None
+    config_error: str | None = None
 
 
-def project_status(project: Project) -> list[ServiceStatus]:
-    with State(project.settings) as state:
-        tasks = state.existing_tasks()
-        return [
-            _status(state, tasks[name], service)
-            if name in tasks
-            else ServiceStatus(name, sinks=[SinkStatus(sink) for sink in service.sinks])
-            for name, service in project.services.items()
-        ]
+def project_status(project: Project, state: State | None = None) -> list[ServiceStatus]:
+    """A few queries, however many services there are."""
+    if state is None:
+        with State(project.settings) as opened:
+            return project_status(project, opened)
+    tasks = state.existing_tasks()
+    backlogs, letters = (state.ledger.backlogs(), state.letters.counts()) if tasks else ({}, {})
+    found = []
+    for name in sorted({*project.services, *project.broken}):
+        task, service = tasks.get(name), project.services.get(name)
+        sinks = list(service.sinks if service else task.sinks if task else ())
+        status = ServiceStatus(name, sinks=[SinkStatus(sink) for sink in sinks])
+        if task is not None:
+            status = replace(_status(task, sinks, backlogs.get(task.id)), dead_letters=letters.get(task.id, 0))
+        workers = service.workers if service else 1  # Each reports its own share.
+        rate = status.rows_per_second and status.rows_per_second * workers
+        kind = service.kind if service else "deferred"
+        found.append(replace(status, kind=kind, rows_per_second=rate, config_error=project.broken.get(name)))
+    return found
 
 
-def _status(state: State, task: Task, service: Service) -> ServiceStatus:
+def _status(task: Task, sinks: list[str], backlog: tuple[int, int, float] | None) -> ServiceStatus:
     online = task.lease_until > task.now
     # What a worker that is gone was retrying says nothing about now.
-    problems = {origin: problem for origin, problem in task.problems.items() if problem.failed or online}
+    problems = {
+        origin: problem
+        for origin, problem in task.problems.items()
+        if problem.failed or (online and (task.mode == "running" or origin in (SOURCE, PAUSE)))
+    }
     worst = max(problems.values(), key=lambda problem: (problem.failed, -problem.since), default=None)
-    progress = {sink: task.sinks.get(sink, Progress(0, None)) for sink in service.sinks}
-    slowest = min(progress.values(), key=lambda sink: sink.block)
-    waiting = task.waiting if online else None
+    progress = {sink: task.sinks.get(sink, Progress(0, None)) for sink in sinks}
+    slowest = min(progress.values(), key=lambda sink: sink.block, default=Progress(0, None))
+    waiting = task.waiting if online and task.mode == "running" else None
     waited = round(task.now - task.waiting_since, 1) if waiting and task.waiting_since else None
 
-    under_way, oldest = state.ledger.backlog(task.id, slowest.block)
-    known = online and task.unread is not None and SOURCE not in problems
+    blocks, under_way, oldest = backlog or (0, 0, None)
+    known = online and task.unread is not None and SOURCE not in problems and task.mode != "aborted"
     lag_rows = under_way + (task.unread or 0) if known else None
-    lag_seconds = round(max(0.0, time.time() - oldest), 1) if oldest else 0.0 if lag_rows == 0 else waited
+    oldest = min(filter(None, (oldest, known and task.unread and task.unread_since)), default=None)
+    lag_seconds = round(max(0.0, time.time() - oldest, waited or 0), 1) if oldest else 0.0 if lag_rows == 0 else waited
+    rates = [at.rate or 0 for at in progress.values() if (at.seen_at or 0) > task.now - _RATE_SECONDS]
 
     def error(sink: str) -> str | None:
-        origin = next((lane_origin(lane) for lane in service.lanes if sink in lane), "")
-        return problems[origin].message if origin in problems else None
+        return next((one.message for origin, one in problems.items() if sink in sinks_of(origin)), None)
 
     return ServiceStatus(
         name=task.service,
-        state=_state(worst, online),
+        state=_state(task, worst, online),
         serial=slowest.serial,
         date=task.position.date.strftime("%Y%m%d") if task.position else None,
         lag_rows=lag_rows,
@@ -83,11 +106,17 @@ def _status(state: State, task: Task, service: Service) -> ServiceStatus:
         unmatched_rows=slowest.unmatched,
         late_rows=task.late_rows,
         end_markers=task.end_markers,
-        dead_letters=state.letters.count(task.id),
+        pausing=task.mode == "pausing",
+        lag_is_estimate=known and bool(task.unread_is_estimate),
+        blocks_under_way=blocks,
+        rows_per_second=round(max(rates, default=0)) * (task.mode == "running") if online else None,
+        error_seconds=round(task.now - worst.since, 1) if worst else None,
     )
 
 
-def _state(worst: Problem | None, online: bool) -> ServiceState:
+def _state(task: Task, worst: Problem | None, online: bool) -> ServiceState:
+    if task.mode in ("paused", "aborted"):
+        return task.mode
     if worst is not None:
         return "failed" if worst.failed else "retrying"
     return "running" if online else "offline"
@@ -99,7 +128,7 @@ def _working_sinks(task: Task, service: Service) -> list[str]:
 
 def is_delivered(task: Task, service: Service) -> bool:
     """Whether every sink that has not failed has every recorded block that can still reach it, and its post tasks."""
-    if service.is_direct:
+    if service.is_direct or task.mode != "running":
         return True
     last = task.last_block
     if task.has_failed(SOURCE):  # Nothing is sent again.
@@ -113,6 +142,8 @@ def is_delivered(task: Task, service: Service) -> bool:
 def is_settled(task: Task, service: Service, started: float, since: float) -> bool:
     """Whether nothing more will move: the targets were opened after `started`, the source drained after `since`."""
     sinks = _working_sinks(task, service)
+    if task.mode != "running":
+        return task.mode != "pausing" or task.has_failed(PAUSE, CONFIG)
     if task.has_jobs and not task.has_failed(CONFIG, SOURCE):
         return False
     read = task.has_failed(SOURCE, MAPPING) or ((task.idle_at or 0) >= since and not task.replay_wanted)

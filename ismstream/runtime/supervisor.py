@@ -3,6 +3,8 @@
 import logging
 import os
 import signal
+import socket
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,9 +13,11 @@ from filelock import FileLock, Timeout
 
 from ismstream.config.project import Project
 from ismstream.errors import WrongCall
-from ismstream.kafka.cluster import Cluster
+from ismstream.roles import Orders
 from ismstream.runtime.broker import Broker
 from ismstream.runtime.child import Child, Nursery
+from ismstream.runtime.clusters import configured_cluster
+from ismstream.runtime.doorway import open_doorway
 from ismstream.runtime.keeper import Keeper
 from ismstream.runtime.status import is_delivered, is_settled
 
@@ -39,11 +43,6 @@ def stop_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def configured_cluster(project: Project, local_address: str = "") -> Cluster:
-    given = {key: value.get_secret_value() for key, value in (project.settings.kafka or {}).items()}
-    return Cluster(project.settings.prefix, given or {"bootstrap.servers": local_address})
-
-
 class Occupied(WrongCall):
     """Another process has the project's own Kafka or state database."""
 
@@ -57,12 +56,15 @@ class Occupied(WrongCall):
 
 
 class Supervisor:
-    def __init__(self, project: Project, roles: Sequence[str] = ROLES, *, passing: bool = False) -> None:
-        """`passing` workers are there for one job."""
+    def __init__(
+        self, project: Project, roles: Sequence[str] = ROLES, *, passing: bool = False, listen: str | None = ""
+    ) -> None:
+        """`passing` workers are there for one job. It answers over HTTP at `listen`; None is the configured one."""
         self._project = project
+        self._roles = roles
         self._passing = passing
-        self._nursery = Nursery(roles)
-        self._children = {role: Child(role, self._nursery) for role in roles}
+        self._listen = listen
+        self._children: dict[str, Child] = {}
         self._broker: Broker | None = None
         self._since: float | None = None
 
@@ -70,14 +72,25 @@ class Supervisor:
     def _running(self) -> Iterator[None]:
         with ExitStack() as stack:
             self._lock(stack)
-            address = self._start_broker(stack)
-            stack.callback(self._nursery.close)
-            stack.callback(self._stop_children)
+            project, working, metrics = self._project, tuple(role for role in self._roles if role in ROLES), ""
+            sockets: dict[str, list[socket.socket]] = {role: [] for role in working}
+            if self._listen != "":
+                project, listener = open_doorway(project, self._roles, self._listen)
+                sockets["console" if "console" in self._roles else "monitor"] = [stack.enter_context(listener)]
+                metrics = stack.enter_context(tempfile.TemporaryDirectory(prefix="ismstream-metrics-"))
+            nursery = Nursery(list(sockets))
+            self._children = {role: Child(role, nursery, *own) for role, own in sockets.items()}
+            stack.callback(nursery.close)
             for child in self._children.values():
                 child.start()
+            cluster = configured_cluster(project, self._start_broker(stack))
+            stack.callback(self._stop_children)
             if self._broker is not None:
                 self._broker.wait()
-            self._keeper = Keeper(self._project, configured_cluster(self._project, address), passing=self._passing)
+            alone = bool(project.local_parts)
+            self._keeper = Keeper(
+                Orders(project, cluster, is_alone=alone, passing=self._passing, roles=working, metrics=metrics)
+            )
             self._keeper.start()
             stack.callback(self._keeper.stop.set)
             yield
@@ -87,7 +100,7 @@ class Supervisor:
         with self._running(), stop_signals() as signals:
             while not signals:
                 self._tend()
-                if self._keeper.orders is not None and finish() and self._is_idle():
+                if self._keeper.is_ready and finish() and self._is_idle():
                     return not self._report_failures()
             self._drain(signals)
         return self._since is None
@@ -128,17 +141,18 @@ class Supervisor:
             raise self._keeper.failure
         if self._broker is not None:
             self._broker.keep_alive()
-        if (orders := self._keeper.orders) is not None:
-            for child in self._children.values():
-                child.keep_alive(orders)
+        for child in self._children.values():
+            child.keep_alive(self._keeper.orders)
 
     def _is_idle(self) -> bool:
         keeper = self._keeper
         if self._since is None:
             # By the state database's clock, from tasks that were read a moment ago.
             self._since = max(task.now for task in keeper.tasks.values()) + time.monotonic() - keeper.read_at
+        services, tasks = keeper.orders.project.services, keeper.tasks
         return all(
-            is_settled(task, keeper.services[name], keeper.started, self._since) for name, task in keeper.tasks.items()
+            name in tasks and is_settled(tasks[name], one, keeper.started, self._since)
+            for name, one in services.items()
         )
 
     def _report_failures(self) -> bool:
@@ -151,7 +165,7 @@ class Supervisor:
 
     def _drain(self, signals: list[int]) -> None:
         """Stop reading, and let the blocks that are under way arrive."""
-        if len(self._children) < len(ROLES) or self._keeper.orders is None:
+        if not self._children.keys() >= set(ROLES) or not self._keeper.is_ready:
             return
         log.info("stopping once the blocks under way have arrived; a second signal stops at once")
         self._children.pop("producer").stop()
@@ -159,9 +173,13 @@ class Supervisor:
         progress = None
         while len(signals) < 2 and time.monotonic() < min(started + _DRAIN_SECONDS, moved + _DRAIN_PATIENCE):
             self._tend()
-            tasks, services = self._keeper.tasks, self._keeper.services
+            tasks, services = self._keeper.tasks, self._keeper.orders.project.services
             # A task that has an owner still is in another run's hands.
-            ours = [task for task in tasks.values() if task.owner is None or self._project.local_parts]
+            ours = [
+                task
+                for task in tasks.values()
+                if task.service in services and (task.owner is None or self._project.local_parts)
+            ]
             if self._keeper.read_at > started and all(is_delivered(task, services[task.service]) for task in ours):
                 return
             if progress != (progress := [task.applied(task.sinks) for task in tasks.values()]):

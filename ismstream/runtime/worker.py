@@ -2,6 +2,7 @@
 
 So a start costs one import and not three, and a restart costs none. A request is a role's name with two pipes:
 one that brings the orders, and one on which the new process sends its id and then beats.
+The console also gets its listening socket.
 """
 
 import gc
@@ -15,6 +16,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 from setproctitle import setproctitle
@@ -29,6 +31,8 @@ _ROLES = {
     "producer": "ismstream.runtime.producers:run_producer",
     "processor": "ismstream.processors.role:run_processor",
     "sink": "ismstream.sinks.role:run_sinks",
+    "console": "ismstream.console.server:run_console",
+    "monitor": "ismstream.console.server:run_monitor",
 }
 
 
@@ -42,7 +46,8 @@ def _beat(pipe: int) -> None:
         os._exit(1)  # The supervisor is gone.
 
 
-def _work(role: str, run: Callable[..., None], orders: int, pulse: int) -> NoReturn:
+def _work(role: str, run: Callable[..., None], orders: int, pulse: int, listener: int | None = None) -> NoReturn:
+    from ismstream.metrics import start_counting
     from ismstream.roles import Context
 
     status = 1
@@ -52,8 +57,17 @@ def _work(role: str, run: Callable[..., None], orders: int, pulse: int) -> NoRet
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         threading.Thread(target=_beat, args=[pulse], daemon=True).start()
         gc.enable()
-        with os.fdopen(orders, "rb") as pipe:
-            context = Context(pickle.load(pipe))
+        pipe = os.fdopen(orders, "rb")
+        context = Context(pickle.load(pipe), None if listener is None else socket.socket(fileno=listener))
+        if context.orders.metrics:
+            start_counting(role, context.orders.metrics)
+
+        def follow() -> None:
+            with suppress(EOFError, pickle.UnpicklingError):
+                while True:
+                    context.follow(pickle.load(pipe))
+
+        threading.Thread(target=follow, daemon=True).start()
         signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=context.stop.set).start())
         run(context)
         status = 0
@@ -75,7 +89,7 @@ def main(descriptor: str, *roles: str) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     requests, own = socket.socket(fileno=int(descriptor)), os.getpid()
     while True:
-        name, pipes, *_ = socket.recv_fds(requests, NAME_SIZE, 2)
+        name, pipes, *_ = socket.recv_fds(requests, NAME_SIZE, 3)
         if not name:
             os._exit(0)
         if os.fork() == 0:

@@ -21,7 +21,7 @@ COLUMNS = [*((name, _NAME) for name in KEY), *_VALUES.items()]
 
 
 class CheckpointTable:
-    """One service's rows in it: one for each sink. `job` is `-` for a deferred service."""
+    """One service's rows in it: one for each sink. `job` is always `-`."""
 
     def __init__(self, name: str, project: str, service: str) -> None:
         self._name = name
@@ -90,6 +90,12 @@ class CheckpointTable:
             session.execute(
                 f"update {self._table.sql} set {self._equal(session, ['sink'])} {row}", sink, *self._key, former
             )
+
+    def remove(self, session: Session) -> int:
+        if not self.exists(session):
+            return 0
+        assert self._table is not None
+        return session.execute(f"delete from {self._table.sql} where {self._equal(session, KEY[:3])}", *self._key)
 
     def write(self, session: Session, checkpoints: Checkpoints) -> None:
         """Replace rows that this transaction has locked."""

@@ -21,6 +21,10 @@ log = logging.getLogger("ismstream")
 Finale = Callable[[Parcel, Mapping[Target, Any]], None]  # runs when all have staged, and none has prepared
 
 
+def xid_prefix(project: str, task: str, system: str) -> str:
+    return f"ismstream-{short_hash(project, task, system)}-"
+
+
 class Coordinator:
     def __init__(
         self, project: str, service: str, task: str, targets: Sequence[Target], finale: Finale | None = None
@@ -38,7 +42,7 @@ class Coordinator:
             target.close()
 
     def _prefix(self, target: Target) -> str:
-        return f"ismstream-{short_hash(*self._names, target.name)}-"
+        return xid_prefix(*self._names, target.name)
 
     def _on_all(self, action: Callable[[Target], Any], targets: Sequence[Target]) -> list[Any]:
         """Work on the targets side by side. Returns or raises only when all have finished."""

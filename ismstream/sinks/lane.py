@@ -11,6 +11,7 @@ from ismstream.databases.pool import Databases
 from ismstream.errors import Diverged, IsmError, Superseded, Unavailable
 from ismstream.faults import Point, reach
 from ismstream.kafka.cluster import short_hash
+from ismstream.metrics import count_block
 from ismstream.roles import Context, Worker
 from ismstream.sinks.commit import Coordinator
 from ismstream.sinks.gate import Gate, ParallelCommit
@@ -63,7 +64,7 @@ class Lane(Worker):
 
     @cached_property
     def _inbox(self) -> Inbox:
-        cluster, name, identity = self.context.cluster, self.task.service, self.context.identity
+        cluster, name, identity = self.context.cluster, self.task.service, self.context.identity(self.task.service)
         group = cluster.sink_group(name, None if self.service.commit.two_phase else self._sinks)
         consumer = cluster.consumer(group, identity and short_hash(identity, self._number))
         return Inbox(consumer, cluster.routed_topic(name), self._partitions, merged=self.service.parallel is None)
@@ -108,6 +109,9 @@ class Lane(Worker):
         opening = Opening(self.project, self.state, task, self._sinks, self._databases, self.context.cluster)
         last = self._job_gate or (self._post_tasks if self.service.block_tasks else None)
         self._coordinator, self._checkpoints = opening.open(self._letterbox, last.before_decision if last else None)
+        # Read after the recovery: a pause either shows here, or shuts this worker out later.
+        if self.state.tasks.get(self.task.service).mode != "running":
+            raise Superseded("it is being paused")
         if self._job_gate:
             self._job_gate.open(self._checkpoints, self._coordinator.epoch)
         self._catching_up, self._looked_at = len(self.service.lanes) == 1, time.monotonic()
@@ -240,6 +244,7 @@ class Lane(Worker):
             self._ask_again(due, task.generation, "the topics are drained and it has not come")
 
     def _apply(self, coordinator: Coordinator, parcel: Parcel) -> None:
+        started = time.monotonic()
         try:
             if (parallel := self.service.parallel) is None:
                 moved = coordinator.commit(parcel)
@@ -248,13 +253,14 @@ class Lane(Worker):
         except IsmError as error:
             error.block = parcel.number
             raise
+        count_block(self.task.service, parcel.entry.row_count if parcel.block else 0, started)
         self._checkpoints |= moved
         self._letterbox.confirm(tokens_in(moved), {sink: checkpoint.block for sink, checkpoint in moved.items()})
         self._tally.add(parcel, moved)
         self._other_routing, self._looked_at = None, time.monotonic()
         reach(Point.BEFORE_OFFSET)
         if parcel.block is None:
-            level = logging.DEBUG if self._job_gate else logging.WARNING
+            level = logging.DEBUG if self._job_gate or parcel.entry.is_move else logging.INFO
             log.log(level, "%s: block %d was given up, and nothing of it is written", self.task.service, parcel.number)
         else:
             self._letterbox.committed(parcel.block, parcel.rejects)

@@ -86,7 +86,10 @@ class Opening:
     def _coordinator(self, targets: Sequence[Target], finale: Finale | None = None) -> Coordinator:
         return Coordinator(self._project.settings.prefix, self._task.service, self._task.id, targets, finale)
 
-    def open(self, letterbox: Letterbox, finale: Finale | None = None) -> tuple[Coordinator, Checkpoints]:
+    def open(
+        self, letterbox: Letterbox, finale: Finale | None = None, *, to_pause: bool = False
+    ) -> tuple[Coordinator, Checkpoints]:
+        """`to_pause` shuts out parallel workers too, and takes no interest in whether a block could be written."""
         project, task = self._project, self._task
         # What is in doubt is settled first, as far as the targets are up, and by the decider that it had.
         if task.plan and len(task.plan) > 1:
@@ -101,12 +104,13 @@ class Opening:
             catch_up = task.catch_up or plan != task.plan
             if plan != task.plan:
                 self._state.tasks.store_plan(task.id, plan, catch_up=catch_up)
-            checkpoints = self._recover(coordinator)
+            checkpoints = coordinator.recover() if to_pause else self._recover(coordinator)
             letterbox.confirm(
                 tokens_in(checkpoints), {sink: at.block for sink, at in checkpoints.items()}, opening=True
             )
             self._check(checkpoints, catch_up)
-            for target in targets if self._service.kind == "deferred" else ():  # A pre task may make the table.
+            # A job's pre task may make the table.
+            for target in targets if self._service.kind == "deferred" and not to_pause else ():
                 target.check()
         except BaseException:
             coordinator.close()

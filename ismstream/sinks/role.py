@@ -7,7 +7,8 @@ from ismstream.databases.pool import Databases
 from ismstream.roles import Context, Worker, run_workers
 from ismstream.sinks.gate import Gate
 from ismstream.sinks.lane import Lane
-from ismstream.state.records import Task, lane_origin
+from ismstream.sinks.settling import Settler
+from ismstream.state.records import PAUSE, Task, lane_origin
 
 
 def run_sinks(context: Context) -> None:
@@ -16,10 +17,14 @@ def run_sinks(context: Context) -> None:
 
     def shifts(task: Task, project: Project) -> list[tuple[str, int]]:
         service = project.services[task.service]
+        if task.mode != "running":
+            return [(PAUSE, 0)] if task.mode == "pausing" and not task.has_failed(PAUSE) else []
         origins = [origin for origin in map(lane_origin, service.lanes) if not task.has_failed(origin)]
         return [(origin, number) for origin in origins for number in range(service.workers)]
 
     def make(task: Task, project: Project, origin: str, number: int) -> Worker:
+        if origin == PAUSE:
+            return Settler(context, task, project, databases)
         sinks = next(lane for lane in project.services[task.service].lanes if lane_origin(lane) == origin)
         return Lane(context, task, project, sinks, number, databases, gates[task.service])
 

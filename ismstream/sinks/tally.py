@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections import Counter
+from collections import Counter, deque
+from dataclasses import replace
 
 from ismstream.config.service import is_sink
 from ismstream.roles import SIGN_OF_LIFE
@@ -13,6 +14,7 @@ from ismstream.state.store import State
 log = logging.getLogger("ismstream")
 _REPORT_SECONDS = 0.1
 _LOG_SECONDS = 2.0
+_RATE_SECONDS = 10.0
 
 
 class Tally:
@@ -22,6 +24,8 @@ class Tally:
         self._unreported: dict[str, Progress] = {}
         self._unlogged: list[int] = []
         self._rows: Counter[str] = Counter()
+        self._recent: dict[str, deque[tuple[float, int]]] = {}
+        self._started = time.monotonic()
         self._serial: int | None = None
         self._reported_at = self._logged_at = 0.0
 
@@ -40,6 +44,13 @@ class Tally:
         if not self._unreported and time.monotonic() > self._reported_at + SIGN_OF_LIFE:
             self._unreported = {sink: Progress(at.block, at.serial) for sink, at in checkpoints.items()}
 
+    def _rate(self, sink: str, rows: int, moment: float) -> float:
+        recent = self._recent.setdefault(sink, deque())
+        recent.append((moment, rows))
+        while recent[0][0] < moment - _RATE_SECONDS:
+            recent.popleft()
+        return sum(count for _, count in recent) / max(1.0, min(_RATE_SECONDS, moment - self._started))
+
     def flush(self, *, now: bool = False) -> None:
         moment = time.monotonic()
         if self._unlogged and (now or moment > self._logged_at + _LOG_SECONDS):
@@ -53,5 +64,8 @@ class Tally:
             )
             self._unlogged, self._rows, self._logged_at = [], Counter(), moment
         if self._unreported and (now or moment > self._reported_at + _REPORT_SECONDS):
-            self._state.tasks.report_progress(self._task.id, self._unreported)
+            rated = {
+                sink: replace(new, rate=self._rate(sink, new.rows, moment)) for sink, new in self._unreported.items()
+            }
+            self._state.tasks.report_progress(self._task.id, rated)
             self._unreported, self._reported_at = {}, moment

@@ -99,7 +99,7 @@ class Parcel:
 
 def make_parcel(entry: Entry, block: Block | None, sinks: frozenset[str], letterbox: Letterbox) -> Parcel:
     routed = Routed.read(block.body if block else b"")
-    mark = Mark(block.last_serial if block and entry.late is None else None, entry.bounds)
+    mark = Mark(entry.last_serial if entry.is_move or (block and entry.late is None) else None, entry.bounds)
     rejects = Rejects(letterbox, block, routed, frozenset(filter(is_sink, sinks)))
     return Parcel(entry, mark, sinks, block, routed, rejects, letterbox.confirmed)
 

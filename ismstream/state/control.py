@@ -1,14 +1,14 @@
-"""An operator's commands, as changes to the state database that the workers follow."""
+"""An operator's repairs, as changes to the state database that the workers follow."""
 
 from collections.abc import Collection
 
-from sqlalchemy import Connection, delete, update
+from sqlalchemy import Connection, delete, select, update
 
 from ismstream.errors import WrongCall
 from ismstream.state.database import StateDatabase
 from ismstream.state.ledger import begin_resend
 from ismstream.state.records import MAPPING, ResendMode, Task
-from ismstream.state.tables import file_sinks, ledger, problems, progress, tasks
+from ismstream.state.tables import file_sinks, job_steps, jobs, ledger, metadata, problems, progress, tasks
 
 
 class Control:
@@ -18,6 +18,16 @@ class Control:
     def resume(self, task: Task) -> None:
         with self._database.writing() as connection:
             lift_problems(connection, task)
+
+    def remove(self, task: Task) -> None:
+        """Forget the task, and all that belongs to it but the audit trail."""
+        with self._database.writing() as connection:
+            connection.execute(
+                delete(job_steps).where(job_steps.c.job.in_(select(jobs.c.number).filter_by(task=task.id)))
+            )
+            for table in (table for table in metadata.sorted_tables if "task" in table.c):
+                connection.execute(delete(table).filter_by(task=task.id))
+            connection.execute(delete(tasks).filter_by(id=task.id))
 
     def resend(self, task: Task, sinks: Collection[str], mode: ResendMode, refill: str | None = None) -> int:
         """Send again all that some sink lacks, and let a sink that is behind the others catch up alone.

@@ -103,8 +103,8 @@ class Jobs:
     def _move(self, connection: Connection, job: Job, among: Collection[str], event: str, **values: Any) -> bool:
         """Change a job, if it is in one of these states."""
         query = select(jobs.c.state, jobs.c.history, self._database.now.label("now")).where(jobs.c.number == job.number)
-        now = connection.execute(query.with_for_update()).one()
-        if now.state not in among:
+        now = connection.execute(query.add_columns(jobs.c.expired).with_for_update()).one()
+        if now.state not in among or now.expired:
             return False
         history = [now.history[0], *[*now.history[1:], (now.now, event.replace("\0", "\\0"))][-_HISTORY:]]
         connection.execute(update(jobs).where(jobs.c.number == job.number).values(history=history, **values))
@@ -164,7 +164,9 @@ class Jobs:
         """A step whose value is None is forgotten."""
         with self._database.writing() as connection:
             change_owned(connection, job.task, owner, owner=owner)
-            if connection.scalar(select(jobs.c.state).where(jobs.c.number == job.number)) not in ACTIVE:
+            state = connection.scalar(select(jobs.c.state).where(jobs.c.number == job.number))
+            # A task cannot be stopped, and its success counts whenever it comes.
+            if state not in ACTIVE and not all(name.startswith("task ") for name in steps):
                 raise Superseded(f"the job {job.id} has ended")
             for name, value in steps.items():
                 connection.execute(delete(job_steps).filter_by(job=job.number, name=name))

@@ -143,12 +143,20 @@ class Ledger:
             for number, time in times.items():
                 _change(connection, task, number, recheck_at=time)
 
-    def backlog(self, task: str, applied: int) -> tuple[int, float | None]:
-        """The number of rows in the blocks after `applied`, and when the oldest was fetched."""
-        query = select(func.sum(ledger.c.row_count), func.min(ledger.c.fetched_at))
+    def backlogs(self) -> dict[str, tuple[int, int, float]]:
+        """For each task, the blocks and the rows that some sink lacks, and when the oldest was fetched."""
+        own = select(progress.c.task, func.min(progress.c.block).label("block")).join(
+            tasks, tasks.c.id == progress.c.task
+        )
+        slowest = own.where(tasks.c.project == self._database.project).group_by(progress.c.task).subquery()
+        pending = (ledger.c.task == slowest.c.task, ledger.c.number > slowest.c.block, ~ledger.c.void)
+        # A subquery for each task, so that no planner walks the whole ledger.
+        facts = (func.count(), func.sum(ledger.c.row_count), func.min(ledger.c.fetched_at))
+        query = select(
+            slowest.c.task, *(select(fact).select_from(ledger).where(*pending).scalar_subquery() for fact in facts)
+        )
         with self._database.reading() as connection:
-            rows, oldest = connection.execute(query.where(ledger.c.task == task, ledger.c.number > applied)).one()
-        return int(rows or 0), oldest
+            return {task: (blocks, int(rows), at) for task, blocks, rows, at in connection.execute(query) if blocks}
 
     def prune(self, task: str, applied: int, before: float) -> None:
         """Forget old blocks that every sink has. Those stay by which `verify` knows what was delivered."""

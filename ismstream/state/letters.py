@@ -58,8 +58,12 @@ class Letters:
             if letter.replay is None or letter.replay > min(task.applied(sinks), default=letter.replay):
                 yield letter
 
-    def count(self, task: str) -> int:
-        return self._one(task, func.count(), letters.c.fate.in_(("kept", "wanted")))
+    def counts(self) -> dict[str, int]:
+        """Of those that wait, by task."""
+        waiting = select(func.count()).where(letters.c.task == tasks.c.id, letters.c.fate.in_(("kept", "wanted")))
+        query = select(tasks.c.id, waiting.scalar_subquery()).where(tasks.c.project == self._database.project)
+        with self._database.reading() as connection:
+            return {row[0]: row[1] for row in connection.execute(query)}
 
     def last_block(self, task: str) -> int:
         return self._one(task, func.max(letters.c.block))

@@ -6,7 +6,8 @@ from datetime import date
 from typing import Any, Literal
 
 # Where a problem arises. A lane of sinks has an origin of its own, `lane_origin`.
-CONFIG, SOURCE, MAPPING = "config", "source", "mapping"
+CONFIG, SOURCE, MAPPING, PAUSE = "config", "source", "mapping", "pause"
+Mode = Literal["running", "pausing", "paused", "aborted"]
 ResendMode = Literal["topic", "source", "accept"]
 Fate = Literal["unconfirmed", "kept", "wanted", "replayed", "discarded"]
 Gap = tuple[int, int | None]  # The lowest and highest missing serial; None is open-ended.
@@ -21,6 +22,10 @@ RETRYABLE = ("failed", "cancelled")
 
 def lane_origin(sinks: Iterable[str]) -> str:
     return "sink " + ",".join(sorted(sinks))
+
+
+def sinks_of(origin: str) -> list[str]:
+    return origin.removeprefix("sink ").split(",") if origin.startswith("sink ") else []
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,11 @@ class Entry:
         return f"serial {self.first_serial}" if one else f"serials {self.first_serial} to {self.last_serial}"
 
     @property
+    def is_move(self) -> bool:
+        """Whether it only records that an operator has moved the position."""
+        return self.void and not self.row_count and not self.end_reached and self.last_serial is not None
+
+    @property
     def bounds(self) -> str:
         """Kept in the checkpoint, where it shows up a ledger that was restored from a backup."""
         return f"{self.period}:{self.after}:{self.upto}"
@@ -93,6 +103,7 @@ class Progress:
     seen_at: float | None = None  # None until it has found or made its checkpoint in the target.
     former: str | None = None  # The name that it had before.
     joined_after: int = 0  # The last block from before the sink was added.
+    rate: float | None = None  # rows a second, lately
 
 
 @dataclass(frozen=True)
@@ -146,6 +157,11 @@ class Task:
     late_rows: int
     end_markers: int
     replay_wanted: bool
+    mode: Mode
+    move: dict[str, Any] | None  # what is to be done once it has paused
+    settled_block: int | None  # While it is paused, the last block that any sink has.
+    unread_since: float | None  # when the oldest unread row was first seen
+    unread_is_estimate: bool | None
     now: float
     outbox_from: int | None  # The first block whose post tasks are still to run.
     has_jobs: bool  # that have not ended

@@ -1,4 +1,5 @@
 from ismstream.config.project import Settings
+from ismstream.state.audit import Audit
 from ismstream.state.control import Control
 from ismstream.state.database import StateDatabase
 from ismstream.state.job_blocks import JobBlocks
@@ -6,6 +7,7 @@ from ismstream.state.jobs import Jobs
 from ismstream.state.ledger import Ledger
 from ismstream.state.letters import Letters
 from ismstream.state.outbox import Outbox
+from ismstream.state.pausing import Pausing
 from ismstream.state.records import Task
 from ismstream.state.tasks import Tasks
 
@@ -21,6 +23,8 @@ class State:
         self.outbox = Outbox(self.database)
         self.jobs = Jobs(self.database)
         self.job_blocks = JobBlocks(self.database)
+        self.audit = Audit(self.database)
+        self.pausing = Pausing(self.database, self.audit)
         self.control = Control(self.database)
 
     def __enter__(self) -> "State":

@@ -20,7 +20,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-VERSION = "2"
+VERSION = "3"
 VERSION_TABLE = "ismstream_version"
 
 
@@ -69,6 +69,11 @@ tasks = Table(
     _count("late_rows"),
     _count("end_markers"),
     Column("replay_wanted", Boolean, nullable=False, default=False),
+    Column("mode", Text, nullable=False, server_default="running"),
+    Column("move", JSON(none_as_null=True)),
+    Column("settled_block", BigInteger),
+    Column("unread_since", Double),
+    Column("unread_is_estimate", Boolean),
     UniqueConstraint("project", "service"),
 )
 
@@ -120,6 +125,7 @@ progress = Table(
     Column("seen_at", Double),
     Column("former", Text),
     _count("joined_after"),
+    Column("rate", Double),
 )
 
 problems = Table(
@@ -228,4 +234,17 @@ job_blocks = Table(
     _count("epoch"),
     Column("outputs", JSON, nullable=False),
     Index("ismstream_job_blocks_job", "job", "block"),
+)
+
+audit = Table(
+    "ismstream_audit",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("project", Text, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("caller", Text, nullable=False),
+    Column("service", Text, nullable=False),
+    Column("action", Text, nullable=False),
+    Column("detail", Text, nullable=False),
+    Index("ismstream_audit_project", "project", "id"),
 )

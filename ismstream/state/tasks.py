@@ -16,6 +16,7 @@ LEASE_SECONDS = 10
 # Built once: making a statement costs more than running it.
 _OWNED = update(tasks).where(tasks.c.id == bindparam("task"), tasks.c.owner == bindparam("by"))
 _OWNED_AT = _OWNED.where(tasks.c.last_block == bindparam("at"))
+_RUNNING_AT = _OWNED_AT.where(tasks.c.mode == "running")
 _MOVE = update(progress).where(progress.c.task == bindparam("of"), progress.c.sink == bindparam("name"))
 _MOVE_ON = _MOVE.where(progress.c.block < bindparam("to"))
 
@@ -24,7 +25,7 @@ class Tasks:
     def __init__(self, database: StateDatabase) -> None:
         self._database = database
         counts = {name: progress.c[name] + bindparam(f"more_{name}") for name in ("rows", "unmatched")}
-        self._add_counts = _MOVE.values(seen_at=database.now, **counts)
+        self._add_counts = _MOVE.values(seen_at=database.now, rate=bindparam("lately"), **counts)
         chosen = [tasks.c.project == database.project]
         first_due = select(func.min(outbox.c.block)).where(outbox.c.task == tasks.c.id).label("outbox_from")
         has_jobs = (
@@ -108,24 +109,28 @@ class Tasks:
                 )
             )
 
-    def release(self, owner: str) -> None:
+    def release(self, owner: str, kept: Collection[str] = ()) -> None:
         with self._database.writing() as connection:
-            connection.execute(update(tasks).where(tasks.c.owner == owner).values(owner=None, lease_until=0))
+            held = (tasks.c.owner == owner, tasks.c.id.not_in(kept))
+            connection.execute(update(tasks).where(*held).values(owner=None, lease_until=0))
 
-    def report_source(self, task: str, owner: str, *, idle: bool, unread: int | None, waiting: str | None) -> None:
+    def report_source(self, task: str, owner: str, *, idle: bool, waiting: str | None, **unread: Any) -> None:
         """Record what the last poll found. `idle` means that all there is to deliver is in the ledger."""
         with self._database.writing() as connection:
             clock = select(self._database.now, tasks.c.waiting_since).where(tasks.c.id == task)
             now, since = connection.execute(clock).one()
             times = {"idle_at": now if idle else None, "waiting_since": (since or now) if waiting else None}
-            change_owned(connection, task, owner, unread=unread, waiting=waiting, **times)
+            change_owned(connection, task, owner, waiting=waiting, **unread, **times)
 
     def report_progress(self, task: str, sinks: Mapping[str, Progress], *, back: bool = False) -> None:
         """Add to the sinks' counts. The furthest checkpoint that any worker reports stands, unless `back`."""
         with self._database.writing() as connection:
             for sink, new in sinks.items():
                 row = {"of": task, "name": sink}
-                connection.execute(self._add_counts, {**row, "more_rows": new.rows, "more_unmatched": new.unmatched})
+                connection.execute(
+                    self._add_counts,
+                    {**row, "more_rows": new.rows, "more_unmatched": new.unmatched, "lately": new.rate},
+                )
                 move, condition = (_MOVE, {}) if back else (_MOVE_ON, {"to": new.block})
                 connection.execute(move, {**row, **condition, "block": new.block, "serial": new.serial})
 
@@ -182,7 +187,11 @@ def _rename_in_outbox(connection: Connection, task: str, former: str, sink: str)
 def change_owned(
     connection: Connection, task: str, owner: str, last_block: int | None = None, /, **values: Any
 ) -> None:
-    """Change a task, unless another producer has taken it or has added a block since `last_block`."""
+    """Change a task, unless another producer has taken it or has added a block since `last_block`.
+
+    A block is added only while the task is running.
+    """
     statement, expected = (_OWNED, {}) if last_block is None else (_OWNED_AT, {"at": last_block})
+    statement = _RUNNING_AT if "last_block" in values else statement
     if connection.execute(statement, {"task": task, "by": owner, **expected, **values}).rowcount != 1:
-        raise Superseded("another producer has taken the service")
+        raise Superseded("another producer has taken the service, or an operator has stopped it")

@@ -157,3 +157,27 @@ def test_a_schedule_fires_once_on_two_hosts(depot, log, scratch):
     depot.rig.set_clock("2030-01-03T02:30:00+00:00")
     until(lambda: depot.target.files().get("a.dat") == b"aaa")
     assert len(depot.desk(lambda desk: desk.newest(None, 10))) == 3
+
+
+def test_a_job_that_has_delivered_keeps_its_shape_and_is_not_repeated_by_the_schedule(depot, log):
+    config = {
+        "source": {"file": "#run_time#.dat", "delete": False},
+        "parameters": {"run_time": "a"},
+        "post_tasks": [note("1", "later")],
+    }
+    depot.service(sinks={"out": {"if_exists": "append"}}, **config)
+    job = depot.fails()
+    assert f"the job {job.id} has delivered rows of a.dat" in depot.fails(scheduled=True).error
+    depot.service(sinks={"out": {"if_exists": "append"}, "new": {"file": "b.dat"}}, **config)
+    assert "has other sinks" in depot.retry(job, "failed").error
+    assert depot.target.files() == {"a.dat": b"a"}
+
+
+def test_a_task_that_outlasts_the_job_is_waited_for_and_not_repeated(depot, log):
+    slow = {"command": ["sh", "-c", "sleep 2; echo once >> ran"]}
+    depot.service(source={"file": "a.dat"}, pre_tasks=[slow], timeouts={"job": "1s"})
+    job = depot.fails()
+    assert (depot.rig.folder / "ran").read_text() == "once\n"
+    depot.service(source={"file": "a.dat"}, pre_tasks=[slow])
+    depot.retry(job)
+    assert (depot.rig.folder / "ran").read_text() == "once\n"

@@ -161,7 +161,7 @@ def test_a_service_overrides_the_projects_parallel_settings(load):
         ("  other: {url: 'sftp://u:hunter2@h/d', passive: true}", "passive has no effect with sftp://"),
         ("  other: {url: 'ftp://u:hunter2#1@h/d'}", "URL"),
         ("  other: {url: 'mysql://u:hunter2@h/d' x}", "not valid YAML"),
-        ("console: {token: hunter2}", "no such key"),
+        ("consul: {token: hunter2}", "no such key"),
     ],
 )
 def test_a_mistake_in_the_project_file_is_named_without_its_password(findings, line, expected):

@@ -2,7 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 
 from ismstream.config.project import Settings
@@ -107,3 +109,18 @@ def test_a_new_sinks_start_is_fixed_when_it_is_first_configured(state):
     state.tasks.report_progress(task, {"copy": Progress(9, 90)})
     state.tasks.start("orders", ["copy", "new"])
     assert state.tasks.get("orders").applied(["copy", "new"]) == [9, 5]
+
+
+def test_the_first_format_opens_whole(store):
+    with State(Settings(state=store.url)) as opened:
+        with opened.database.writing() as connection:
+            alembic = Config(attributes={"connection": connection})
+            alembic.set_main_option("script_location", "ismstream.state:migrations")
+            command.upgrade(alembic, "1")
+        counts = "last_block, published, generation, revision, late_rows, end_markers, lease_until"
+        store.run(
+            f"insert into ismstream_tasks (id, project, service, catch_up, replay_wanted, {counts}) "
+            "values ('t', 'ismstream', 'orders', false, false, 7, 7, 0, 0, 0, 0, 0)"
+        )
+        task = opened.existing_tasks()["orders"]
+    assert (task.last_block, task.mode, task.has_jobs) == (7, "running", False)

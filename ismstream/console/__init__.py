@@ -1,0 +1,1 @@
+"""The console, the JSON API, the metrics and the health checks."""

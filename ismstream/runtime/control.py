@@ -1,0 +1,159 @@
+"""Task control, the same for the command line, the API and the console."""
+
+import time
+from contextlib import closing, nullcontext
+from datetime import date
+from typing import Literal
+
+from ismstream.batch.desk import is_attended
+from ismstream.clock import wall_clock
+from ismstream.config.project import Project
+from ismstream.databases.pool import Databases
+from ismstream.errors import IsmError, Superseded, WrongCall
+from ismstream.faults import Point, reach
+from ismstream.kafka.cluster import Cluster
+from ismstream.producers.periods import Periods
+from ismstream.producers.poller import first_position
+from ismstream.producers.source import Source
+from ismstream.runtime.clusters import configured_cluster, reached_cluster
+from ismstream.runtime.effects import Effect, effect_of
+from ismstream.sinks.settling import shut_out
+from ismstream.state.audit import Deed
+from ismstream.state.pausing import Move
+from ismstream.state.records import PAUSE, Position, ResendMode, Task
+from ismstream.state.store import State
+
+Change = Literal["abort", "reset", "set-serial", "set-date"]
+_LARGEST_SERIAL = 10**65
+
+
+class Operator:
+    """One caller's hand on one service. Each action returns a sentence on how it stands now."""
+
+    def __init__(self, project: Project, state: State, name: str, caller: str, cluster: Cluster | None = None) -> None:
+        self._project = project
+        self._state = state
+        self._name = name
+        self._service = project.service(name)
+        self._caller = caller
+        self._cluster = cluster
+
+    def _task(self) -> Task:
+        """A service can be paused and given a serial before its first run."""
+        if self._name not in self._state.existing_tasks():
+            self._state.database.migrate()
+            self._state.tasks.start(self._name, self._service.sinks)
+        return self._state.tasks.get(self._name)
+
+    def _deed(self, action: str, detail: str = "") -> Deed:
+        return Deed(self._caller, self._name, action, detail)
+
+    def start(self) -> str:
+        task = self._task()
+        self._state.pausing.go_on(task, self._deed("start"), anew=True)
+        return f"{self._name} is started" + ", and runs with the next `ismstream run`" * (not is_attended(task))
+
+    def resume(self) -> str:
+        self._state.pausing.go_on(self._task(), self._deed("resume"), anew=False)
+        return f"{self._name} is resumed"
+
+    def pause(self, patience: float) -> str:
+        self._state.pausing.pause(self._task(), self._deed("pause"))
+        return self._outcome("is paused", patience)
+
+    def _outcome(self, done: str, patience: float) -> str:
+        """Where no worker is up, this process settles the blocks itself."""
+        reach(Point.PAUSING)
+        deadline, cause = time.monotonic() + patience, ""
+        while (task := self._state.tasks.get(self._name)).mode == "pausing":
+            if time.monotonic() > deadline or task.has_failed(PAUSE):
+                cause = (
+                    task.problems[PAUSE].message if PAUSE in task.problems else cause or "a block is still under way"
+                )
+                raise StillPausing(
+                    f"{self._name} is still pausing: {cause}", "The command stands, and takes effect once that is over."
+                )
+            try:
+                time.sleep(0.1) if is_attended(task) else self._settle(task)
+            except IsmError as error:
+                cause, deadline = str(error), deadline if isinstance(error, Superseded) else 0
+        return f"{self._name} {done}"
+
+    def _settle(self, task: Task) -> None:
+        project, has_topic = self._project, any(sink.topic for sink in self._service.sinks.values())
+        reaching = (
+            reached_cluster(project)
+            if has_topic and not self._cluster
+            else nullcontext(self._cluster or configured_cluster(project))
+        )
+        with closing(Databases(writing=True)) as databases, reaching as cluster:
+            self._state.pausing.settled(task, shut_out(project, self._state, self._name, databases, cluster))
+
+    def _plan(self, change: Change, serial: int | None, day: date | None) -> tuple[Task, Move, Effect]:
+        if self._service.kind == "batch":
+            raise WrongCall(f"{self._name} runs jobs, and has no serial or date", "Use `ismstream batch cancel`.")
+        if (change == "set-serial" and (serial is None or abs(serial) >= _LARGEST_SERIAL)) or (
+            change == "set-date" and not day
+        ):
+            raise WrongCall(f"{change} needs {'a date' if change == 'set-date' else 'a serial of up to 65 digits'}")
+        task = self._task()
+        if task.mode != "paused" and change.startswith("set-"):
+            raise WrongCall(f"{self._name} is not paused", f"Run `ismstream task pause {self._name}` first.")
+        with closing(Databases()) as databases:
+            source = Source(self._name, self._project, databases)
+            periods = Periods(source, wall_clock)
+            first = task.position or first_position(source, periods)
+            old = self._state.pausing.standing(task, first)
+            if change == "abort":
+                move, lead = Move(first.to_json(), then="aborted"), f"The task forgets that it is at {_place(old)}."
+                try:
+                    new = first_position(source, periods)
+                except IsmError:
+                    return task, move, Effect(f"{lead} A later start begins at start_after.", None, None)
+                return task, move, effect_of(source, old, new, f"{lead} A later start begins at {_place(new)}:")
+            if change == "reset":
+                then: Literal["running", "paused"] = "running" if task.mode == "running" else "paused"
+                move = Move(first.to_json(), 0, periods.today().isoformat(), then)
+            else:
+                move = (
+                    Move(first.to_json(), serial) if change == "set-serial" else Move(first.to_json(), None, str(day))
+                )
+            new = move.applied_to(old, first.period)
+            return task, move, effect_of(source, old, new, f"It moves from {_place(old)} to {_place(new)}.")
+
+    def preview(self, change: Change, serial: int | None = None, day: date | None = None) -> Effect:
+        return self._plan(change, serial, day)[2]
+
+    def change(self, change: Change, patience: float, serial: int | None = None, day: date | None = None) -> str:
+        task, move, effect = self._plan(change, serial, day)
+        self._state.pausing.pause(task, self._deed(change, effect.text), move, only_paused=change.startswith("set-"))
+        done = {
+            "abort": "is aborted",
+            "reset": "is reset",
+            "set-serial": f"goes on after serial {serial} when it is resumed",
+        }
+        return self._outcome(done.get(change, f"goes on with the date {day} when it is resumed"), patience)
+
+    def resend(self, mode: ResendMode, refill: str | None = None) -> str:
+        self._project.sinks(self._name, [refill] if refill else None)
+        task = self._task()
+        first = self._state.control.resend(task, self._service.sinks, mode, refill)
+        pending = (
+            f"blocks {first} to {task.last_block} are sent again" if first <= task.last_block else "no block is pending"
+        )
+        how = {"topic": "", "source": ", from the source", "accept": ", accepting changes"}[mode]
+        self._state.audit.record(self._deed("resend", pending + how + f", to refill {refill}" * bool(refill)))
+        return f"{self._name} {'is resumed' if task.mode == 'running' else f'is still {task.mode}'}; {pending}"
+
+    def skip(self, block: int) -> str:
+        self._state.control.skip(self._task(), self._service.sinks, block)
+        self._state.audit.record(self._deed("skip", f"block {block}"))
+        return f"{self._name} goes on without block {block}"
+
+
+class StillPausing(IsmError):
+    """The command is stored, and the sinks have yet to settle."""
+
+
+def _place(position: Position) -> str:
+    return f"serial {position.serial} of {position.date}"

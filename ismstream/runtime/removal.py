@@ -1,0 +1,86 @@
+"""`ismstream service remove`: clears what a retired service has left. The rows that it delivered stay."""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
+
+from ismstream.batch.desk import is_attended
+from ismstream.config.project import Project
+from ismstream.databases.pool import Databases
+from ismstream.errors import Diverged, IsmError, WrongCall
+from ismstream.kafka.cluster import Cluster
+from ismstream.kafka.topics import Topics
+from ismstream.runtime.clusters import reached_cluster
+from ismstream.sinks.checkpoints import CheckpointTable
+from ismstream.sinks.commit import xid_prefix
+from ismstream.sinks.settling import shut_out
+from ismstream.state.audit import Deed
+from ismstream.state.journal import Journal
+from ismstream.state.records import Task
+from ismstream.state.store import State
+
+
+def removable(state: State, name: str) -> Task:
+    if (task := state.existing_tasks().get(name)) is None:
+        raise WrongCall(f"the state database knows no service {name}")
+    if is_attended(task):
+        raise WrongCall(f"a `run` still serves {name}", "Take its file out of topics/, or stop the run.")
+    return task
+
+
+def remove_service(project: Project, state: State, name: str, caller: str) -> Iterator[str]:
+    """The task goes last, so that a removal that was cut short can be repeated."""
+    task, settings = removable(state, name), project.settings
+    has_kafka = settings.kafka is not None or (project.home / "kafka").exists()
+    with (
+        closing(Databases(writing=True)) as databases,
+        reached_cluster(project) if has_kafka else nullcontext() as cluster,
+    ):
+        systems = [system for system in settings.systems if not settings.is_store(system)]
+        used = {system for system, _ in task.plan or ()}
+        if name in project.services:
+            used |= {str(sink.system) for sink in project.services[name].sinks.values()}
+            systems = [system for system in systems if system in used]
+            if cluster and _in_doubt(project, state, task, databases):
+                shut_out(project, state, name, databases, cluster)
+        if doubt := _in_doubt(project, state, task, databases):
+            raise Diverged(f"a block is in doubt in {doubt}", "Put the service's file back, and remove it again.")
+        for system in systems:
+            try:
+                with databases.get(system, settings.database(system)).session() as session:
+                    count = CheckpointTable(settings.database(system).checkpoint_table, settings.prefix, name).remove(
+                        session
+                    )
+                yield from [f"deleted its checkpoints in {system}"] if count else []
+            except IsmError as error:
+                if system in used:
+                    raise
+                yield f"did not look for checkpoints in {system}: {error.cause}"
+        yield from _clear_kafka(cluster, task) if cluster else ()
+    state.control.remove(task)
+    state.audit.record(Deed(caller, name, "service remove"))
+    yield "deleted its task, ledger, dead letters and jobs"
+    if name in project.services or name in project.broken:
+        yield f"its file is still in topics/, so the next run delivers {name} from the start"
+
+
+def _in_doubt(project: Project, state: State, task: Task, databases: Databases) -> str | None:
+    settings = project.settings
+    for system, sinks in task.plan or ():
+        if (page := Journal(state.database, task.id, sinks[0]).read()) and page.held:
+            return system
+        if system in settings.systems and not settings.is_store(system) and len(task.plan or ()) > 1:
+            with databases.get(system, settings.database(system)).session() as session:
+                if any(xid.startswith(xid_prefix(settings.prefix, task.id, system)) for xid in session.prepared()):
+                    return system
+    return None
+
+
+def _clear_kafka(cluster: Cluster, task: Task) -> Iterator[str]:
+    topics, own = Topics(cluster), re.escape(f"{cluster.prefix}.{task.service}.")
+    topics.brokers()
+    names = [
+        name for name in topics.all_names() if re.fullmatch(rf"{own}(source|routed|[0-9a-f]{{8}}\.checkpoint)", name)
+    ]
+    topics.delete(names, [cluster.sink_group(task.service, lane) for lane in (None, *([sink] for sink in task.sinks))])
+    yield from (f"deleted the topic {name}" for name in sorted(names))

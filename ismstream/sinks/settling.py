@@ -1,0 +1,38 @@
+"""Ends a task's `pausing`: shuts its sinks out, and settles what they have left in doubt."""
+
+from ismstream.config.project import Project
+from ismstream.databases.pool import Databases
+from ismstream.kafka.cluster import Cluster
+from ismstream.roles import TICK, Context, Worker
+from ismstream.sinks.plan import Opening
+from ismstream.sinks.rejects import Letterbox
+from ismstream.state.records import PAUSE, Task
+from ismstream.state.store import State
+
+
+def shut_out(project: Project, state: State, name: str, databases: Databases, cluster: Cluster) -> int:
+    """Returns the last block that any sink has."""
+    service, furthest = project.services[name], 0
+    state.tasks.start(name, service.sinks)
+    for lane in service.lanes:
+        task = state.tasks.get(name)
+        opening = Opening(project, state, task, lane, databases, cluster)
+        coordinator, checkpoints = opening.open(Letterbox(state.letters, task, service.commit), to_pause=True)
+        coordinator.close()
+        furthest = max(furthest, *(max([at.block, *at.ahead]) for at in checkpoints.values()))
+    return furthest
+
+
+class Settler(Worker):
+    def __init__(self, context: Context, task: Task, project: Project, databases: Databases) -> None:
+        super().__init__(context, task, project, PAUSE)
+        self._databases = databases
+
+    def forget(self) -> None:
+        pass
+
+    def step(self) -> None:
+        if self.state.tasks.get(self.task.service).revision == self.task.revision:
+            furthest = shut_out(self.project, self.state, self.task.service, self._databases, self.context.cluster)
+            self.state.pausing.settled(self.task, furthest)
+        self.stop.wait(TICK)

@@ -1,0 +1,46 @@
+"""Who did what to which service, and when."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, insert, select
+
+from ismstream.clock import iso_time
+from ismstream.state.database import StateDatabase
+from ismstream.state.tables import audit
+
+
+@dataclass(frozen=True)
+class Deed:
+    caller: str
+    service: str
+    action: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class AuditEntry:
+    at: str
+    caller: str
+    service: str
+    action: str
+    detail: str
+
+
+class Audit:
+    def __init__(self, database: StateDatabase) -> None:
+        self._database = database
+
+    def record(self, deed: Deed, connection: Connection | None = None) -> None:
+        """With a connection, in the transaction of the deed itself."""
+        if connection is None:
+            with self._database.writing() as own:
+                return self.record(deed, own)
+        values = {name: text.replace("\0", "\\0") for name, text in vars(deed).items()}
+        connection.execute(insert(audit).values(project=self._database.project, at=self._database.now, **values))
+        return None
+
+    def newest(self, services: list[str] | None, limit: int) -> list[AuditEntry]:
+        query = select(audit).filter_by(project=self._database.project).order_by(audit.c.id.desc()).limit(limit)
+        with self._database.reading() as connection:
+            rows = connection.execute(query.where(audit.c.service.in_(services)) if services else query)
+            return [AuditEntry(iso_time(row.at), row.caller, row.service, row.action, row.detail) for row in rows]

@@ -1,0 +1,54 @@
+# Example rules for Prometheus. docs/runbook.md says what to do about each.
+groups:
+  - name: ismstream
+    rules:
+      - alert: IsmstreamServiceFailed
+        expr: ismstream_service_state{state="failed"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.service }} has stopped on an error"}
+      - alert: IsmstreamWorkStuck
+        expr: ismstream_stuck == 1 unless on (service) ismstream_service_state{state="failed"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.service }} is not getting on"}
+      - alert: IsmstreamServiceOffline
+        expr: ismstream_service_state{state="offline"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "No worker holds {{ $labels.service }}"}
+      - alert: IsmstreamPartDown
+        expr: ismstream_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "ismstream cannot reach its {{ $labels.part }}"}
+      - alert: IsmstreamRoleSilent
+        expr: time() - ismstream_role_heartbeat_timestamp_seconds > 60
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "The {{ $labels.role }} on {{ $labels.instance }} is silent"}
+      - alert: IsmstreamLagging
+        expr: ismstream_lag_seconds > 300
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.service }} is {{ $value | humanizeDuration }} behind"}
+      - alert: IsmstreamDeadLetters
+        expr: ismstream_dead_letters > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.service }} has dead letters"}
+      - alert: IsmstreamJobFailed
+        expr: ismstream_last_job_failed == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "The last job of {{ $labels.service }} has failed"}
+      - alert: IsmstreamConfigBroken
+        expr: ismstream_config_broken == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "The topic config of {{ $labels.service }} cannot be used"}
+      - alert: IsmstreamRoleRestarting
+        expr: increase(ismstream_role_starts_total[15m]) > 5
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "The {{ $labels.role }} on {{ $labels.instance }} keeps restarting"}

@@ -1,0 +1,54 @@
+"""The configs that the manual shows load, and the published schemas take them."""
+
+import json
+import re
+from pathlib import Path
+
+import jsonschema
+import pytest
+from ruamel.yaml import YAML
+
+from ismstream.config.batch import BatchService
+from ismstream.config.document import Document
+from ismstream.config.project import Settings
+from ismstream.config.schema import project_schema, topic_schema
+from ismstream.config.service import Service
+
+ROOT = Path(__file__).parents[2]
+SHOWN = [
+    pytest.param(text, id=f"{page.name} {text.splitlines()[0]}")
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for text in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)
+]
+
+
+@pytest.mark.parametrize("text", SHOWN)
+def test_a_config_of_the_manual(text, tmp_path, monkeypatch):
+    assert text.startswith(("# topics/", "# ismstream.yaml", "# prometheus.yml"))
+    if text.startswith("# prometheus.yml"):
+        return
+    for variable in re.findall(r"\$\{(\w+)\}", text):
+        monkeypatch.setenv(variable, f"the-value-of-{variable}")
+    for file in re.findall(r"\$\{file:([^}]+)\}", text):
+        (tmp_path / file).write_text(f"the-content-of-{file}")
+    (tmp_path / "shown.yaml").write_text(text)
+    document, is_topic = Document(tmp_path / "shown.yaml", tmp_path), text.startswith("# topics/")
+    document.validate(Settings if not is_topic else BatchService if BatchService.suits(document.data) else Service)
+    assert document.findings == []
+    jsonschema.validate(YAML(typ="safe").load(text), topic_schema() if is_topic else project_schema())
+
+
+@pytest.mark.parametrize(("name", "schema"), [("topic", topic_schema), ("project", project_schema)])
+def test_the_published_schema_is_current(name, schema):
+    assert json.loads((ROOT / f"schemas/{name}.json").read_text()) == schema(), "run `make generated`"
+
+
+@pytest.mark.parametrize("wrong", [{"sorce": {}}, {"commit": {"rollback": "some"}}, {"schedule": "* * * * *"}])
+def test_the_schema_refuses_a_slip(wrong):
+    good = {
+        "source": {"system": "a", "table": "t", "serial": "id", "interval": "1s"},
+        "sinks": {"b": {"system": "b", "table": "t"}},
+    }
+    jsonschema.validate(good, topic_schema())
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(good | wrong, topic_schema())

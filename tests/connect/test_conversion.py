@@ -1,0 +1,120 @@
+import json
+
+import pytest
+
+from ismstream.config.loader import load_project
+from ismstream.connect.connectors import read_connectors, read_offsets
+from ismstream.connect.conversion import convert
+from ismstream.connect.output import write_project
+from ismstream.errors import WrongCall
+
+SOURCE = {
+    "connector.class": "io.confluent.connect.jdbc.JdbcSourceConnector",
+    "connection.url": "jdbc:postgresql://db1:5432/shop?sslmode=require&password=s3cret&ApplicationName=x",
+    "connection.user": "app",
+    "mode": "incrementing",
+    "incrementing.column.name": "seq",
+    "table.whitelist": "orders, sales.refunds",
+    "topic.prefix": "shop-",
+    "batch.max.rows": 5000,
+    "tasks.max": 2,
+    "db.timezone": "Asia/Seoul",
+}
+SINK = """\ufeff# The ledger
+name = ledger
+connector.class=io.confluent.connect.jdbc.JdbcSinkConnector
+connection.url: jdbc:mysql://db2/ledger
+connection.password=s3cret
+topics=shop-orders,\\
+    other
+insert.mode=UPSERT
+pk.mode=record_value
+pk.fields=seq
+auto.create=true
+fields.whitelist=amount
+errors.tolerance=all
+transforms=strip,mask
+transforms.strip.type=org.apache.kafka.connect.transforms.RegexRouter
+transforms.strip.regex=shop-(.*)
+transforms.strip.replacement=$1_copy
+transforms.mask.type=org.apache.kafka.connect.transforms.MaskField$Value
+transforms.mask.fields=card
+""".replace("\n", "\r\n")
+
+
+def converted(folder, source, sink=None, offset=None):
+    (folder / "source.json").write_text(json.dumps({"name": "shop", "config": source}))
+    (folder / "sink.properties").write_text(sink or "")
+    connectors = [
+        one for file in ("source.json", "sink.properties")[: 1 + bool(sink)] for one in read_connectors(folder / file)
+    ]
+    return "\n".join(write_project(folder, convert(connectors, read_offsets(offset)), dry_run=False))
+
+
+def test_tables_sinks_and_offsets_are_carried_over_and_the_rest_is_listed(tmp_path, monkeypatch):
+    (tmp_path / "ismstream.yaml").write_text("# mine\nsystems:\n  shop: sqlite:///other.db\n")
+    offsets = {
+        "offsets": [{"partition": {"protocol": "1", "table": "shop.public.orders"}, "offset": {"incrementing": 42}}]
+    }
+    (tmp_path / "offsets.json").write_text(json.dumps(offsets))
+    report = converted(tmp_path, SOURCE, SINK, str(tmp_path / "offsets.json"))
+    for note in (
+        "the transform mask (MaskField$Value)",
+        "db.timezone",
+        "applicationname",
+        "no offset for sales.refunds",
+    ):
+        assert note in report
+    written = "".join(file.read_text() for file in tmp_path.rglob("*.yaml"))
+    assert "s3cret" not in report + written and "tasks.max" not in report and "# mine" in written
+    for variable in ("SHOP_2_PASSWORD", "LEDGER_PASSWORD"):
+        assert variable in report
+        monkeypatch.setenv(variable, "x")
+    project = load_project(tmp_path)
+    orders, refunds = project.services["orders"], project.services["refunds"]
+    assert (
+        str(project.settings.database("shop_2").address) == "postgresql+psycopg://app:***@db1:5432/shop?sslmode=require"
+    )
+    assert (orders.source.start_after, orders.source.fetch_count, orders.source.interval) == (42, 5000, 5)
+    sink = orders.sinks["ledger"]
+    assert (sink.table, sink.operation.name, sink.key, sink.create) == ("orders_copy", "upsert", ("seq",), True)
+    assert (sink.columns, orders.commit.rollback) == ({"seq": "seq", "amount": "amount"}, "failed_rows")
+    assert (refunds.source.start_after, refunds.sinks["records"].topic) == (0, "shop-refunds")
+    with pytest.raises(WrongCall, match="exists already"):
+        converted(tmp_path, SOURCE, SINK)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"mode": "timestamp"}, "follows a serial and no timestamp"),
+        ({"table.whitelist": ""}, "does not name its tables"),
+        ({"connection.url": "jdbc:h2:mem:x;password=s3cret"}, "connection.url is not understood"),
+        ({"connector.class": "FileStreamSource"}, "Only JdbcSourceConnector"),
+        ({"batch.max.rows": "1,000"}, "Write a whole number"),
+    ],
+)
+def test_what_cannot_be_converted_is_refused(tmp_path, change, cause):
+    with pytest.raises(WrongCall, match=cause) as refusal:
+        converted(tmp_path, SOURCE | change)
+    assert "s3cret" not in str(refusal.value) and not (tmp_path / "topics").exists()
+
+
+def test_a_converted_pair_goes_on_after_the_offset(rig, scratch):
+    source, target = scratch("postgresql").make_orders(10), scratch("mysql")
+    rig.configure()
+    for name, db in (("source", source), ("sink", target)):
+        link = {
+            "connection.url": f"jdbc:{db.dialect}://127.0.0.1:{db.server.port}/{db.name}",
+            "connection.user": db.server.user,
+        }
+        own = SOURCE | {"query": "select * from orders", "table.whitelist": None, "topic.prefix": "copy"}
+        own = (
+            own
+            if name == "source"
+            else {"connector.class": "x.JdbcSinkConnector", "topics": "copy", "auto.create": True}
+        )
+        (rig.folder / f"{name}.json").write_text(json.dumps(own | link))
+    rig.cli("from-connect", rig.folder / "source.json", rig.folder / "sink.json", "--offset", 6)
+    rig.deliver()
+    assert target.orders("copy") == source.orders()[6:]
