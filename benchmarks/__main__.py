@@ -9,6 +9,8 @@ from benchmarks.bench import MAPPING, Bench, compare
 from benchmarks.files import CSV, FIXED, psql_to_file, to_files
 from benchmarks.flights import flights
 from benchmarks.jobs import csv_job, direct, flight_jobs, job_memory
+from benchmarks.peers.race import SHAPES, race
+from benchmarks.scale import idle, latency
 
 MILLION = 1_000_000
 
@@ -145,6 +147,13 @@ def verify(bench):
         bench.drop(source)
 
 
+def peers(bench):
+    """Beside the COPY pipe, dlt and Kafka Connect"""
+    for shape in os.environ.get("ISMSTREAM_SHAPES", " ".join(SHAPES)).split():
+        print(f" {shape}", flush=True)
+        race(bench, shape)
+
+
 def baseline(bench):
     """insert, beside the checkout that ISMSTREAM_BASELINE names"""
     source, code = bench.orders(MILLION), os.environ["ISMSTREAM_BASELINE"]
@@ -154,7 +163,7 @@ def baseline(bench):
 
 def main(names):
     cases = [speed, memory, two_phase, parallel, guard, upsert, failed_rows, files, verify, flights]
-    cases += [csv_job, job_memory, direct, flight_jobs]
+    cases += [csv_job, job_memory, direct, flight_jobs, latency, idle, peers]
     known = {case.__name__: case for case in cases + [baseline] * ("ISMSTREAM_BASELINE" in os.environ)}
     if set(names) - set(known):
         sys.exit(f"The benchmarks are: {', '.join(known)}")

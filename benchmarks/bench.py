@@ -5,11 +5,14 @@ import shutil
 import statistics
 import subprocess
 import tempfile
+import threading
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+
+import psutil
 
 from tests.file_servers import Place
 from tests.rig import Rig
@@ -29,7 +32,33 @@ FINGERPRINT = "select count(*), sum(hashtext(row({})::text)::bigint) from {}"
 class Result:
     seconds: float
     start_up: float
-    megabytes: dict[str, float]
+    megabytes: dict[str, float]  # the peak of each process, shared pages and all
+    cpu_seconds: float = 0  # of the whole machine, so the servers' too
+    memory: float = 0  # the peak of all its processes together, in MB, with shared pages counted once
+
+
+class Stopwatch:
+    """From its creation to `stop`: time, processor time, and the memory of a process with its children."""
+
+    def __init__(self, pid):
+        self._process, self._memory, self._done = psutil.Process(pid), 0, threading.Event()
+        self._started, self._busy = time.monotonic(), _busy_seconds()
+        threading.Thread(target=self._sample, daemon=True).start()
+
+    def _sample(self):
+        while not self._done.wait(0.5):
+            with suppress(psutil.Error):
+                family = [self._process, *self._process.children(recursive=True)]
+                self._memory = max(self._memory, sum(one.memory_full_info().pss for one in family) / 2**20)
+
+    def stop(self, start_up=0):
+        self._done.set()
+        return Result(time.monotonic() - self._started, start_up, {}, _busy_seconds() - self._busy, self._memory)
+
+
+def _busy_seconds():
+    times = psutil.cpu_times()
+    return times.user + times.system + times.softirq
 
 
 class Bench(ExitStack):
@@ -87,7 +116,7 @@ class Bench(ExitStack):
         """
         folder = Path(tempfile.mkdtemp(prefix="ismstream-benchmark-"))
         rig = Rig(folder, None if local else self.kafka)
-        rig.environment = dict(os.environ)  # Fault points off.
+        rig.environment, rig.forks = dict(os.environ), False  # Fault points off.
         rig.environment |= {"PYTHONPATH": code, "PYTHONSAFEPATH": "1"} if code else {}
         first = Scratch(folder=folder).make_orders(1).make_copy()
         systems = {f"target{n}": target for n, target in enumerate(targets)}
@@ -103,7 +132,7 @@ class Bench(ExitStack):
             start_up = time.monotonic() - launched
             time.sleep(1)
             lock.execute("commit")
-            started = time.monotonic()
+            stopwatch = Stopwatch(run.process.pid)
             for target in targets:
                 if isinstance(target, Place):
                     while not any(target.folder.glob(f"{last}.*")):
@@ -117,12 +146,12 @@ class Bench(ExitStack):
                         time.sleep(0.02)
                         cursor.execute("select last_serial from ismstream_checkpoint")
                         serial = cursor.fetchone()
-            seconds = time.monotonic() - started
+            result = stopwatch.stop(start_up)
             roles = ["producer", "processor", "sink", *["kafka.Kafka"] * local]
-            peaks = {"run": peak(run.process.pid)} | {role: peak(run.child(role).pid) for role in roles}
+            result.megabytes = {"run": peak(run.process.pid)} | {role: peak(run.child(role).pid) for role in roles}
             if afterwards:
                 afterwards(rig)
-            return Result(seconds, start_up, peaks)
+            return result
         finally:
             run.kill()
             lock.connection.close()

@@ -30,7 +30,7 @@ ROLES = ("producer", "processor", "sink")
 def workers(bench, systems, **services):
     with tempfile.TemporaryDirectory(prefix="ismstream-benchmark-") as folder:
         rig = Rig(Path(folder), bench.kafka)
-        rig.environment = dict(os.environ)
+        rig.environment, rig.forks = dict(os.environ), False
         rig.systems(**systems)
         for name, config in services.items():
             write_yaml(rig.folder / "topics" / f"{name}.yaml", {"kind": "batch", **config})

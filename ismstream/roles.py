@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
-from tenacity import Retrying, retry_if_exception_type, stop_when_event_set, wait_exponential
-
 from ismstream.config.project import Project
 from ismstream.config.service import Service
 from ismstream.errors import IsmError, Misconfigured, Superseded, Unavailable
@@ -22,6 +20,7 @@ from ismstream.kafka.topics import Layout, Topics
 from ismstream.metrics import beat, count_error
 from ismstream.state.records import CONFIG, SOURCE, Task
 from ismstream.state.store import State
+from ismstream.state.tasks import TaskWatch
 
 log = logging.getLogger("ismstream")
 T = TypeVar("T")
@@ -54,6 +53,7 @@ class Context:
         self.state = State(orders.project.settings)
         self.stop = threading.Event()
         self.tasks: dict[str, Task] = {}
+        self.watch = TaskWatch(self.state.tasks)
         self._projects: dict[str, tuple[int, Project]] = {}
         self.follow(orders)
 
@@ -65,10 +65,11 @@ class Context:
             forget_handlers(orders.project.folder)
         self._projects = known | {name: (revision, orders.project) for name, revision in newer.items()}
         self.partitions = {name: layout.partitions for name, layout in orders.layouts.items()}
-        self.orders = orders
         self.services = [
             name for name in orders.revisions if name in orders.layouts or orders.project.services[name].is_direct
         ]
+
+        self.orders = orders  # Last, since it tells others that the rest has changed.
 
     @cached_property
     def topics(self) -> Topics:
@@ -89,14 +90,16 @@ class Context:
 
 def keep_trying(action: Callable[[], T], stop: threading.Event, notify: Callable[[IsmError], None]) -> T:
     """Call `action` until it gets through, with growing pauses. Raises the last error if stopped first."""
-    return Retrying(
-        retry=retry_if_exception_type((Unavailable, Superseded)),
-        wait=wait_exponential(multiplier=0.1, max=5),
-        stop=stop_when_event_set(stop),
-        sleep=stop.wait,  # type: ignore[arg-type]
-        before_sleep=lambda attempt: notify(attempt.outcome.exception()),  # type: ignore[arg-type, union-attr]
-        reraise=True,
-    )(action)
+    pause = 0.1
+    while True:
+        try:
+            return action()
+        except (Unavailable, Superseded) as error:
+            if stop.is_set():
+                raise
+            notify(error)
+        stop.wait(pause)
+        pause = min(5, 2 * pause)
 
 
 class Reporter:
@@ -159,11 +162,25 @@ class Worker(threading.Thread, ABC):
         self.origin = origin
         self.stop = threading.Event()
         self.reporter = Reporter(context, task, origin)
+        self.has_ended = False
+        self._woken = threading.Event()
 
     @property
     def current(self) -> Task:
         """The task as it was at most a moment ago."""
         return self.context.tasks.get(self.task.service, self.task)
+
+    def sleep(self, seconds: float) -> None:
+        """Ends early when the worker is to stop, or its task has something for it."""
+        self._woken.wait(seconds)
+        self._woken.clear()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def end(self) -> None:
+        self.stop.set()
+        self.wake()
 
     @abstractmethod
     def step(self) -> None:
@@ -177,6 +194,12 @@ class Worker(threading.Thread, ABC):
         self.forget()
 
     def run(self) -> None:
+        try:
+            self._work()
+        finally:
+            self.has_ended = True
+
+    def _work(self) -> None:
         def after_error(error: IsmError) -> None:
             self.forget()
             self.reporter.retrying(error)
@@ -207,20 +230,29 @@ def run_workers(
     """Keep a worker on every shift that the tasks call for, until the process is told to stop."""
     workers: dict[Shift, Worker] = {}
 
+    seen: tuple[object, object] = (None, None)
+
     def arrange() -> None:
+        nonlocal seen
         # A worker stores its failure before it ends, so the tasks read next show it.
-        for shift in [shift for shift, worker in workers.items() if not worker.is_alive()]:
+        ended = [shift for shift, worker in workers.items() if worker.has_ended]
+        for shift in ended:
             del workers[shift]
-        context.tasks = context.state.tasks.all()
+        context.tasks = context.watch.read(fresh=bool(ended))
         tick()
         beat()
+        if seen[0] is context.tasks and seen[1] is context.orders:
+            return
+        seen = (context.tasks, context.orders)
         wanted: dict[Shift, tuple[Task, Project]] = {}
         for task in (context.tasks[name] for name in context.services if name in context.tasks):
             if not task.has_failed(CONFIG) and (project := context.project_for(task)):
                 wanted |= {(task.service, *shift): (task, project) for shift in shifts(task, project)}
         for shift, worker in workers.items():
             if shift not in wanted or wanted[shift][0].revision != worker.task.revision:
-                worker.stop.set()
+                worker.end()
+            elif worker.current.has_jobs or worker.current.replay_wanted or worker.current.resend_next is not None:
+                worker.wake()
         leaving = {shift[0] for shift, worker in workers.items() if worker.task.revision != worker.current.revision}
         for shift in wanted.keys() - workers.keys():
             if shift[0] not in leaving:
@@ -232,6 +264,6 @@ def run_workers(
             keep_trying(arrange, context.stop, lambda error: log.warning("retrying: %s", error))
             context.stop.wait(TICK)
     for worker in workers.values():
-        worker.stop.set()
+        worker.end()
     for worker in workers.values():
         worker.join()

@@ -50,11 +50,17 @@ class Proxy:
                     break
                 destination.sendall(data)
         self._shut(source, destination)
+        source.close()
 
     def _shut(self, *ends):
         for end in ends:
             with suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
+
+    def cut(self):
+        """Drop every connection that is open now."""
+        ends, self._sockets = self._sockets, []
+        self._shut(*ends)
 
     def close(self):
         self.flowing.set()

@@ -5,10 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import uuid
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 
 import psutil
 from ruamel.yaml import YAML
@@ -18,6 +20,7 @@ from ismstream.runtime.broker import free_port
 from ismstream.runtime.control import Operator
 from ismstream.runtime.status import project_status
 from ismstream.state.store import State
+from tests.launcher import Forked
 from tests.servers import is_alive, until
 
 TOKEN, READ_TOKEN = "the-token-that-writes", "the-token-that-reads"
@@ -33,10 +36,7 @@ def write_yaml(path, content):
 class Run:
     def __init__(self, rig, arguments, environment):
         self.log_file = rig.folder / f"run{len(rig.runs)}.log"
-        with self.log_file.open("wb") as log:
-            self.process = subprocess.Popen(
-                rig.command(*arguments), stdout=log, stderr=log, env={**rig.environment, **environment}
-            )
+        self.process = rig.launch(arguments, environment, self.log_file, self.log_file)
 
     @property
     def log(self):
@@ -83,6 +83,8 @@ class Rig:
         self.settings = {"kafka": cluster, "prefix": self.prefix, "systems": {}, "console": False}
         self.environment = {**os.environ, "ISMSTREAM_FAULTS": str(self.faults)}
         self.runs = []
+        self.forks = True  # Else each command is a new Python, as a user's is.
+        self._read, self._state = None, None
 
     def configure(self, **settings):
         self.settings |= settings
@@ -109,23 +111,35 @@ class Rig:
 
     @property
     def project(self):
-        return load_project(self.folder)
+        """Read again only when a file has changed, since tests ask many times a second."""
+        texts = {file: file.read_bytes() for file in (self.folder / "ismstream.yaml", *self.folder.glob("topics/*"))}
+        if self._read is None or self._read[0] != texts:
+            self._read = (texts, load_project(self.folder))
+        return self._read[1]
 
     def command(self, *arguments):
         return [sys.executable, "-m", "ismstream", "-C", str(self.folder), *map(str, arguments)]
 
+    def launch(self, arguments, environment, output, errors):
+        environment = self.environment | environment
+        with output.open("wb") as out, errors.open("ab") as err:
+            if self.forks:
+                return Forked(self.command(*arguments)[3:], environment, output, errors)
+            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": out if errors == output else err}
+            return subprocess.Popen(self.command(*arguments), env=environment, **streams)
+
     def cli(self, *arguments, status=0):
-        done = subprocess.run(
-            self.command(*arguments),
-            capture_output=True,
-            text=True,
-            env=self.environment,
-            timeout=200,
-            stdin=subprocess.DEVNULL,
-        )
-        assert done.returncode == status, done.stdout + done.stderr
-        assert "Traceback" not in done.stderr, done.stderr
-        return done.stdout + done.stderr
+        with tempfile.TemporaryDirectory() as folder:
+            files = Path(folder, "output"), Path(folder, "errors")
+            process = self.launch(arguments, {}, *files)
+            try:
+                process.wait(200)
+            finally:
+                process.kill()
+            output, errors = (file.read_text() for file in files)
+        assert process.returncode == status, output + errors
+        assert "Traceback" not in errors, errors
+        return output + errors
 
     def open_console(self, **settings):
         """Returns its URL."""
@@ -146,7 +160,11 @@ class Rig:
         return self.runs[-1]
 
     def status(self, name="orders"):
-        return next(asdict(service) for service in project_status(self.project) if service.name == name)
+        project = self.project
+        if self._state is None or self._state[0] is not project:
+            self._state = (project, State(project.settings))
+        with self._state[1] as state:  # It keeps its compiled statements, and no connection.
+            return next(asdict(service) for service in project_status(project, state) if service.name == name)
 
     def reaches(self, state, name="orders", seconds=60):
         return until(lambda: (now := self.status(name))["state"] == state and now, seconds, f"{name} to be {state}")

@@ -199,7 +199,7 @@ class JobWorker(Worker):
         if now > self._prune_due:
             self._prune_due = now + _PRUNE_SECONDS
             self._prune(task)
-        self.stop.wait(TICK)
+        self.sleep(1 if self._config.schedule else SIGN_OF_LIFE)
 
     def _prune(self, task: Task) -> None:
         for job in self.state.jobs.overdue(task.id, wall_clock() - self.project.settings.ledger_retention):

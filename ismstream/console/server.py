@@ -77,7 +77,11 @@ class Server:
                 routes.setdefault(endpoint.path, {})[endpoint.method.lower()] = partial(self._answer, endpoint)
         for path, methods in routes.items():
             self._faust.web.add_view(
-                type("Route", (View,), {"view_path": path, **{name: _method(one) for name, one in methods.items()}})
+                type(
+                    "Route",
+                    (View,),
+                    {"view_name": path, "view_path": path, **{name: _method(one) for name, one in methods.items()}},
+                )
             )
         self.app: web.Application = self._faust.web.web_app  # type: ignore[attr-defined]
 

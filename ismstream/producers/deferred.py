@@ -63,7 +63,7 @@ class ServiceProducer(Worker):
         if self._poller is None:
             self._poller = self._open()
         elif time.monotonic() < self._due and self.current.resend_next is None and not self.current.replay_wanted:
-            self.stop.wait(min(TICK, self._due - time.monotonic()))
+            self.sleep(self._due - time.monotonic())
             return
         task = self.state.tasks.get(self.task.service)
         fastest = max(task.applied(self.service.sinks))
@@ -94,7 +94,7 @@ class ServiceProducer(Worker):
             if time.monotonic() >= self._unread.due:
                 self._count(poller, None)
             self.reporter.fine()
-        self.stop.wait(TICK)
+        self.sleep(1)
 
     def _count(self, poller: Poller, waiting: str | None) -> None:
         self._unread.measure(poller)

@@ -59,13 +59,14 @@ class ProducerRole:
     def _renew(self) -> None:
         context, tasks = self._context, self._context.state.tasks
         ids = {context.tasks[name].id for name in context.services if name in context.tasks}
-        if ids != self._served or time.monotonic() > self._renewed + LEASE_SECONDS / 5:
+        if ids != self._served or time.monotonic() > self._renewed + LEASE_SECONDS / 4:
             if context.orders.is_alone and ids - self._served:  # So the last holder is dead.
                 tasks.lease(self.owner, ids - self._served, force=True)
             if self._served - ids:
                 tasks.release(self.owner, ids)
-            tasks.lease(self.owner, ids)
-            context.tasks, self._served, self._renewed = tasks.all(), ids, time.monotonic()
+            if tasks.lease(self.owner, ids) != {task.id for task in context.tasks.values() if task.owner == self.owner}:
+                context.tasks = context.watch.read(fresh=True)
+            self._served, self._renewed = ids, time.monotonic()
 
     def _shifts(self, task: Task, _: Project) -> list[tuple[str, int]]:
         return [(SOURCE, 0)] if task.owner == self.owner and not task.has_failed(SOURCE) else []

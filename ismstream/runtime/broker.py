@@ -87,6 +87,7 @@ class Broker:
         self.folder = folder
         self.port = port or free_port()
         self.process: subprocess.Popen[bytes] | None = None
+        self.cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")  # for a new folder
         self._settings = settings or {}
         folder.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(folder / "lock")
@@ -143,9 +144,8 @@ class Broker:
         # The mark is made last, so that a formatting that was cut short is done again.
         if not (formatted := self.folder / "data" / "formatted").exists():
             shutil.rmtree(self.folder / "data", ignore_errors=True)
-            cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
             if self._run(
-                "kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", "-c", "server.properties"
+                "kafka.tools.StorageTool", "format", f"--cluster-id={self.cluster_id}", "-c", "server.properties"
             ).wait():
                 raise self._failure()
             formatted.touch()

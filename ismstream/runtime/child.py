@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -15,8 +16,8 @@ from queue import SimpleQueue
 import psutil
 
 from ismstream.roles import Orders
-from ismstream.runtime.worker import NAME_SIZE
-from ismstream.tether import tethered
+from ismstream.runtime import worker
+from ismstream.tether import die_with, tethered
 
 log = logging.getLogger("ismstream")
 _FROZEN_SECONDS = 25
@@ -28,25 +29,46 @@ _HEALTHY_SECONDS = 10  # A process that ends sooner is restarted after a growing
 class Nursery:
     """Use it from the main thread. The roles' processes die with it."""
 
-    def __init__(self, roles: Collection[str]) -> None:
+    def __init__(self, roles: Collection[str], *, may_fork: bool) -> None:
+        """`may_fork`: this process has no thread or connection yet, so the nursery can inherit what it has loaded."""
         self._roles = roles
-        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._may_fork = may_fork
+        self._running: tuple[psutil.Process, socket.socket] | None = None
+
+    def _start(self, requests: socket.socket) -> psutil.Process:
+        # In a session of its own, so that Ctrl-C reaches the supervisor alone and it can drain.
+        arguments, parent, may_fork, self._may_fork = (
+            [str(requests.fileno()), *self._roles],
+            os.getpid(),
+            self._may_fork,
+            False,
+        )
+        if not may_fork:
+            command = tethered(sys.executable, "-P", "-m", "ismstream.runtime.worker", *arguments)
+            return psutil.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[requests.fileno()], start_new_session=True)
+        sys.stdout.flush()
+        if child := os.fork():
+            return psutil.Process(child)
+        try:
+            os.setsid()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.closerange(3, requests.fileno())
+            os.closerange(requests.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+            if die_with(parent):
+                worker.main(*arguments)
+        except Exception:
+            log.exception("unexpected error")
+        finally:
+            os._exit(1)
 
     def fork(self, role: str, pipes: list[int]) -> None:
-        if self._running is None or self._running[0].poll() is not None:
+        if self._running is None or self._running[0].status() == psutil.STATUS_ZOMBIE:
             self.close()
             ours, theirs = socket.socketpair()
             with theirs:
-                command = tethered(
-                    sys.executable, "-P", "-m", "ismstream.runtime.worker", str(theirs.fileno()), *self._roles
-                )
-                # In a session of its own, so that Ctrl-C reaches the supervisor alone and it can drain.
-                process = subprocess.Popen(
-                    command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
-                )
-            self._running = (process, ours)
+                self._running = (self._start(theirs), ours)
         with suppress(ConnectionError):  # The pipes then close, as those of a process that has ended.
-            socket.send_fds(self._running[1], [role.encode().ljust(NAME_SIZE)], pipes)
+            socket.send_fds(self._running[1], [role.encode().ljust(worker.NAME_SIZE)], pipes)
 
     def close(self) -> None:
         if self._running is not None:
@@ -87,7 +109,8 @@ class Child:
                         self._process = psutil.Process(int(beats.partition(b"\n")[0]))
                         log.info("started the %s (process %d)", self.role, self._process.pid)
             return False
-        return self._process is None or self._process.is_running()
+        # Unless a handler has forked, and its child holds the pipe.
+        return self._process is None or time.monotonic() < self._heard + 2 or self._process.is_running()
 
     def keep_alive(self, orders: Orders) -> None:
         if self._orders is not None and self._orders is not orders and self._is_outdated(self._orders, orders):

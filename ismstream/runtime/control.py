@@ -62,9 +62,10 @@ class Operator:
         return self._outcome("is paused", patience)
 
     def _outcome(self, done: str, patience: float) -> str:
-        """Where no worker is up, this process settles the blocks itself."""
+        """Where no worker does so, this process settles the blocks itself."""
         reach(Point.PAUSING)
         deadline, cause = time.monotonic() + patience, ""
+        own_turn = time.monotonic() + min(5, patience / 2)
         while (task := self._state.tasks.get(self._name)).mode == "pausing":
             if time.monotonic() > deadline or task.has_failed(PAUSE):
                 cause = (
@@ -74,7 +75,8 @@ class Operator:
                     f"{self._name} is still pausing: {cause}", "The command stands, and takes effect once that is over."
                 )
             try:
-                time.sleep(0.1) if is_attended(task) else self._settle(task)
+                is_in_hand = is_attended(task) and (time.monotonic() < own_turn or PAUSE in task.problems)
+                time.sleep(0.1) if is_in_hand else self._settle(task)
             except IsmError as error:
                 cause, deadline = str(error), deadline if isinstance(error, Superseded) else 0
         return f"{self._name} {done}"

@@ -21,7 +21,7 @@ def open_doorway(project: Project, roles: Sequence[str], listen: str | None) -> 
     """Returns the project with the address and the token that are in force."""
     config = project.settings.console or Console()
     port = config.port and config.port + min(_PORTS[role] for role in roles)
-    own = {name: getattr(config, name) for name in config.model_fields_set}
+    own = {name: getattr(config, name) for name in ("token", "read_token")}
     try:
         wanted = Console.model_validate(own | {"listen": listen or f"{config.listen.rpartition(':')[0]}:{port}"})
     except ValidationError as error:
@@ -42,7 +42,7 @@ def open_doorway(project: Project, roles: Sequence[str], listen: str | None) -> 
         print(f"Sign in at {url} with the token {token.get_secret_value()}", flush=True)
     if not (config.cert_file or wanted.is_loopback):
         log.warning("without console.cert_file the token crosses the network in clear")
-    console = wanted.model_copy(update={"listen": address, "token": token})
+    console = config.model_copy(update={"listen": address, "token": token})
     return replace(project, settings=project.settings.model_copy(update={"console": console})), listener
 
 

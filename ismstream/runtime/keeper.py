@@ -27,13 +27,16 @@ class Keeper:
         self.read_at = 0.0  # when `tasks` was read, by this host's monotonic clock
         self.started = 0.0  # by the state database's clock
         self.is_ready = False  # All services have had their tasks and topics.
+        self.is_eager = False  # `tasks` is read at every turn, for one who waits for them to settle.
         self.failure: Exception | None = None
         self.stop = threading.Event()
         self._context = Context(first)
         self._reloader = Reloader(first.project, has_kafka=bool(first.cluster.address))
         self._ensured: dict[str, Service] = {}
         self._changed: set[str] = set()  # whose workers have not been told yet
+        self._seen: object = None
         self._topics_due = 0.0
+        self._kept: Orders | None = None
         self._has_brokers = False
         self._lock = threading.Lock()
 
@@ -67,9 +70,14 @@ class Keeper:
         if not self.started:
             state.database.migrate()
         # Read before the files, so that a command's revision never goes out with an older configuration.
-        tasks = state.tasks.all()
+        tasks, files_changed = (
+            self._context.watch.read(fresh=self.is_eager),
+            self._reloader.is_due() and not self.orders.passing,
+        )
+        if tasks is self._seen and not files_changed:
+            return
         raised = [name for name, revision in known.items() if name in tasks and tasks[name].revision > revision]
-        if raised or (self._reloader.is_due() and not self.orders.passing):
+        if raised or files_changed:
             anyway = any(self.tasks[name].problems for name in raised if name in self.tasks)
             self._changed |= set(self._reloader.reload(anyway=anyway)) - set(raised)
         project = self._reloader.project
@@ -79,8 +87,9 @@ class Keeper:
             state.audit.record(Deed("its file", name, "configuration changed"))
             self._changed.discard(name)
         if new := [name for name in project.services if name not in known or name not in tasks]:
-            tasks |= self._begin(new)
+            tasks = tasks | self._begin(new)
         self.tasks, self.read_at = {name: tasks[name] for name in project.services}, asked
+        self._seen = tasks
         self._order(project=project, revisions={name: task.revision for name, task in self.tasks.items()})
 
     def _begin(self, names: list[str]) -> dict[str, Task]:
@@ -97,12 +106,14 @@ class Keeper:
 
     def _keep_topics(self) -> None:
         orders, tasks = self.orders, self.tasks
+        if orders is self._kept and time.monotonic() < self._topics_due:
+            return
         carried = {
             name: one for name, one in orders.project.services.items() if not one.is_direct and name in orders.revisions
         }
         usable = {name: one for name, one in carried.items() if name in tasks and not tasks[name].has_failed(CONFIG)}
         changed = {name for name, service in usable.items() if self._ensured.get(name) != service}
-        if not orders.revisions or (not changed and time.monotonic() < self._topics_due):
+        if not orders.revisions:
             return
         layouts: dict[str, Layout] = {}
         if carried:
@@ -119,7 +130,8 @@ class Keeper:
                 self._ensured = {name: one for name, one in (self._ensured | due).items() if name not in refused}
                 self.stop.wait(2 * TICK if refused else 0)  # Until the tasks show the failures.
         self._order(layouts=layouts)
-        self.is_ready, self._topics_due = True, time.monotonic() + _TOPIC_SECONDS * max(1, len(carried) / 20)
+        self._kept = orders
+        self.is_ready, self._topics_due = True, time.monotonic() + _TOPIC_SECONDS * max(1, len(carried) / 10)
 
     def _await_topics(self, carried: dict[str, Service], made: dict[str, Service]) -> dict[str, Layout]:
         """Brokers hear of a new topic a moment after the controller has made it."""

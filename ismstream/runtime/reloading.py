@@ -37,6 +37,8 @@ class Reloader:
         if time.monotonic() < self._look_due:
             return False
         before, self._seen, self._look_due = self._seen, self._stamps(), time.monotonic() + _LOOK_SECONDS
+        if before == self._seen == self._read:  # Many files are looked at less often.
+            self._look_due += len(self._seen) / 50
         return before == self._seen != self._read
 
     def reload(self, *, anyway: bool) -> list[str]:

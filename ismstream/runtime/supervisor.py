@@ -4,7 +4,9 @@ import logging
 import os
 import signal
 import socket
+import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -78,7 +80,9 @@ class Supervisor:
                 project, listener = open_doorway(project, self._roles, self._listen)
                 sockets["console" if "console" in self._roles else "monitor"] = [stack.enter_context(listener)]
                 metrics = stack.enter_context(tempfile.TemporaryDirectory(prefix="ismstream-metrics-"))
-            nursery = Nursery(list(sockets))
+            nursery = Nursery(
+                list(sockets), may_fork=sys.platform == "linux" and not self._passing and threading.active_count() == 1
+            )
             self._children = {role: Child(role, nursery, *own) for role, own in sockets.items()}
             stack.callback(nursery.close)
             for child in self._children.values():
@@ -100,7 +104,8 @@ class Supervisor:
         with self._running(), stop_signals() as signals:
             while not signals:
                 self._tend()
-                if self._keeper.is_ready and finish() and self._is_idle():
+                self._keeper.is_eager = self._keeper.is_ready and finish()
+                if self._keeper.is_eager and self._is_idle():
                     return not self._report_failures()
             self._drain(signals)
         return self._since is None
@@ -168,6 +173,7 @@ class Supervisor:
         if not self._children.keys() >= set(ROLES) or not self._keeper.is_ready:
             return
         log.info("stopping once the blocks under way have arrived; a second signal stops at once")
+        self._keeper.is_eager = True
         self._children.pop("producer").stop()
         started = moved = time.monotonic()
         progress = None

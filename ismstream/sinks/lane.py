@@ -12,7 +12,7 @@ from ismstream.errors import Diverged, IsmError, Superseded, Unavailable
 from ismstream.faults import Point, reach
 from ismstream.kafka.cluster import short_hash
 from ismstream.metrics import count_block
-from ismstream.roles import Context, Worker
+from ismstream.roles import Context, Shift, Worker
 from ismstream.sinks.commit import Coordinator
 from ismstream.sinks.gate import Gate, ParallelCommit
 from ismstream.sinks.inbox import Inbox
@@ -28,6 +28,9 @@ from ismstream.tasks.runner import TaskRunner
 log = logging.getLogger("ismstream")
 _WAIT_SECONDS = 0.1
 _STALL_SECONDS = 2.0
+_SLOW_INTERVAL = 10.0
+_IDLE_SECONDS = 40.0  # longer than the default interval, so that a service with steady rows keeps its consumer
+Resting = dict[Shift, tuple[int, int]]  # the task's revision and last block when a worker ended as idle
 
 
 class Lane(Worker):
@@ -40,6 +43,7 @@ class Lane(Worker):
         number: int,
         databases: Databases,
         gate: Gate,
+        resting: Resting,
     ) -> None:
         super().__init__(context, task, project, lane_origin(sinks))
         self._sinks = sinks
@@ -60,7 +64,9 @@ class Lane(Worker):
         self._catching_up = False
         self._asked: tuple[int, int] | None = None  # the block and the generation of the last request
         self._other_routing: tuple[int, int] | None = None  # a block, and how often it came with another hash
-        self._looked_at = time.monotonic()
+        self._looked_at = self._busy_at = time.monotonic()
+        self._known_block = task.last_block
+        self._resting = resting
 
     @cached_property
     def _inbox(self) -> Inbox:
@@ -102,6 +108,18 @@ class Lane(Worker):
                 self.reporter.fine()
             self._tally.keep_alive(self._checkpoints)
         self._tally.flush()
+        self._rest_if_idle()
+
+    def _rest_if_idle(self) -> None:
+        """An idle consumer is not free. Where blocks are far apart anyway, it joins its group again for each."""
+        task, interval = self.current, self.service.source.interval
+        if self._known_block != task.last_block or task.has_jobs or task.problems or task.outbox_from is not None:
+            self._known_block, self._busy_at = task.last_block, time.monotonic()
+        elif interval >= _SLOW_INTERVAL and time.monotonic() > self._busy_at + _IDLE_SECONDS:
+            own = [task.sinks.get(sink) for sink in self._sinks]
+            if all(at and at.seen_at and at.block >= task.last_block for at in own):
+                self._resting[task.service, self.origin, self._number] = (task.revision, task.last_block)
+                self.stop.set()
 
     def _open(self) -> Coordinator:
         self.state.tasks.start(self.task.service, self.service.sinks)

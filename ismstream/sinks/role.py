@@ -6,13 +6,14 @@ from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.roles import Context, Worker, run_workers
 from ismstream.sinks.gate import Gate
-from ismstream.sinks.lane import Lane
+from ismstream.sinks.lane import Lane, Resting
 from ismstream.sinks.settling import Settler
 from ismstream.state.records import PAUSE, Task, lane_origin
 
 
 def run_sinks(context: Context) -> None:
     databases = Databases(writing=True)
+    resting: Resting = {}
     gates: dict[str, Gate] = defaultdict(Gate)
 
     def shifts(task: Task, project: Project) -> list[tuple[str, int]]:
@@ -20,12 +21,18 @@ def run_sinks(context: Context) -> None:
         if task.mode != "running":
             return [(PAUSE, 0)] if task.mode == "pausing" and not task.has_failed(PAUSE) else []
         origins = [origin for origin in map(lane_origin, service.lanes) if not task.has_failed(origin)]
-        return [(origin, number) for origin in origins for number in range(service.workers)]
+        has_work = task.has_jobs or task.outbox_from is not None
+        return [
+            (origin, number)
+            for origin in origins
+            for number in range(service.workers)
+            if has_work or resting.get((task.service, origin, number)) != (task.revision, task.last_block)
+        ]
 
     def make(task: Task, project: Project, origin: str, number: int) -> Worker:
         if origin == PAUSE:
             return Settler(context, task, project, databases)
         sinks = next(lane for lane in project.services[task.service].lanes if lane_origin(lane) == origin)
-        return Lane(context, task, project, sinks, number, databases, gates[task.service])
+        return Lane(context, task, project, sinks, number, databases, gates[task.service], resting)
 
     run_workers(context, shifts, make)

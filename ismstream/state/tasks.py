@@ -1,5 +1,6 @@
 """Tasks: who holds them, how far their sinks are, and what is wrong with them."""
 
+import time
 import uuid
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -13,6 +14,7 @@ from ismstream.state.records import OPEN, Plan, Position, Problem, Progress, Tas
 from ismstream.state.tables import jobs, ledger, letters, outbox, problems, progress, tasks
 
 LEASE_SECONDS = 10
+_STALE_SECONDS = 20
 # Built once: making a statement costs more than running it.
 _OWNED = update(tasks).where(tasks.c.id == bindparam("task"), tasks.c.owner == bindparam("by"))
 _OWNED_AT = _OWNED.where(tasks.c.last_block == bindparam("at"))
@@ -31,6 +33,24 @@ class Tasks:
         has_jobs = (
             select(jobs.c.number).where(jobs.c.task == tasks.c.id, jobs.c.state.in_(OPEN)).exists().label("has_jobs")
         )
+        sums = (tasks.c.revision, tasks.c.last_block, tasks.c.published, tasks.c.generation, tasks.c.resend_next)
+        self._summary = select(
+            *(
+                func.count(),
+                func.count(tasks.c.owner),
+                func.count().filter(tasks.c.replay_wanted),
+                *map(func.sum, sums),
+            ),
+            select(func.sum(progress.c.block)).scalar_subquery(),
+            select(func.count(progress.c.seen_at)).scalar_subquery(),
+            select(func.count() + func.count().filter(problems.c.failed)).select_from(problems).scalar_subquery(),
+            select(func.sum(outbox.c.block)).scalar_subquery(),
+            select(func.count())
+            .select_from(jobs)
+            .join(every := tasks.alias(), every.c.id == jobs.c.task)
+            .where(jobs.c.state.in_(OPEN))
+            .scalar_subquery(),
+        ).where(*chosen)
         self._queries = {
             one: (
                 select(tasks, database.now.label("now"), first_due, has_jobs).where(*where),
@@ -70,6 +90,11 @@ class Tasks:
 
     def all(self) -> dict[str, Task]:
         return self._read({})
+
+    def summary(self) -> tuple[Any, ...]:
+        """Far cheaper than `all`, and another whenever a worker has something new to do."""
+        with self._database.reading() as connection:
+            return tuple(connection.execute(self._summary).one())
 
     def get(self, service: str) -> Task:
         found = self._read({"service": service})
@@ -166,6 +191,24 @@ class Tasks:
             connection.execute(
                 delete(problems).where(problems.c.task == task, problems.c.origin == origin, ~problems.c.failed)
             )
+
+
+class TaskWatch:
+    """All tasks, read again when something has changed and else only now and then."""
+
+    def __init__(self, source: Tasks) -> None:
+        self._source = source
+        self._summary: object = None
+        self._due = 0.0
+        self._tasks: dict[str, Task] = {}
+
+    def read(self, *, fresh: bool = False) -> dict[str, Task]:
+        """The same dict for as long as it is not read again."""
+        summary = self._source.summary()
+        if fresh or summary != self._summary or time.monotonic() > self._due:
+            self._tasks, self._summary = self._source.all(), summary
+            self._due = time.monotonic() + min(_STALE_SECONDS, 1 + len(self._tasks) / 10)
+        return self._tasks
 
 
 def _rename_in_letters(connection: Connection, task: str, former: str, sink: str) -> None:

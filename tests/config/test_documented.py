@@ -11,6 +11,7 @@ from ruamel.yaml import YAML
 from ismstream.config.batch import BatchService
 from ismstream.config.document import Document
 from ismstream.config.project import Settings
+from ismstream.config.reference import reference
 from ismstream.config.schema import project_schema, topic_schema
 from ismstream.config.service import Service
 
@@ -35,7 +36,10 @@ def test_a_config_of_the_manual(text, tmp_path, monkeypatch):
     document, is_topic = Document(tmp_path / "shown.yaml", tmp_path), text.startswith("# topics/")
     document.validate(Settings if not is_topic else BatchService if BatchService.suits(document.data) else Service)
     assert document.findings == []
-    jsonschema.validate(YAML(typ="safe").load(text), topic_schema() if is_topic else project_schema())
+    jsonschema.validate(
+        json.loads(json.dumps(YAML(typ="safe").load(text), default=str)),
+        topic_schema() if is_topic else project_schema(),
+    )
 
 
 @pytest.mark.parametrize(("name", "schema"), [("topic", topic_schema), ("project", project_schema)])
@@ -52,3 +56,22 @@ def test_the_schema_refuses_a_slip(wrong):
     jsonschema.validate(good, topic_schema())
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(good | wrong, topic_schema())
+
+
+def test_the_reference_is_current_and_the_manual_explains_each_key():
+    text = (ROOT / "docs/reference.md").read_text()
+    assert text == "\n".join(reference()) + "\n", "run `make generated`"
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md") if page.name != "reference.md")
+    assert [key for key in re.findall(r"^\| `(\w+)`", text, re.MULTILINE) if not re.search(rf"\b{key}\b", manual)] == []
+
+
+def test_the_links_between_pages_hold():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists(), (page.name, target)
+            titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w-]", "", one.lower().replace(" ", "-")) for one in titles], (
+                page.name,
+                anchor,
+            )

@@ -53,7 +53,7 @@ def test_every_route_is_guarded_and_shows_no_secret(rig, scratch, place):
     send = {"source": {"system": "files", "settle": "0s"}, "sinks": {"out": {"system": "files", "file": "#name#"}}}
     write_yaml(rig.folder / "topics/send.yaml", {"kind": "batch", **send})
     (files.folder / "in.dat").write_text("data")
-    url, run = rig.open_console(), rig.start()
+    url, found, run = rig.open_console(), routes(rig), rig.start()
     rig.applied(5)
     (rig.folder / f"topics/{MARKUP}.yaml").write_text("")
     stranger, reader, writer = client(url), client(url, READ_TOKEN), client(url, TOKEN)
@@ -66,7 +66,6 @@ def test_every_route_is_guarded_and_shows_no_secret(rig, scratch, place):
 
     until(lambda: len(reader.get("/api/services").json()["services"]) == 5)
     before, seen, description = reader.get("/api/audit").json(), [], reader.get("/api/openapi.json").json()
-    found = routes(rig)
     assert len(found) > 40
     for method, pattern in found:
         for name in ("orders", "lost", "marked") if "{name}" in pattern else ("",):

@@ -68,7 +68,7 @@ function toast(text) {
 
 async function act(url, body) {
   const answer = await call(url, body);
-  if (!answer.error || answer.state) toast(answer.message ?? `The job ${answer.id} is ${answer.state}`);
+  if (!answer.error || answer.state) toast(answer.message ?? `Done for the job ${answer.id}`);
   await update();
   return answer.state ? undefined : answer.error;
 }

@@ -1,0 +1,1 @@
+"""The same rows and servers for the COPY pipe, ismstream, dlt and Kafka Connect."""

@@ -1,0 +1,110 @@
+"""Latency under a steady load, and what many idle services cost."""
+
+import os
+import statistics
+import tempfile
+import threading
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.rig import TOKEN, Rig
+from tests.scratch import Scratch
+from tests.servers import until
+
+_RATE, _COMMITS, _SECONDS = 1000, 100, 40
+_SERVICES = 200
+
+
+@contextmanager
+def _project(bench, source, target):
+    with tempfile.TemporaryDirectory(prefix="ismstream-benchmark-") as folder:
+        rig = Rig(Path(folder), bench.kafka)
+        rig.environment, rig.forks = dict(os.environ), False
+        rig.systems(source=source, target=target)
+        try:
+            yield rig
+        finally:
+            for run in rig.runs:
+                run.kill()
+
+
+def latency(bench):
+    """From commit to visible, at 1,000 rows a second with interval: 50ms"""
+    source, target, committed, delays = Scratch(bench.postgres).make_orders(1), Scratch(bench.postgres), {}, []
+    target.run("create table copy (seq bigint primary key, region text, amount numeric(12, 2), qty integer)")
+    statement = "insert into orders (region, amount, qty) select 'eu', n, n from generate_series(1, %s) n returning seq"
+
+    def write():
+        with closing(source.connect()) as link:
+            started = time.monotonic()
+            for turn in range(_COMMITS * _SECONDS):
+                time.sleep(max(0, started + turn / _COMMITS - time.monotonic()))
+                before = time.monotonic()  # Before the commit, which errs against us.
+                committed[link.execute(statement, [_RATE // _COMMITS]).fetchall()[-1][0]] = before
+
+    with _project(bench, source, target) as rig, closing(target.connect()) as link:
+        rig.service(source={"interval": "50ms"})
+        rig.start()
+        until(lambda: target.count("copy"), 90)
+        (writer := threading.Thread(target=write)).start()
+        started, seen = time.monotonic(), []
+        while writer.is_alive() or seen[-1][1] < max(committed):
+            [highest] = link.execute("select max(seq) from copy").fetchone()
+            seen.append((time.monotonic(), highest))
+            time.sleep(0.005)
+    looks = iter(seen)
+    at, highest = next(looks)
+    for serial, moment in committed.items():
+        while highest < serial:
+            at, highest = next(looks)
+        delays.append(1000 * (at - moment))
+    assert target.orders("copy") == source.orders()
+    marks, rate = statistics.quantiles(delays, n=100), _RATE * _SECONDS / (seen[-1][0] - started)
+    print(
+        f"  {rate:,.0f} rows/s; ms: median {marks[49]:.0f}, 99th percentile {marks[98]:.0f}, longest {max(delays):.0f}"
+    )
+
+
+def idle(bench):
+    """200 idle services at the default interval, with the console: processor time, connections, and the overview"""
+    source, target = Scratch(bench.postgres), Scratch(bench.postgres)
+    with _project(bench, source, target) as rig:
+        for n in range(_SERVICES):
+            source.make_orders(10, f"orders{n}")
+            rig.service(
+                f"s{n}", {"table": f"orders{n}", "interval": "30s"}, {"copy": {"table": f"copy{n}", "create": True}}
+            )
+        http = httpx.Client(
+            base_url=rig.open_console(), headers={"Authorization": f"Bearer {TOKEN}"}, timeout=120, trust_env=False
+        )
+        run, started = rig.start(), time.monotonic()
+        run.logged("started the console")
+        while any(one["serial"] != 10 for one in http.get("/api/services").json()["services"]):
+            time.sleep(2)
+        print(f"  all have delivered {time.monotonic() - started:.0f} s after the start")
+        time.sleep(65)
+        family = [psutil.Process(run.process.pid), *run.children()]
+        before, started = [sum(one.cpu_times()[:2]) for one in family], time.monotonic()
+        time.sleep(60)
+        shares = [
+            (sum(one.cpu_times()[:2]) - used) / (time.monotonic() - started)
+            for one, used in zip(family, before, strict=True)
+        ]
+        parts = ", ".join(
+            f"{one.name().removeprefix('ismstream ')} {share:.1%}" for one, share in zip(family, shares, strict=True)
+        )
+        ports = [link.raddr.port for one in family for link in one.net_connections() if link.raddr]
+        memory = sum(one.memory_full_info().pss for one in family) / 2**20
+        print(f"  {sum(shares):.1%} of a core ({parts}); {memory:.0f} MB")
+        print(
+            f"  connections: {ports.count(bench.postgres.port)} to PostgreSQL, {ports.count(bench.kafka.port)} to Kafka"
+        )
+        for path in ("/", "/api/services"):
+            times = [http.get(path).raise_for_status().elapsed.total_seconds() for _ in range(20)]
+            print(f"  GET {path}: median {1000 * statistics.median(times):.0f} ms, longest {1000 * max(times):.0f} ms")
+        source.add_orders(1, "orders0")
+        until(lambda: target.count("copy0") == 11)

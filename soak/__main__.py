@@ -1,0 +1,15 @@
+"""A storm of faults on loopback, and a count of what it has cost. Exits 1 unless that is nothing."""
+
+import argparse
+import sys
+from functools import partial
+
+from soak.run import soak
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m soak", description=__doc__)
+    parser.add_argument("--faults", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--without", choices=["guard", "checkpoint"], help="switch this off, to see the checker fail")
+    given = parser.parse_args()
+    sys.exit(not soak(given.faults, given.seed, without=given.without, say=partial(print, flush=True)).is_clean)
