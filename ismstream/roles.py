@@ -27,6 +27,7 @@ T = TypeVar("T")
 TICK = 0.25
 SIGN_OF_LIFE = 3  # seconds after which an idle worker reports again
 _REPEAT_SECONDS = 60
+_STARTS_AT_ONCE = 4  # in one tick. Each opens connections, of which a server has only so many.
 
 
 @dataclass(frozen=True)
@@ -254,10 +255,11 @@ def run_workers(
             elif worker.current.has_jobs or worker.current.replay_wanted or worker.current.resend_next is not None:
                 worker.wake()
         leaving = {shift[0] for shift, worker in workers.items() if worker.task.revision != worker.current.revision}
-        for shift in wanted.keys() - workers.keys():
-            if shift[0] not in leaving:
-                workers[shift] = make(*wanted[shift], *shift[1:])
-                workers[shift].start()
+        waiting = [shift for shift in wanted if shift not in workers and shift[0] not in leaving]
+        for shift in waiting[:_STARTS_AT_ONCE]:
+            workers[shift] = make(*wanted[shift], *shift[1:])
+            workers[shift].start()
+        seen = (None, None) if waiting[_STARTS_AT_ONCE:] else seen
 
     with suppress(Unavailable):
         while not context.stop.is_set():

@@ -26,7 +26,11 @@ _BY_READER = {
     "_permissions": "octal",
     "_handler": "handler",
 }
-_UNITS = {"duration": {"d": 86400, "h": 3600, "s": 1}, "size": {"MB": 2**20}, "share": {"%": 0.01}}
+_UNITS: dict[str, dict[str, float]] = {
+    "duration": {"d": 86400, "h": 3600, "s": 1},
+    "size": {"MB": 2**20},
+    "share": {"%": 0.01},
+}
 
 
 def _kind(annotation: Any, found: list[type[Section]], metadata: Any = ()) -> str:

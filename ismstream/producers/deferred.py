@@ -65,10 +65,13 @@ class ServiceProducer(Worker):
         elif time.monotonic() < self._due and self.current.resend_next is None and not self.current.replay_wanted:
             self.sleep(self._due - time.monotonic())
             return
+        # Nothing is read before a sink has found its target free of another task's checkpoint.
+        if not any(sink.seen_at for sink in self.current.sinks.values()):
+            self.stop.wait(TICK)
+            return
         task = self.state.tasks.get(self.task.service)
         fastest = max(task.applied(self.service.sinks))
-        # Nothing is read before a sink has found its target free of another task's checkpoint.
-        free = any(sink.seen_at for sink in task.sinks.values()) and not task.has_failed(MAPPING)
+        free = not task.has_failed(MAPPING)
         if task.resend_next is not None:
             self._resender.step(task, self._poller.last_block, partial(self._from_source, self._poller))
             # New blocks go on only for the sake of a sink that is past the ones being sent again.
@@ -81,7 +84,7 @@ class ServiceProducer(Worker):
             self._poll(self._poller, task)
         elif task.resend_next is None:
             self._flush()
-            self.stop.wait(TICK if task.problems else 0.02)
+            self.stop.wait(0.02 if free and not task.problems else TICK)
         else:
             return
         self.reporter.fine()

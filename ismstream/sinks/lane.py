@@ -27,6 +27,7 @@ from ismstream.tasks.runner import TaskRunner
 
 log = logging.getLogger("ismstream")
 _WAIT_SECONDS = 0.1
+_IDLE_WAIT_SECONDS = 0.5
 _STALL_SECONDS = 2.0
 _SLOW_INTERVAL = 10.0
 _IDLE_SECONDS = 40.0  # longer than the default interval, so that a service with steady rows keeps its consumer
@@ -92,7 +93,8 @@ class Lane(Worker):
     def step(self) -> None:
         inbox = self._inbox
         ready = self._coordinator is not None and inbox.peek(self._due() % self._partitions) is not None
-        inbox.poll(0 if ready else _WAIT_SECONDS)
+        is_idle = self._tally.is_reported and time.monotonic() > self._busy_at + 1  # A message ends the wait at once.
+        inbox.poll(0 if ready else _IDLE_WAIT_SECONDS if is_idle else _WAIT_SECONDS)
         if inbox.assignments != self._assignment:
             self.forget()
             self._assignment = inbox.assignments
@@ -106,7 +108,8 @@ class Lane(Worker):
                 self._apply(coordinator, parcel)
             if parcel is not None or self._other_routing is None:
                 self.reporter.fine()
-            self._tally.keep_alive(self._checkpoints)
+            if not self.context.orders.is_alone:  # Another host may be waiting to hear that the target is open.
+                self._tally.keep_alive(self._checkpoints)
         self._tally.flush()
         self._rest_if_idle()
 

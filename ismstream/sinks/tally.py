@@ -40,6 +40,10 @@ class Tally:
         self._unlogged.append(parcel.number)
         self._serial = self._serial if parcel.mark.serial is None else parcel.mark.serial
 
+    @property
+    def is_reported(self) -> bool:
+        return not self._unreported
+
     def keep_alive(self, checkpoints: Checkpoints) -> None:
         if not self._unreported and time.monotonic() > self._reported_at + SIGN_OF_LIFE:
             self._unreported = {sink: Progress(at.block, at.serial) for sink, at in checkpoints.items()}

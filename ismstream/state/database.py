@@ -1,5 +1,6 @@
 """Connections to the state database, and its migrations."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from ismstream.engines import open_engine
 from ismstream.errors import Misconfigured, Unavailable
 from ismstream.state.tables import VERSION, VERSION_TABLE
 
+_WRITERS = 16
 _MIGRATION_LOCK = 0x69736D73
 
 
@@ -23,6 +25,8 @@ class StateDatabase:
         self._url = settings.state.address
         self._is_sqlite = settings.state.dialect == "sqlite"
         self._engine = open_engine(self._url, settings.state.timeout, create=True)
+        self._timeout = settings.state.timeout
+        self._writers = threading.Semaphore(1 if self._is_sqlite else _WRITERS)
         event.listen(self._engine, "connect", self._configure)
         # Leases are timed here and not by the hosts, whose clocks may differ.
         now = "extract(epoch from clock_timestamp())::float8"
@@ -47,10 +51,20 @@ class StateDatabase:
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
-        with self.reading() as connection:
+        with self._turn(), self.reading() as connection:
             if self._is_sqlite:
                 connection.exec_driver_sql("begin immediate")
             yield connection
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """SQLite has its writers poll for the lock, and hundreds of them would starve the one that has it."""
+        if not self._writers.acquire(timeout=self._timeout):
+            raise Unavailable("the state database: it is busy")
+        try:
+            yield
+        finally:
+            self._writers.release()
 
     def insert(self, table: Table) -> postgresql.Insert | sqlite.Insert:
         """An INSERT that can take ON CONFLICT."""
