@@ -35,7 +35,7 @@ def memory(bench):
         source = bench.orders(rows)
         result = bench.copy(source, local=True)
         bench.drop(source)
-        totals.append((total := sum(result.megabytes.values()), total - result.megabytes["kafka.Kafka"]))
+        totals.append((total := sum(result.megabytes.values()), total - result.megabytes["Kafka"]))
         parts = ", ".join(f"{name} {size:.0f}" for name, size in result.megabytes.items())
         print(f"  {rows:,} rows: start-up {result.start_up:.1f} s, transfer {result.seconds:.1f} s, MB: {parts}")
     print(f"  {totals[1][0] / totals[0][0]:.2f} times the memory; {totals[1][1] / totals[0][1]:.2f} without Kafka")
@@ -157,7 +157,8 @@ def peers(bench):
 def baseline(bench):
     """insert, beside the checkout that ISMSTREAM_BASELINE names"""
     source, code = bench.orders(MILLION), os.environ["ISMSTREAM_BASELINE"]
-    now, before = compare(MILLION, 7, this=lambda: bench.copy(source), baseline=lambda: bench.copy(source, code=code))
+    copy = partial(bench.copy, source, read={"fetch_count": os.environ.get("ISMSTREAM_FETCH_COUNT", 10_000)})
+    now, before = compare(MILLION, 7, this=copy, baseline=partial(copy, code=code))
     print(f"  {now / before:.2f} of the baseline")
 
 

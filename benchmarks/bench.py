@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -33,6 +33,7 @@ class Result:
     seconds: float
     start_up: float
     megabytes: dict[str, float]  # the peak of each process, shared pages and all
+    role_seconds: dict[str, float] = field(default_factory=dict)  # processor time
     cpu_seconds: float = 0  # of the whole machine, so the servers' too
     memory: float = 0  # the peak of all its processes together, in MB, with shared pages counted once
 
@@ -53,7 +54,7 @@ class Stopwatch:
 
     def stop(self, start_up=0):
         self._done.set()
-        return Result(time.monotonic() - self._started, start_up, {}, _busy_seconds() - self._busy, self._memory)
+        return Result(time.monotonic() - self._started, start_up, {}, {}, _busy_seconds() - self._busy, self._memory)
 
 
 def _busy_seconds():
@@ -131,6 +132,9 @@ class Bench(ExitStack):
             until(lambda: first.count("copy"), 90)
             start_up = time.monotonic() - launched
             time.sleep(1)
+            roles = {role: run.child(role) for role in ("producer", "processor", "sink")}
+            roles["Kafka"] = run.child("kafka.Kafka") if local else psutil.Process(self.kafka.host.broker.process.pid)
+            before = {role: sum(process.cpu_times()[:2]) for role, process in roles.items()}
             lock.execute("commit")
             stopwatch = Stopwatch(run.process.pid)
             for target in targets:
@@ -147,8 +151,8 @@ class Bench(ExitStack):
                         cursor.execute("select last_serial from ismstream_checkpoint")
                         serial = cursor.fetchone()
             result = stopwatch.stop(start_up)
-            roles = ["producer", "processor", "sink", *["kafka.Kafka"] * local]
-            result.megabytes = {"run": peak(run.process.pid)} | {role: peak(run.child(role).pid) for role in roles}
+            result.role_seconds = {role: sum(one.cpu_times()[:2]) - before[role] for role, one in roles.items()}
+            result.megabytes = {"run": peak(run.process.pid)} | {role: peak(one.pid) for role, one in roles.items()}
             if afterwards:
                 afterwards(rig)
             return result

@@ -18,7 +18,7 @@ from ismstream.handlers import forget_handlers
 from ismstream.kafka.cluster import Cluster, short_hash
 from ismstream.kafka.topics import Layout, Topics
 from ismstream.metrics import beat, count_error
-from ismstream.state.records import CONFIG, SOURCE, Task
+from ismstream.state.records import CONFIG, PAUSE, SOURCE, Task
 from ismstream.state.store import State
 from ismstream.state.tasks import TaskWatch
 
@@ -60,9 +60,9 @@ class Context:
 
     def follow(self, orders: Orders) -> None:
         """A service keeps its configuration until its task has a new revision."""
-        known = self._projects
+        known = {name: held for name, held in self._projects.items() if name in orders.revisions}
         newer = {name: at for name, at in orders.revisions.items() if name not in known or at > known[name][0]}
-        if newer.keys() & known.keys():
+        if newer and self._projects:
             forget_handlers(orders.project.folder)
         self._projects = known | {name: (revision, orders.project) for name, revision in newer.items()}
         self.partitions = {name: layout.partitions for name, layout in orders.layouts.items()}
@@ -85,7 +85,7 @@ class Context:
 
     def project_for(self, task: Task) -> Project | None:
         """None until the supervisor has read the configuration again, after an operator's command."""
-        revision, project = self._projects[task.service]
+        revision, project = self._projects.get(task.service, (-1, None))
         return project if revision >= task.revision else None
 
 
@@ -141,7 +141,8 @@ class Reporter:
         if self._context.is_batch(service) and self._origin not in (CONFIG, SOURCE):
             log.debug("%s: stopped: %s", service, error)  # Its job fails, and says so.
         else:
-            log.error("%s: stopped: %s [to go on: ismstream task resume %s]", service, error, service)
+            command = "pause" if self._origin == PAUSE else "resume"
+            log.error("%s: stopped: %s [to go on: ismstream task %s %s]", service, error, command, service)
         with suppress(IsmError):
             keep_trying(
                 lambda: self._context.state.tasks.report_problem(self._task, self._origin, known, failed=True),

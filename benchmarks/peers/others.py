@@ -185,7 +185,7 @@ def connect(bench, source, target, batch=10_000):
         ]
         command = [*java, "-cp", f"{_connect_home()}/lib/*", "org.apache.kafka.connect.cli.ConnectStandalone"]
         command += [f"{file}.properties" for file in files]
-        with _started(source, command, Path(folder), settle=3) as (process, stop), closing(target.connect()) as link:
+        with _started(source, command, Path(folder), settle=8) as (process, stop), closing(target.connect()) as link:
             cursor, found = link.cursor(), None
             while found != (last,):
                 assert process.poll() is None and "unrecoverable" not in Path(folder, "log").read_text()

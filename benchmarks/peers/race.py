@@ -112,3 +112,7 @@ def race(bench, name):
         speed = f"{median(speeds):,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})"
         costs = f"{cpu * 1e6 / shape.rows:10,.0f}{memory:7,.0f}{start_up:6.1f}"
         print(f"  {who:<20}{speed:>30}{ours / median(speeds):8.2f}{costs}", flush=True)
+        if roles := {
+            role: median(one.role_seconds[role] for one in found) * 1e6 / shape.rows for role in found[0].role_seconds
+        }:
+            print(f"    of which {', '.join(f'{role} {seconds:.1f}' for role, seconds in roles.items())}")

@@ -68,6 +68,10 @@ def write_project(folder: Path, conversion: Conversion, *, dry_run: bool) -> Ite
             (folder / name).write_text(text, encoding="utf-8")
         yield from (f"wrote {name}" for name in files)
     lead = "# " * dry_run
-    yield from (f"{lead}Set the variable {one['password'][2:-1]}." for one in added.values() if isinstance(one, dict))
+    yield from (
+        f"{lead}Set the variable {one['password'][2:-1]}, and start `run` anew."
+        for one in added.values()
+        if isinstance(one, dict)
+    )
     yield f"{lead}Not carried over:" if conversion.notes else f"{lead}Everything is carried over."
     yield from (f"{lead}- {' '.join(note.split())}" for note in conversion.notes)

@@ -37,6 +37,7 @@ class ServiceProcessor:
         self._partitions = context.partitions[service]
         self._router: Router | None = None
         self._task: Task | None = None
+        self._trusted_until = 0.0
         self._reporter: Reporter | None = None
 
     async def process(self, stream: Any) -> None:
@@ -57,7 +58,9 @@ class ServiceProcessor:
             faults.reach(faults.Point.ROUTED)
 
     def _load_task(self) -> None:
-        task = self._context.state.tasks.get(self._service)
+        if self._task is not None and not self._task.problems and time.monotonic() < self._trusted_until:
+            return  # A block that is mapped by a configuration just replaced is asked for again.
+        task, self._trusted_until = self._context.state.tasks.get(self._service), time.monotonic() + TICK
         if self._task is None or self._task.revision != task.revision:
             self._reporter = Reporter(self._context, task, MAPPING)
         self._task = task
@@ -92,6 +95,7 @@ class ServiceProcessor:
             return []
         except Exception as error:
             reporter.failed(error, number)
+            self._trusted_until = 0.0
             return []
         return parts
 

@@ -30,7 +30,7 @@ class ServiceProducer(Worker):
         self._publisher = Publisher(self, role.producer)
         self._poller: Poller | None = None
         self._resender = Resender(self, self._publisher, role.owner)
-        self._published = 0
+        self._published = self._generation = 0
         self._due = self._prune_due = self._held_since = self._reported_at = 0.0
         self._unread = Unread(task)
         self._reported: tuple[object, ...] | None = None
@@ -48,12 +48,15 @@ class ServiceProducer(Worker):
         task = self.state.tasks.get(self.task.service)
         if task.owner != self._role.owner:
             raise Superseded("another producer has taken the service")
+        if task.revision != self.task.revision:
+            raise Superseded("an operator's command has come")
         divider = self.service.parallel.handler if self.service.parallel else None
         source = Source(task.service, self.project, self._role.databases)
         poller = Poller(source, self.state, task, self._role.owner, divider)
         self._published = task.published
         if (acknowledged := max(task.published, self._publisher.acknowledged)) < task.last_block:
             self.state.ledger.request_resend(task.id, acknowledged + 1, task.generation)
+            self._generation = task.generation + 1
         return poller
 
     def step(self) -> None:
@@ -69,7 +72,7 @@ class ServiceProducer(Worker):
         if not any(sink.seen_at for sink in self.current.sinks.values()):
             self.stop.wait(TICK)
             return
-        task = self.state.tasks.get(self.task.service)
+        task = self._latest(self._poller)
         fastest = max(task.applied(self.service.sinks))
         free = not task.has_failed(MAPPING)
         if task.resend_next is not None:
@@ -90,6 +93,16 @@ class ServiceProducer(Worker):
         self.reporter.fine()
         self._tidy(self._poller, task)
 
+    def _latest(self, poller: Poller) -> Task:
+        """While nothing is amiss, the task as it was a moment ago will do, and saves three queries a block."""
+        task = self.current
+        is_plain = not (task.problems or task.replay_wanted) and task.resend_next is None
+        has_room = poller.last_block < max(task.applied(self.service.sinks)) + WINDOW
+        if not (is_plain and has_room and task.generation >= self._generation):
+            task = self.state.tasks.get(task.service)
+        self._generation = task.generation
+        return task
+
     def _rest(self) -> None:
         """While it is paused, the lag is still counted."""
         if self.task.mode != "aborted":
@@ -109,7 +122,9 @@ class ServiceProducer(Worker):
         # A block sent in the middle of a resend keeps the older generation, so a sink that is still
         # behind does not take it for a new gap. The resend goes on until it has passed that block too.
         generation = task.generation - (task.resend_next is not None)
-        published = max(task.published, self._publisher.acknowledged if task.resend_next is None else 0)
+        published = max(
+            task.published, self._published, self._publisher.acknowledged if task.resend_next is None else 0
+        )
         started = time.monotonic()
         outcome = (poller.replay if task.replay_wanted else poller.poll)(
             generation, published=published, **self._unread.facts

@@ -1,7 +1,9 @@
 """Task control, the same for the command line, the API and the console."""
 
 import time
+from collections.abc import Callable
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from datetime import date
 from typing import Literal
 
@@ -51,7 +53,9 @@ class Operator:
     def start(self) -> str:
         task = self._task()
         self._state.pausing.go_on(task, self._deed("start"), anew=True)
-        return f"{self._name} is started" + ", and runs with the next `ismstream run`" * (not is_attended(task))
+        skipped = task.mode == "aborted" and self._service.source.start_after == "latest"
+        where = ", after the latest row" * skipped
+        return f"{self._name} is started{where}" + ", and runs with the next `ismstream run`" * (not is_attended(task))
 
     def resume(self) -> str:
         self._state.pausing.go_on(self._task(), self._deed("resume"), anew=False)
@@ -59,9 +63,9 @@ class Operator:
 
     def pause(self, patience: float) -> str:
         self._state.pausing.pause(self._task(), self._deed("pause"))
-        return self._outcome("is paused", patience)
+        return self._outcome("is paused", patience, lambda task: task.mode == "paused")
 
-    def _outcome(self, done: str, patience: float) -> str:
+    def _outcome(self, done: str, patience: float, has_happened: Callable[[Task], bool]) -> str:
         """Where no worker does so, this process settles the blocks itself."""
         reach(Point.PAUSING)
         deadline, cause = time.monotonic() + patience, ""
@@ -72,13 +76,18 @@ class Operator:
                     task.problems[PAUSE].message if PAUSE in task.problems else cause or "a block is still under way"
                 )
                 raise StillPausing(
-                    f"{self._name} is still pausing: {cause}", "The command stands, and takes effect once that is over."
+                    f"{self._name} is still pausing: {cause}",
+                    f"Mend that, and run `ismstream task pause {self._name}`, which carries the command out."
+                    if task.has_failed(PAUSE)
+                    else "The command stands, and takes effect once that is over.",
                 )
             try:
                 is_in_hand = is_attended(task) and (time.monotonic() < own_turn or PAUSE in task.problems)
                 time.sleep(0.1) if is_in_hand else self._settle(task)
             except IsmError as error:
                 cause, deadline = str(error), deadline if isinstance(error, Superseded) else 0
+        if not has_happened(task):
+            raise Superseded(f"another command came first, and {self._name} is {task.mode}", "See `ismstream audit`.")
         return f"{self._name} {done}"
 
     def _settle(self, task: Task) -> None:
@@ -108,19 +117,25 @@ class Operator:
             old = self._state.pausing.standing(task, first)
             if change == "abort":
                 move, lead = Move(first.to_json(), then="aborted"), f"The task forgets that it is at {_place(old)}."
+                if source.config.start_after == "latest":
+                    lost = "A later start begins after the latest row, so every row that is not delivered by now is skipped."
+                    return task, move, Effect(f"{lead} {lost}", 0, None)
                 try:
                     new = first_position(source, periods)
                 except IsmError:
                     return task, move, Effect(f"{lead} A later start begins at start_after.", None, None)
                 return task, move, effect_of(source, old, new, f"{lead} A later start begins at {_place(new)}:")
             if change == "reset":
-                then: Literal["running", "paused"] = "running" if task.mode == "running" else "paused"
+                then: Literal["running", "paused"] = (
+                    "running" if (task.move or {"then": task.mode})["then"] == "running" else "paused"
+                )
                 move = Move(first.to_json(), 0, periods.today().isoformat(), then)
             else:
                 move = (
                     Move(first.to_json(), serial) if change == "set-serial" else Move(first.to_json(), None, str(day))
                 )
             new = move.applied_to(old, first.period)
+            move = replace(move, table=source.view(new.period, new.date).table, by_date=source.filters_by_date)
             return task, move, effect_of(source, old, new, f"It moves from {_place(old)} to {_place(new)}.")
 
     def preview(self, change: Change, serial: int | None = None, day: date | None = None) -> Effect:
@@ -134,7 +149,12 @@ class Operator:
             "reset": "is reset",
             "set-serial": f"goes on after serial {serial} when it is resumed",
         }
-        return self._outcome(done.get(change, f"goes on with the date {day} when it is resumed"), patience)
+
+        def is_recorded(now: Task) -> bool:
+            later = self._state.ledger.entries(now.id, task.last_block + 1, now.last_block)
+            return now.mode == "aborted" if change == "abort" else any(entry.is_move for entry in later)
+
+        return self._outcome(done.get(change, f"goes on with the date {day} when it is resumed"), patience, is_recorded)
 
     def resend(self, mode: ResendMode, refill: str | None = None) -> str:
         self._project.sinks(self._name, [refill] if refill else None)

@@ -1,8 +1,8 @@
 """What moving a task's position would do: how many rows it sends again, and how many it passes over."""
 
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import timedelta
+from dataclasses import dataclass, replace
+from datetime import date, timedelta
 
 from ismstream.errors import IsmError, NoSuchTable
 from ismstream.producers.source import Source
@@ -19,16 +19,17 @@ class Effect:
     rows_skipped: int | None
 
 
+def _rows_of(source: Source, period: int, day: date) -> object:
+    """The same for dates that share their rows, as those of a monthly table do."""
+    return source.view(period, day).table, source.filters_by_date and day
+
+
 def effect_of(source: Source, old: Position, new: Position, lead: str) -> Effect:
-    dated = source.filters_by_date or source.table_changes
-    early, late = sorted((old, new), key=lambda at: (at.date if dated else old.date, at.serial))
+    is_one = _rows_of(source, old.period, old.date) == _rows_of(source, new.period, new.date)
+    early, late = sorted((old, new), key=lambda at: (old.date if is_one else at.date, at.serial))
     is_back = early is new
     try:
-        count = (
-            _between(source, early, late)
-            if dated
-            else source.count(source.view(old.period, old.date), early.serial, _LIMIT, late.serial)
-        )
+        count = _between(source, replace(early, date=late.date, period=late.period) if is_one else early, late)
         amount = f"More than {_LIMIT:,} rows" if count is None else f"{count:,} row{'s' * (count != 1)}"
     except IsmError as error:
         count, amount = None, f"The source cannot be counted ({error.cause}). An unknown number of rows"
@@ -45,10 +46,12 @@ def _between(source: Source, early: Position, late: Position) -> int | None:
     total, days = 0, (late.date - early.date).days
     if days > _DAYS:
         raise IsmError(f"the dates are more than {_DAYS} days apart")
-    for day in range(days + 1):
-        view = source.view(early.period + day, early.date + timedelta(day))
+    places = [(early.period + day, early.date + timedelta(day)) for day in range(days + 1)]
+    views = list({_rows_of(source, *place): source.view(*place) for place in places}.values())
+    for view in views:
         with suppress(NoSuchTable):
-            count = source.count(view, 0 if day else early.serial, _LIMIT - total, late.serial if day == days else None)
+            after, upto = early.serial if view is views[0] else 0, late.serial if view is views[-1] else None
+            count = source.count(view, after, _LIMIT - total, upto)
             if count is None:
                 return None
             total += count

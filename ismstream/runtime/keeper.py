@@ -78,7 +78,8 @@ class Keeper:
             return
         raised = [name for name, revision in known.items() if name in tasks and tasks[name].revision > revision]
         if raised or files_changed:
-            anyway = any(self.tasks[name].problems for name in raised if name in self.tasks)
+            before = (self.tasks[name] for name in raised if name in self.tasks and tasks[name].mode == "running")
+            anyway = any(task.problems or task.mode != "running" for task in before)
             self._changed |= set(self._reloader.reload(anyway=anyway)) - set(raised)
         project = self._reloader.project
         for name in sorted(self._changed & tasks.keys()):

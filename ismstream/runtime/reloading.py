@@ -1,6 +1,7 @@
 """Follows a running project's files. What cannot be used is reported, and the service keeps what it has."""
 
 import logging
+import re
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -50,8 +51,11 @@ class Reloader:
         try:
             new = read_project(old.folder)
         except WrongCall as error:
-            self._say([f"the configuration is not taken over: {error}"])
-            self.project = replace(old, broken=dict.fromkeys(old.services, str(error)))
+            # Only the place, since the cause may quote a part of a password that lacks its quotes.
+            place = re.match(r"[^:\s]+:\d+", error.cause)
+            text = f"{place[0] if place else PROJECT_FILE} has a fault, which `ismstream check` names"
+            self._say([f"the configuration is not taken over: {text}"])
+            self.project = replace(old, broken=dict.fromkeys(old.services, text))
             return []
         kept = {name: getattr(old.settings, name) for name in _NEED_A_START}
         notes = [

@@ -154,10 +154,10 @@ class Supervisor:
         if self._since is None:
             # By the state database's clock, from tasks that were read a moment ago.
             self._since = max(task.now for task in keeper.tasks.values()) + time.monotonic() - keeper.read_at
+        started = keeper.started if "sink" in self._roles else 1  # Another host's sink may be resting.
         services, tasks = keeper.orders.project.services, keeper.tasks
         return all(
-            name in tasks and is_settled(tasks[name], one, keeper.started, self._since)
-            for name, one in services.items()
+            name in tasks and is_settled(tasks[name], one, started, self._since) for name, one in services.items()
         )
 
     def _report_failures(self) -> bool:

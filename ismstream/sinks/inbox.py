@@ -53,14 +53,14 @@ class Inbox:
         self._partitions = {}
         self.assignments += 1
 
-    def poll(self, seconds: float) -> None:
-        """Take in at most one message. Must be called during every long wait, or the group cannot rebalance."""
+    def poll(self, seconds: float) -> bool:
+        """Take in a message, if one comes. Must be called during every long wait, or the group cannot rebalance."""
         try:
             message = self._consumer.poll(seconds)
         except KafkaException as error:
             raise translate(error, self._topic) from error
         if message is None:
-            return
+            return False
         partition, failure = self._partitions.get(message.partition() or 0), message.error()
         if failure is not None and failure.code() != KafkaError._PARTITION_EOF:
             translated = translate(failure, self._topic)
@@ -74,6 +74,7 @@ class Inbox:
             partition.position = int(message.offset() or 0) + (failure is None)
             if failure is None:
                 self._receive(int(message.partition() or 0), partition, message)
+        return True
 
     def _receive(self, number: int, partition: _Partition, message: Message) -> None:
         try:
@@ -96,9 +97,9 @@ class Inbox:
                 self._consumer.pause([TopicPartition(self._topic, number)])
                 partition.paused = True
 
-    def peek(self, number: int) -> Block | None:
+    def peek(self, number: int, after: int = 0) -> Block | None:
         partition = self._partitions.get(number)
-        return partition.blocks[0][0] if partition and partition.blocks else None
+        return partition.blocks[after][0] if partition and len(partition.blocks) > after else None
 
     def done(self, number: int) -> None:
         """Let the offset pass a partition's first block."""

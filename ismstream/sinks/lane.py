@@ -8,11 +8,12 @@ from functools import cached_property
 from ismstream.block import Block
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
-from ismstream.errors import Diverged, IsmError, Superseded, Unavailable
+from ismstream.errors import BadRow, Diverged, IsmError, Superseded, Unavailable
 from ismstream.faults import Point, reach
 from ismstream.kafka.cluster import short_hash
 from ismstream.metrics import count_block
 from ismstream.roles import Context, Shift, Worker
+from ismstream.sinks.bundle import MAX_BYTES, MAX_ROWS, bundle, goes_with, may_bundle
 from ismstream.sinks.commit import Coordinator
 from ismstream.sinks.gate import Gate, ParallelCommit
 from ismstream.sinks.inbox import Inbox
@@ -53,6 +54,8 @@ class Lane(Worker):
         self._gate = gate
         self._routing = self.service.routing
         self._partitions = context.partitions[task.service]
+        self._bundles = self._partitions == 1 and may_bundle(self.service)
+        self._alone_until = 0
         self._tally = Tally(self.state, task)
         self._letterbox = Letterbox(self.state.letters, task, self.service.commit)
         runner = TaskRunner(project, task.service, databases, context.cluster)
@@ -94,18 +97,20 @@ class Lane(Worker):
         inbox = self._inbox
         ready = self._coordinator is not None and inbox.peek(self._due() % self._partitions) is not None
         is_idle = self._tally.is_reported and time.monotonic() > self._busy_at + 1  # A message ends the wait at once.
-        inbox.poll(0 if ready else _IDLE_WAIT_SECONDS if is_idle else _WAIT_SECONDS)
+        has_more = inbox.poll(0 if ready else _IDLE_WAIT_SECONDS if is_idle else _WAIT_SECONDS)
+        while has_more and self._bundles and not inbox.peek(0, MAX_ROWS // self.service.source.fetch_count):
+            has_more = inbox.poll(0)
         if inbox.assignments != self._assignment:
             self.forget()
             self._assignment = inbox.assignments
         if inbox.partitions:
             coordinator = self._coordinator or self._open()
             self._run_post_tasks()
-            if inbox.assignments != self._assignment:  # They changed while a task ran.
+            if inbox.assignments != self._assignment or self.stop.is_set():  # That may happen while a task runs.
                 return
             parcel = self._next_parcel()
             if parcel is not None:
-                self._apply(coordinator, parcel)
+                self._apply(coordinator, self._with_followers(parcel))
             if parcel is not None or self._other_routing is None:
                 self.reporter.fine()
             if not self.context.orders.is_alone:  # Another host may be waiting to hear that the target is open.
@@ -152,7 +157,9 @@ class Lane(Worker):
             self._inbox.poll(0)
             self._tally.flush()
 
-        self._post_tasks.catch_up(applied, keep_alive, pending=(task.outbox_from or applied + 1) <= applied)
+        self._post_tasks.catch_up(
+            applied, keep_alive, pending=(task.outbox_from or applied + 1) <= applied, stop=self.stop
+        )
 
     def _note_caught_up(self) -> None:
         if self._catching_up and len({checkpoint.block for checkpoint in self._checkpoints.values()}) == 1:
@@ -208,6 +215,34 @@ class Lane(Worker):
             inbox.done(partition)
         return None
 
+    def _with_followers(self, first: Parcel) -> Parcel:
+        """Adds the blocks that wait behind it. Any that is in doubt waits for its own turn, which sorts it out."""
+        if not (self._bundles and self._inbox.peek(0, 1) and first.block and goes_with(first, first)):
+            return first
+        if first.number <= max(self._alone_until, self._letterbox.last_block) or first.sinks != set(self._sinks):
+            return first
+        parcels, rows, size = [first], first.entry.row_count, len(first.block.body)
+        for entry in self.state.ledger.entries(
+            self.task.id, first.number + 1, first.number + MAX_ROWS // self.service.source.fetch_count
+        ):
+            block = self._inbox.peek(0, len(parcels))
+            if block is None or entry.void or (block.task, block.routing) != (self.task.id, self._routing):
+                break
+            rows, size = rows + entry.row_count, size + len(block.body)
+            if (
+                not (entry.number == first.number + len(parcels) and _is_copy(block, entry))
+                or rows > MAX_ROWS
+                or size > MAX_BYTES
+            ):
+                break
+            try:
+                if not goes_with(first, parcel := self._parcel(entry, block)):
+                    break
+            except BadRow:
+                break
+            parcels.append(parcel)
+        return bundle(parcels, self._letterbox) if len(parcels) > 1 else first
+
     def _parcel(self, entry: Entry, block: Block | None) -> Parcel:
         assert self._coordinator is not None
         parcel = make_parcel(entry, block, self._coordinator.together(self._lacking(entry.number)), self._letterbox)
@@ -217,8 +252,7 @@ class Lane(Worker):
         """Whether a copy holds what the ledger says, which it need not after a restore of the state database."""
         if block.digest != self._ledger_entry(block.number).digest:
             self._entry = None  # The operator may have accepted changes since it was read.
-        entry = self._ledger_entry(block.number)
-        return block.generation >= entry.generation and (block.digest, block.period) == (entry.digest, entry.period)
+        return _is_copy(block, self._ledger_entry(block.number))
 
     def _pass_over(self, block: Block, due: int) -> None:
         if block.number != due:
@@ -272,9 +306,13 @@ class Lane(Worker):
             else:
                 moved = ParallelCommit(coordinator, parallel, self._gate, self._keep_alive).commit(parcel)
         except IsmError as error:
-            error.block = parcel.number
+            error.block = parcel.number - len(parcel.earlier)
+            if parcel.earlier and not isinstance(error, Superseded):
+                # One at a time, so that the blocks before a bad row land and the error names the right one.
+                self._alone_until = parcel.number
+                raise Superseded("several blocks could not be applied together") from error
             raise
-        count_block(self.task.service, parcel.entry.row_count if parcel.block else 0, started)
+        count_block(self.task.service, parcel.routed.source.num_rows, started, 1 + len(parcel.earlier))
         self._checkpoints |= moved
         self._letterbox.confirm(tokens_in(moved), {sink: checkpoint.block for sink, checkpoint in moved.items()})
         self._tally.add(parcel, moved)
@@ -286,7 +324,8 @@ class Lane(Worker):
         else:
             self._letterbox.committed(parcel.block, parcel.rejects)
             if not self._lacking(parcel.number):
-                self._inbox.done(parcel.number % self._partitions)
+                for _ in range(1 + len(parcel.earlier)):
+                    self._inbox.done(parcel.number % self._partitions)
         self._note_caught_up()
 
     def _keep_alive(self) -> None:
@@ -294,3 +333,8 @@ class Lane(Worker):
         self._tally.flush()
         if self.stop.is_set() or self._inbox.assignments != self._assignment:
             raise Superseded("its wait ended, because the worker stops or the partitions were shared out anew")
+
+
+def _is_copy(block: Block, entry: Entry) -> bool:
+    same = (block.number, block.digest, block.period) == (entry.number, entry.digest, entry.period)
+    return same and block.generation >= entry.generation

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import asdict
+from threading import Event
 from typing import Any
 
 from ismstream.clock import wall_clock
@@ -91,7 +92,9 @@ class PostTasks:
         if self._later and parcel.sinks.issuperset(self._sinks):
             self._outbox.put(self._task.id, parcel.number, lane_origin(self._sinks), asdict(facts) if facts else None)
 
-    def catch_up(self, applied: int, keep_alive: Callable[[], None], *, pending: bool = False) -> None:
+    def catch_up(
+        self, applied: int, keep_alive: Callable[[], None], *, pending: bool = False, stop: Event | None = None
+    ) -> None:
         """Run the later tasks of the blocks up to one that every sink has. `pending`: the outbox may hold any."""
         if not (pending or (self._later and applied > self._ran_through)):
             return
@@ -101,6 +104,8 @@ class PostTasks:
                 name, parameters = self._names[number], self._parameters(facts, due.block, number)
                 if name in done or parameters is None:
                     continue
+                if stop and stop.is_set():
+                    return
                 reach(Point.TASK_DUE)
                 with _named(number, task, due.block), ThreadPoolExecutor(1) as thread:
                     moment, servers = moments(self._service, parameters), facts.servers(self._sinks_of(task))

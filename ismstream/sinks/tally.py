@@ -37,7 +37,7 @@ class Tally:
                 checkpoint.block, checkpoint.serial, earlier.rows + rows, earlier.unmatched + unmatched
             )
             self._rows[sink] += rows
-        self._unlogged.append(parcel.number)
+        self._unlogged += [*(number for number, _ in parcel.earlier), parcel.number]
         self._serial = self._serial if parcel.mark.serial is None else parcel.mark.serial
 
     @property

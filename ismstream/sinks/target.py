@@ -73,6 +73,7 @@ class Parcel:
     rejects: Rejects
     confirmed: frozenset[str] = frozenset()  # tokens that the checkpoints need not keep
     job: Period | None = None
+    earlier: tuple[tuple[int, Mark], ...] = ()  # the blocks before it whose rows it holds too
 
     @property
     def number(self) -> int:
@@ -147,10 +148,12 @@ class Target(ABC):
             checkpoint = found.get(sink)
             if checkpoint is None or checkpoint.epoch != epoch:
                 raise Superseded(f"another worker has taken over the target {self.name}")
-            if checkpoint.has(parcel.number) or (ordered and checkpoint.block != parcel.number - 1):
-                raise Superseded(f"the target {self.name} is at block {checkpoint.block}", block=parcel.number)
+            for number, mark in (*parcel.earlier, (parcel.number, parcel.mark)):
+                if checkpoint.has(number) or (ordered and checkpoint.block != number - 1):
+                    raise Superseded(f"the target {self.name} is at block {checkpoint.block}", block=number)
+                checkpoint = checkpoint.adding(number, mark)
             letters = tuple(token for token in checkpoint.letters if token not in parcel.confirmed)
-            claimed[sink] = replace(checkpoint.adding(parcel.number, parcel.mark), letters=letters)
+            claimed[sink] = replace(checkpoint, letters=letters)
         return claimed
 
     @abstractmethod

@@ -196,6 +196,15 @@ def _change(connection: Connection, task: str, number: int, **values: Any) -> No
     connection.execute(update(ledger).where(ledger.c.task == task, ledger.c.number == number).values(**values))
 
 
+def watch_only(connection: Connection, row: Row[Any], upto: int | None) -> None:
+    """Stop watching a block's gaps above a serial, or all of them."""
+    gaps = _entry(row).gaps if upto is not None else []
+    kept: list[Gap] = [
+        (low, min(upto, upto if high is None else high)) for low, high in gaps if upto is not None and low <= upto
+    ]
+    _change(connection, row.task, row.number, **({"gaps": _pack_gaps(kept)} if kept else {"recheck_at": None}))
+
+
 def begin_resend(
     connection: Connection, task: str, first: int, *, seen: int | None = None, mode: ResendMode | None = None
 ) -> int | None:

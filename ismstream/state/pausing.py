@@ -15,6 +15,7 @@ from ismstream.errors import WrongCall
 from ismstream.state.audit import Audit, Deed
 from ismstream.state.control import lift_problems
 from ismstream.state.database import StateDatabase
+from ismstream.state.ledger import watch_only
 from ismstream.state.records import PAUSE, Entry, Mode, Position, Task
 from ismstream.state.tables import job_orders, ledger, problems, progress, tasks
 
@@ -25,17 +26,24 @@ class Move:
     serial: int | None = None  # None keeps it
     date: str | None = None
     then: Mode = "paused"  # `aborted` forgets the position
+    table: str | None = None  # that is read at the new position
+    by_date: bool = False  # whether each date has its own rows in it
 
     def applied_to(self, standing: Position, last_period: int) -> Position:
         day = standing.date if self.date is None else date.fromisoformat(self.date)
         period = standing.period if day == standing.date else last_period + 1
-        return Position(period, day, standing.serial if self.serial is None else self.serial)
+        serial = standing.serial if self.serial is None else self.serial
+        # A table that is still to be emptied stays so.
+        ended = standing.ended and (day, serial) == (standing.date, standing.serial)
+        return replace(standing, period=period, date=day, serial=serial, ended=ended)
 
 
 def _standing(connection: Connection, task: str, applied: int, position: Position) -> Position:
     pending = (ledger.c.task == task, ledger.c.number > applied, ~ledger.c.void, ledger.c.late.is_(None))
     first = connection.execute(select(ledger).where(*pending).order_by(ledger.c.number).limit(1)).first()
-    return Position(first.period, first.date, first.after) if first else position
+    if first and first.period != position.period:
+        return Position(first.period, first.date, first.after)
+    return replace(position, serial=first.after, ended=False) if first else position
 
 
 class Pausing:
@@ -64,11 +72,7 @@ class Pausing:
                 state = "still pausing" if now.mode == "pausing" else "not paused"
                 raise WrongCall(f"{task.service} is {state}", f"Run `ismstream task pause {task.service}` first.")
             self._audit.record(deed, connection)
-            wanted = (
-                asdict(move)
-                if move
-                else now.move and {**now.move, "then": now.move["then"].replace("running", "paused")}
-            )
+            wanted = asdict(move) if move else now.move
             _change(connection, task.id, mode="pausing", move=wanted)
             connection.execute(delete(problems).filter_by(task=task.id, origin=PAUSE))
             slowest = connection.scalar(select(func.min(progress.c.block)).filter_by(task=task.id)) or 0
@@ -119,8 +123,11 @@ def _move(connection: Connection, task: Row[Any], move: Move, furthest: int) -> 
     # A gap that will be read again would else deliver its late rows twice.
     watched = select(ledger).where(ledger.c.task == task.id, ledger.c.recheck_at.is_not(None))
     for entry in connection.execute(watched).all():
-        if move.then == "aborted" or entry.void or (entry.date, entry.upto) > (moved.date, moved.serial):
-            connection.execute(update(ledger).filter_by(task=task.id, number=entry.number).values(recheck_at=None))
+        is_same = entry.table == move.table and (entry.date == moved.date or not move.by_date)
+        if move.then == "aborted" or entry.void or (not is_same and entry.date > moved.date):
+            watch_only(connection, entry, None)
+        elif is_same:
+            watch_only(connection, entry, moved.serial)
     # A block of no rows takes the new serial to the checkpoints, and shows `verify` what was passed over.
     upto = moved.serial if moved.period == standing.period and move.then != "aborted" else standing.serial
     record = Entry(

@@ -8,6 +8,7 @@ import pytest
 from ismstream.errors import WrongCall
 from ismstream.faults import Point
 from ismstream.runtime.control import StillPausing
+from tests.direct import Dial
 from tests.rig import Writer
 from tests.servers import until
 
@@ -178,10 +179,14 @@ def test_topic_configs_are_followed_and_a_retired_service_is_removed(rig, scratc
     assert sink.is_running()
 
     assert "still serves later" in rig.cli("service", "remove", "later", status=2)
+    rig.applied(30, "later")
     (rig.folder / "topics/later.yaml").unlink()
     run.logged("no longer served")
     assert f"deleted the topic {rig.prefix}.later.routed" in rig.cli("service", "remove", "later")
     assert target.column("select service from ismstream_checkpoint") == ["orders"]
+    rig.service("later", sinks={"copy": {"table": "anew", "create": True}})
+    rig.applied(30, "later")
+    assert (target.count("later"), target.count("anew")) == (30, 30)
     lines = [json.loads(line) for line in run.log.splitlines()]
     assert {"run", "sink"} <= {line["role"] for line in lines} and "orders" in {line.get("service") for line in lines}
 
@@ -203,3 +208,43 @@ def test_what_ddl_prints_is_enough(direct, scratch, dialect):
     db.run(*(line for line in run.rig.cli("ddl").splitlines() if not line.startswith("--")))
     run.copy()
     assert db.orders("copy") == db.orders()
+
+
+def moved(run, *change, **given):
+    run.rig.operate(
+        lambda operator: [operator.pause(2), operator.change(change[0], 2, *change[1:], **given), operator.resume()]
+    )
+    run.restart()
+
+
+def test_a_new_date_still_waits_for_the_table_to_be_emptied(direct, scratch):
+    source, clock = scratch().make_orders(5), Dial("2024-01-01T12:00")
+    run = direct(source, scratch().make_copy(), clock, source={"reset": {"when": "system_date", "grace": "0s"}})
+    run.copy()
+    clock.set("2024-01-02T12:00")
+    run.copy()
+    moved(run, "set-date", day=date(2024, 1, 3))
+    source.run("delete from orders", "delete from sqlite_sequence")
+    source.insert("orders", [("new", 1, 1)] * 7, "region, amount, qty")
+    run.drain()
+    assert run.serials() == span(0, 5) + span(0, 7)
+
+
+def test_a_rewind_keeps_watching_the_gaps_below_it(direct, scratch):
+    source = scratch().make_orders(10)
+    source.run("delete from orders where seq in (3, 9)")
+    run = direct(source, scratch().make_copy(), source={"guard": {"method": "timed", "hold": "0s"}})
+    until(lambda: run.copy() or 10 in run.serials())
+    moved(run, "set-serial", 8)
+    source.insert("orders", [(3, "late", 1, 1), (9, "late", 1, 1)])
+    run.drain()
+    assert run.serials() == [1, 2, 4, 5, 6, 7, 8, 10, 3, 9, 10]
+
+
+def test_dates_that_share_a_table_are_counted_once(local_rig, scratch):
+    local_rig.systems(source=scratch().make_orders(10, "t_202401"), target=scratch())
+    local_rig.service(
+        source={"table": "t_{yyyyMM}", "reset": "system_date", "start_date": "20240104", "start_after": 3}
+    )
+    local_rig.operate(lambda operator: operator.pause(1))
+    assert local_rig.operate(lambda operator: operator.preview("set-date", day=date(2024, 1, 1))).rows_sent_again == 0
