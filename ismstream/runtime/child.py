@@ -131,9 +131,9 @@ class Child:
         if self._pulse is None and now >= self._not_before:
             self.start()
         # Until the tasks are known, only the console has something to do.
-        has_work = orders.revisions or self._sockets
+        has_work = bool(orders.revisions or self._sockets)
         if self.role == "processor" and not all(one.is_direct for one in orders.project.services.values()):
-            has_work = orders.layouts
+            has_work = bool(orders.layouts)
         if self._pulse is not None and self._orders is not orders and (has_work or self._orders):
             self._orders = orders
             self._outbox.put(orders)

@@ -118,7 +118,7 @@ class Operator:
             if change == "abort":
                 move, lead = Move(first.to_json(), then="aborted"), f"The task forgets that it is at {_place(old)}."
                 if source.config.start_after == "latest":
-                    lost = "A later start begins after the latest row, so every row that is not delivered by now is skipped."
+                    lost = "A later start begins after the latest row, so all that is not delivered by now is skipped."
                     return task, move, Effect(f"{lead} {lost}", 0, None)
                 try:
                     new = first_position(source, periods)
