@@ -13,19 +13,10 @@ from benchmarks.peers.race import SHAPES, race
 from benchmarks.scale import idle, latency
 
 MILLION = 1_000_000
-
-
-def speed(bench):
-    """A million order rows with one mapped column, beside psql COPY TO | psql COPY FROM"""
-    source = bench.orders(MILLION)
-    pipe, ours, default = compare(
-        MILLION,
-        3,
-        pipe=lambda: bench.pipe(source),
-        ismstream=lambda: bench.copy(source),
-        blocks_of_1000=lambda: bench.copy(source, read={"fetch_count": 1000}),
-    )
-    print(f"  {ours / pipe:.2f} of the pipe; {default / pipe:.2f} with the default fetch_count")
+SLOW = (
+    "create function pause() returns trigger language plpgsql as $$ begin perform pg_sleep(0.02); return null; end $$",
+    "create trigger pause after insert on copy execute function pause()",
+)
 
 
 def memory(bench):
@@ -56,19 +47,23 @@ def two_phase(bench):
 def parallel(bench):
     """A target that waits 20 ms for each block of 100 rows, at checkpoint 0"""
     source = bench.orders(40_000)
-    slow = (
-        "create function pause() returns trigger language plpgsql as "
-        "$$ begin perform pg_sleep(0.02); return null; end $$",
-        "create trigger pause after insert on copy execute function pause()",
-    )
 
     def workers(count, sink):
         parallel = {"workers": count, "checkpoint": 0}
-        return bench.copy(source, setup=slow, sink=sink, read={"fetch_count": 100}, parallel=parallel)
+        return bench.copy(source, setup=SLOW, sink=sink, read={"fetch_count": 100}, parallel=parallel)
 
     for title, sink in (("copied as they are", {}), ("with one mapped column", {"columns": MAPPING})):
         one, four = compare(40_000, 3, one_worker=partial(workers, 1, sink), four_workers=partial(workers, 4, sink))
         print(f"  {four / one:.2f} times one worker, {title}")
+
+
+def behind(bench):
+    """Several blocks in one commit, to a target that waits 20 ms for each statement. Blocks of 999 rows go alone"""
+    copy = partial(bench.copy, bench.orders(300_000), setup=SLOW, sink={})
+    together, alone = compare(
+        300_000, 3, together=partial(copy, read={"fetch_count": 1000}), alone=partial(copy, read={"fetch_count": 999})
+    )
+    print(f"  {together / alone:.2f} times the speed of one block at a time")
 
 
 def guard(bench):
@@ -163,7 +158,7 @@ def baseline(bench):
 
 
 def main(names):
-    cases = [speed, memory, two_phase, parallel, guard, upsert, failed_rows, files, verify, flights]
+    cases = [memory, two_phase, parallel, behind, guard, upsert, failed_rows, files, verify, flights]
     cases += [csv_job, job_memory, direct, flight_jobs, latency, idle, peers]
     known = {case.__name__: case for case in cases + [baseline] * ("ISMSTREAM_BASELINE" in os.environ)}
     if set(names) - set(known):

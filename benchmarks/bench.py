@@ -3,7 +3,6 @@
 import os
 import shutil
 import statistics
-import subprocess
 import tempfile
 import threading
 import time
@@ -17,7 +16,7 @@ import psutil
 from tests.file_servers import Place
 from tests.rig import Rig
 from tests.scratch import Scratch
-from tests.servers import Kafka, MariaDb, Postgres, program, until
+from tests.servers import Kafka, MariaDb, Postgres, until
 
 COLUMNS = (
     "seq bigint primary key, customer_id integer, product_id integer, qty integer, amount numeric(12, 2), "
@@ -41,13 +40,16 @@ class Result:
 class Stopwatch:
     """From its creation to `stop`: time, processor time, and the memory of a process with its children."""
 
+    weighs = False  # Reading the memory takes a twentieth of a core, so a run that is timed does without.
+
     def __init__(self, pid):
         self._process, self._memory, self._done = psutil.Process(pid), 0, threading.Event()
         self._started, self._busy = time.monotonic(), _busy_seconds()
-        threading.Thread(target=self._sample, daemon=True).start()
+        if self.weighs:
+            threading.Thread(target=self._sample, daemon=True).start()
 
     def _sample(self):
-        while not self._done.wait(0.5):
+        while not self._done.wait(0.2):
             with suppress(psutil.Error):
                 family = [self._process, *self._process.children(recursive=True)]
                 self._memory = max(self._memory, sum(one.memory_full_info().pss for one in family) / 2**20)
@@ -97,17 +99,6 @@ class Bench(ExitStack):
         for database in databases:
             with closing(self.postgres.connect()) as connection:
                 connection.execute(f"drop database {database.name} with (force)")
-
-    def pipe(self, source):
-        """`psql COPY TO | psql COPY FROM`."""
-        target, started = self.target(), time.monotonic()
-        psql = [program("psql"), "--no-psqlrc", "--quiet", "--command"]
-        with subprocess.Popen([*psql, "copy orders to stdout", source.url], stdout=subprocess.PIPE) as reader:
-            subprocess.run([*psql, "copy copy from stdin", target.url], stdin=reader.stdout, check=True)
-        seconds = time.monotonic() - started
-        assert target.count("copy") == source.count("orders")
-        self.drop(target)
-        return seconds
 
     def transfer(self, source, targets, *, local=False, sink=None, read=None, code=None, afterwards=None, **sections):
         """Time the table `orders`, from the moment its lock is released to the last commit.

@@ -34,15 +34,15 @@ class Route:
         return make_table(columns)
 
 
-def pack_routed(rows: pa.Table, routes: Mapping[str, Route]) -> bytes:
-    """Store the source columns once, then each sink's choice of rows and its computed columns."""
-    tables = [rows]
+def pack_routed(source: bytes, routes: Mapping[str, Route]) -> bytes:
+    """The packed source columns, then each sink's choice of rows and its computed columns."""
+    tables = []
     for sink, route in routes.items():
         layout = json.dumps({"sink": sink, "columns": route.columns, "rejected": route.rejected})
         about = {"row": route.picked, "operation": route.operations}
         choice = pa.table({name: array for name, array in about.items() if array is not None})
         tables += [choice.replace_schema_metadata({"route": layout}), route.computed]
-    return pack(tables)
+    return source + pack(tables)
 
 
 @dataclass(frozen=True)

@@ -72,8 +72,8 @@ def _dlt_python():
     return python
 
 
-def dlt(_, source, target, file_format="csv"):
-    file_format = "parquet" if target.dialect == "mysql" else file_format
+def dlt(_, source, target, file_format):
+    """Parquet is loaded through ADBC, and CSV through COPY."""
     command = [
         _dlt_python(),
         "-P",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
-from benchmarks.bench import COLUMNS
+from benchmarks.bench import COLUMNS, Stopwatch
 from benchmarks.peers import others
 from tests.scratch import Scratch
 
@@ -85,14 +85,18 @@ def race(bench, name):
     source = _source(bench, shape)
     contenders = {
         "COPY pipe": others.pipe,
-        "ismstream": partial(_ours, fetch_count=10_000),
+        "ismstream": partial(_ours, fetch_count=25_000),
         "ismstream, default": partial(_ours, fetch_count=1000),
-        "dlt": others.dlt,
+        "dlt": partial(others.dlt, file_format="parquet"),
+        "dlt, CSV": partial(others.dlt, file_format="csv"),
         "Kafka Connect": partial(others.connect, batch=shape.batch),
     }
-    left_out = {"narrow": [], "mariadb": ["COPY pipe", "ismstream, default"]}.get(name, ["ismstream, default"])
+    left_out = {"narrow": [], "mariadb": ["COPY pipe", "ismstream, default", "dlt, CSV"]}.get(
+        name, ["ismstream, default"]
+    )
     results, expected = {who: [] for who in contenders if who not in left_out}, _fingerprint(source, "orders", shape)
-    for round_ in range(_ROUNDS):
+    for round_ in range(1 + _ROUNDS):
+        Stopwatch.weighs = round_ == 0  # which also warms the broker up
         for who in sorted(results, reverse=bool(round_ % 2)):
             target = Scratch(getattr(bench, shape.server))
             is_postgres = shape.server == "postgres"
@@ -102,15 +106,14 @@ def race(bench, name):
             assert _fingerprint(target, "copy", shape) == expected, who
             bench.drop(target) if is_postgres else target.run(f"drop database {target.name}")
     bench.drop(source)
+    memories = {who: found.pop(0).memory for who, found in results.items()}
     ours = median(shape.rows / one.seconds for one in results["ismstream"])
     print(f"  {shape.rows:,} rows: rows/s (range), ours to theirs, CPU s for a million rows, MB, start-up s")
     for who, found in results.items():
         speeds = [shape.rows / one.seconds for one in found]
-        cpu, memory, start_up = (
-            median(getattr(one, what) for one in found) for what in ("cpu_seconds", "memory", "start_up")
-        )
+        cpu, start_up = (median(getattr(one, what) for one in found) for what in ("cpu_seconds", "start_up"))
         speed = f"{median(speeds):,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})"
-        costs = f"{cpu * 1e6 / shape.rows:10,.0f}{memory:7,.0f}{start_up:6.1f}"
+        costs = f"{cpu * 1e6 / shape.rows:10,.1f}{memories[who]:7,.0f}{start_up:6.1f}"
         print(f"  {who:<20}{speed:>30}{ours / median(speeds):8.2f}{costs}", flush=True)
         if roles := {
             role: median(one.role_seconds[role] for one in found) * 1e6 / shape.rows for role in found[0].role_seconds

@@ -10,15 +10,17 @@ from ismstream.columns import columns_of, extremes, type_of
 from ismstream.databases import postgresql_types
 from ismstream.databases.postgresql import PostgresSession
 from ismstream.databases.postgresql_arrays import elements, packed
+from ismstream.databases.postgresql_binary import binary_copy
 from ismstream.databases.schema import Query
 from ismstream.databases.set_writer import SetWriter
 from ismstream.databases.text import as_text
 from ismstream.databases.writer import Row
-from ismstream.errors import Duplicate, Misconfigured
+from ismstream.errors import Duplicate, Misconfigured, Unavailable
 from ismstream.sqltext import PARAM
 
 _NATIVE = {"integer": "int8", "timestamp": "timestamp", "timestamptz": "timestamptz"}
 _SAVEPOINT, _WORTH_A_LOOK = "ismstream_copy", 200
+_WORTH_BINARY = 2**17  # bytes
 _CSV = csv.WriteOptions(include_header=False, batch_size=8192)
 
 
@@ -31,13 +33,28 @@ class PostgresWriter(SetWriter):
     session: PostgresSession
 
     def load(self) -> None:
+        copy = f"copy {self.table.sql} ({self.session.names(self.written)}) from stdin"
+        oids = self._oids() if self.rows.nbytes >= _WORTH_BINARY else None
+        if oids is None or (data := binary_copy(self.rows, oids)) is None:
+            self.session.copy_in(f"{copy} (format csv)", self._csv())
+            return
+        self.session.copy_in(f"{copy} (format binary)", memoryview(data))
+        # Only now is the table locked. Another type of the same width would have taken the bytes in silence.
+        if self._oids() != oids:
+            raise Unavailable(f"a column of {self.table.name} has just changed its type")
+
+    def _oids(self) -> list[int]:
+        sql = f"select attname, atttypid from pg_attribute where attrelid = {PARAM}::regclass"
+        found = dict(self.session.rows(sql, self.table.sql))
+        return [found.get(name, 0) for name in self.written]
+
+    def _csv(self) -> memoryview:
         def for_copy(array: pa.Array) -> pa.Array:
             return _spelled(array) if array.type == pa.binary() or pa.types.is_timestamp(array.type) else array
 
         data = pa.BufferOutputStream()
         csv.write_csv(pa.table({name: for_copy(array) for name, _, array in columns_of(self.rows)}), data, _CSV)
-        statement = f"copy {self.table.sql} ({self.session.names(self.written)}) from stdin (format csv)"
-        self.session.copy_in(statement, memoryview(data.getvalue()).cast("B"))
+        return memoryview(data.getvalue()).cast("B")
 
     def _element(self, name: str) -> str:
         """The type in which a column is sent. Any other is cast from text on the server."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.block import Block, unpack
+from ismstream.block import Block, pack, unpack
 from ismstream.columns import PROBLEM, RECORD, row_label, serials_in
 from ismstream.config.service import Service
 from ismstream.errors import BadRow
@@ -33,10 +33,11 @@ class Router:
         allowance = self.service.commit.allowance(rows.num_rows, replay=bool(block.replay_for))
         sinks = [sink for sink in self._mappings if sink in (block.replay_for or self._mappings)]
         routes = {sink: self.route_rows(sink, rows, block.serial_column, allowance, block.table) for sink in sinks}
-        if allowance is None:  # Else a dead letter needs the whole row.
-            shared = {block.serial_column} | {origin for route in routes.values() for origin in route.columns.values()}
-            rows = rows.select([column for column in rows.column_names if column in shared])
-        return replace(block, routing=self._routing, sent_at=time.time(), body=pack_routed(rows, routes))
+        shared = {block.serial_column} | {origin for route in routes.values() for origin in route.columns.values()}
+        needed, source = [column for column in rows.column_names if column in shared], block.body
+        if allowance is None and needed != rows.column_names:  # A dead letter would need the whole row.
+            source = pack([rows.select(needed)])
+        return replace(block, routing=self._routing, sent_at=time.time(), body=pack_routed(source, routes))
 
     def route_rows(
         self, sink: str, rows: pa.Table, serial: str, allowance: int | None = None, table: str | None = None

@@ -5,6 +5,7 @@ one that brings the orders, and one on which the new process sends its id and th
 The console also gets its listening socket.
 """
 
+import ctypes
 import gc
 import logging
 import os
@@ -27,6 +28,7 @@ from ismstream.tether import die_with
 
 log = logging.getLogger("ismstream")
 NAME_SIZE = 16
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _ROLES = {
     "producer": "ismstream.runtime.producers:run_producer",
     "processor": "ismstream.processors.role:run_processor",
@@ -81,7 +83,16 @@ def _work(role: str, run: Callable[..., None], orders: int, pulse: int, listener
         os._exit(status)  # Faust's threads would keep the process alive.
 
 
+def _keep_freed_memory() -> None:
+    """glibc would hand each block's buffers back to the kernel, and have every page of the next one faulted in."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 16 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 32 * 2**20)
+        mallopt(_M_ARENA_MAX, 4)  # Each keeps that much.
+
+
 def main(descriptor: str, *roles: str) -> None:
+    _keep_freed_memory()
     gc.disable()  # Importing makes many objects and no garbage.
     runs = {role: pkgutil.resolve_name(_ROLES[role]) for role in roles}
     gc.freeze()  # Else every full collection walks the libraries' objects again.

@@ -372,3 +372,9 @@ def test_a_zoned_time_keeps_its_instant():
 def test_a_space_after_each_separator_is_no_part_of_a_value():
     assert read('id, name\n1, a b\n2, "c, d"\n') == [{"id": "1", "name": "a b"}, {"id": "2", "name": "c, d"}]
     assert read("id,name\n1, a\n") == [{"id": "1", "name": " a"}]
+
+
+def test_a_point_that_may_mark_thousands_is_not_guessed():
+    reasons = {}
+    converted(pa.array(["1.000", "1.0", "1000.000"]), ColumnType("text", dialect=FILE), ColumnType("integer"), reasons)
+    assert list(reasons) == [0] and "may be thousands" in reasons[0]
