@@ -10,7 +10,7 @@ from ismstream.errors import IsmError
 from ismstream.roles import Context
 from ismstream.runtime.status import ServiceStatus, project_status
 
-SECONDS = 5
+_SECONDS = 5
 _SAMPLES = 120
 
 
@@ -42,7 +42,7 @@ class Watch:
             except IsmError as error:
                 self.down[part] = str(error)
             self.has_looked.add(part)
-            self._context.stop.wait(1 if part in self.down else SECONDS)
+            self._context.stop.wait(1 if part in self.down else _SECONDS * max(1, len(self.statuses) / 100))
 
     def _look_at_kafka(self) -> None:
         if self._context.cluster.address:

@@ -28,6 +28,9 @@ class Consumer(driver.Consumer):
     def on_buffer_full(self, tp: TP) -> None:
         """Faust would pause the partition, which costs a second each time. A full buffer blocks anyway."""
 
+    async def verify_all_partitions_active(self) -> None:
+        """It only logs, and takes a turn of the loop for each partition."""
+
 
 class Transport(driver.Transport):
     Consumer = Consumer

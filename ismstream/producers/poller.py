@@ -61,6 +61,7 @@ class Poller:
         self._closing_writers: set[str] | None = None
         self._busy_since: float | None = None
         self._refetched = False
+        self._has_watches = self._watches
         self._generation = 0
         self._noted: dict[str, Any] = {}
         origin = f"{self._config.start_after} {self._config.start_date}"
@@ -217,6 +218,7 @@ class Poller:
     def _append(self, entry: Entry, position: Position, **noted: Any) -> None:
         if self._noted.get("unread") is not None:
             self._noted["unread"] = max(0, self._noted["unread"] - entry.row_count)
+        self._has_watches |= entry.recheck_at is not None
         faults.reach(faults.Point.BEFORE_LEDGER)
         self.state.ledger.append(self.task.id, self._owner, entry, position, **self._noted, **noted)
         faults.reach(faults.Point.AFTER_LEDGER)
@@ -301,7 +303,9 @@ class Poller:
     def _recheck(self) -> Poll | None:
         """Look into passed gaps again, less and less often. Returns None when nothing more is due."""
         now = self._clock()
-        due = self.state.ledger.watched(self.task.id, now, _RECHECKS_AT_ONCE) if self._watches else []
+        due = self.state.ledger.watched(self.task.id, now, _RECHECKS_AT_ONCE) if self._has_watches else []
+        if self._has_watches and not due:
+            self._has_watches = self.state.ledger.has_watches(self.task.id)
         times: dict[int, float | None] = {}
         outcome = Poll(again=True) if len(due) == _RECHECKS_AT_ONCE else None
         for watched in due:

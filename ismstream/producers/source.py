@@ -1,7 +1,7 @@
 """Bounded reads from a service's table or query. No transaction outlives a call."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
@@ -86,6 +86,7 @@ class Source:
         self._tables: dict[str, Table] = {}
         self._is_text = False
         self._widths: dict[View, int] = {}
+        self._empty: tuple[View, Reading, Batch] | None = None  # the last read, if it found no row
 
     def view(self, period: int, day: date) -> View:
         return View(period, day, self._table_in(Period(self.name, day, period)))
@@ -184,6 +185,7 @@ class Source:
             rest = f"{where} order by {reading.key}"
             rows, cut = reading.session.read(reading.relation, rest, *parameters, limit=limit, budget=budget)
         batch = Batch.of(rows, reading.serial.name)
+        self._empty = None if batch else (view, reading, batch)
         if self._is_text and batch.serials and (batch.serials[0] <= after or batch.serials != sorted(batch.serials)):
             raise BadRow(
                 f"a serial after {after} is not padded to the same width as the others",
@@ -191,8 +193,19 @@ class Source:
             )
         return batch, cut
 
+    def _still_empty(self, view: View, after: int) -> Batch | None:
+        """Most polls find nothing, which one small query can tell. A whole read explains any error."""
+        if self._empty is None or (self._empty[0], self._empty[1].after) != (view, after) or self._is_text:
+            return None
+        _, reading, batch = self._empty
+        with suppress(Misconfigured, BadRow), self.database.session() as session, session.reading():
+            return None if replace(reading, session=session).first_keys(1) else batch
+        return None
+
     def fetch(self, view: View, after: int) -> Batch:
         """The next rows: at most `fetch_count` or the byte budget, and never a part of one serial's rows."""
+        if (nothing := self._still_empty(view, after)) is not None:
+            return nothing
         batch, cut = self._read(view, after, self._limit + 1, self.budget)
         if cut or len(batch) > self._limit:
             last = batch.serials[-1]

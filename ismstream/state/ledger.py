@@ -16,6 +16,14 @@ from ismstream.state.tasks import change_owned
 
 _INSERT = insert(ledger)
 _ONE = select(ledger).where(ledger.c.task == bindparam("task"), ledger.c.number == bindparam("number"))
+_OWN = ledger.c.task == bindparam("of")
+_ANY_WATCHED = select(ledger.c.number).where(_OWN, ledger.c.recheck_at.is_not(None)).limit(1)
+_WATCHED = (
+    select(ledger)
+    .where(_OWN, ledger.c.recheck_at <= bindparam("due"))
+    .order_by(ledger.c.recheck_at)
+    .limit(bindparam("most"))
+)
 
 
 def _pack_gaps(gaps: list[Gap]) -> bytes | None:
@@ -128,9 +136,12 @@ class Ledger:
 
     def watched(self, task: str, due: float, limit: int) -> list[Entry]:
         """Blocks whose gaps are to be looked at again by `due`, the most overdue first."""
-        query = select(ledger).where(ledger.c.task == task, ledger.c.recheck_at <= due)
         with self._database.reading() as connection:
-            return [_entry(row) for row in connection.execute(query.order_by(ledger.c.recheck_at).limit(limit))]
+            return [_entry(row) for row in connection.execute(_WATCHED, {"of": task, "due": due, "most": limit})]
+
+    def has_watches(self, task: str) -> bool:
+        with self._database.reading() as connection:
+            return connection.scalar(_ANY_WATCHED, {"of": task}) is not None
 
     def watch_now(self, task: str) -> None:
         with self._database.writing() as connection:

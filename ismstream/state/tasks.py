@@ -15,6 +15,7 @@ from ismstream.state.tables import jobs, ledger, letters, outbox, problems, prog
 
 LEASE_SECONDS = 10
 _STALE_SECONDS = 20
+_QUIET_SECONDS = 5
 # Built once: making a statement costs more than running it.
 _OWNED = update(tasks).where(tasks.c.id == bindparam("task"), tasks.c.owner == bindparam("by"))
 _OWNED_AT = _OWNED.where(tasks.c.last_block == bindparam("at"))
@@ -28,6 +29,7 @@ class Tasks:
         self._database = database
         counts = {name: progress.c[name] + bindparam(f"more_{name}") for name in ("rows", "unmatched")}
         self._add_counts = _MOVE.values(seen_at=database.now, rate=bindparam("lately"), **counts)
+        self._clock = select(database.now, tasks.c.waiting_since).where(tasks.c.id == bindparam("task"))
         chosen = [tasks.c.project == database.project]
         first_due = select(func.min(outbox.c.block)).where(outbox.c.task == tasks.c.id).label("outbox_from")
         has_jobs = (
@@ -142,8 +144,7 @@ class Tasks:
     def report_source(self, task: str, owner: str, *, idle: bool, waiting: str | None, **unread: Any) -> None:
         """Record what the last poll found. `idle` means that all there is to deliver is in the ledger."""
         with self._database.writing() as connection:
-            clock = select(self._database.now, tasks.c.waiting_since).where(tasks.c.id == task)
-            now, since = connection.execute(clock).one()
+            now, since = connection.execute(self._clock, {"task": task}).one()
             times = {"idle_at": now if idle else None, "waiting_since": (since or now) if waiting else None}
             change_owned(connection, task, owner, waiting=waiting, **unread, **times)
 
@@ -199,12 +200,18 @@ class TaskWatch:
     def __init__(self, source: Tasks) -> None:
         self._source = source
         self._summary: object = None
-        self._due = 0.0
+        self._due = self._changed_at = self._rest_until = 0.0
         self._tasks: dict[str, Task] = {}
 
     def read(self, *, fresh: bool = False) -> dict[str, Task]:
         """The same dict for as long as it is not read again."""
+        if not fresh and time.monotonic() < self._rest_until:
+            return self._tasks
         summary = self._source.summary()
+        if summary != self._summary:
+            self._changed_at = time.monotonic()
+        elif time.monotonic() > self._changed_at + _QUIET_SECONDS:  # Even the summary costs, where tasks are many.
+            self._rest_until = time.monotonic() + min(1, len(self._tasks) / 250)
         if fresh or summary != self._summary or time.monotonic() > self._due:
             self._tasks, self._summary = self._source.all(), summary
             self._due = time.monotonic() + min(_STALE_SECONDS, 1 + len(self._tasks) / 10)
