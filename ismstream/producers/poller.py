@@ -211,7 +211,7 @@ class Poller:
             row_count=len(serials),
             digest=batch.digest() if batch else "",
             fetched_at=now,
-            gaps=list(gaps) if self._watches else [],
+            gaps=list(gaps),
             recheck_at=now if gaps and self._watches else None,
         )
 

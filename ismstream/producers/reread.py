@@ -46,7 +46,7 @@ def _rows(poller: Poller, entry: Entry) -> Batch:
     # A withheld final row is the block's last, and the final serial may be another by now.
     upto = entry.last_serial if reset.when == "max_serial" and entry.last_serial else entry.upto
     batch = poller.source.between(view, entry.after, upto, entry.late or ())
-    if entry.gaps:  # What has turned up there belongs to a late block.
+    if entry.gaps:  # What has turned up there was never in this block.
         missing = in_gaps(entry.gaps)
         batch = batch.keep([not missing(serial) for serial in batch.serials])
     if reset.withholds_marker and (markers := poller.periods.markers(batch, None)):

@@ -182,6 +182,15 @@ def test_a_row_that_turns_up_in_a_passed_gap_is_delivered_once_and_counted(direc
         assert reread(run.poller, entry)[1].serials == run.read()[block.number - 1]
 
 
+def test_without_the_guard_a_late_row_does_not_change_a_block_that_is_read_again(direct, db):
+    db.run("create table orders (seq integer)")
+    db.insert("orders", [(1,), (3,)])
+    run = direct(db, source={"guard": False})
+    run.drain()
+    db.insert("orders", [(2,)])
+    assert reread(run.poller, run.state.ledger.get(run.task.id, 1))[1].serials == [1, 3]
+
+
 @contextmanager
 def writers(source, count=8):
     stop = threading.Event()
