@@ -68,7 +68,9 @@ class Bench(ExitStack):
     @cached_property
     def postgres(self):
         # Without this, a checkpoint or a vacuum would fall into some runs and not into others.
-        return self.enter_context(Postgres(max_wal_size="16GB", checkpoint_timeout="1h", autovacuum="off"))
+        quiet = {"max_wal_size": "16GB", "checkpoint_timeout": "1h", "autovacuum": "off"}
+        # A scan may else begin in the middle of a table, and a peer's last row would not be the highest.
+        return self.enter_context(Postgres(**quiet, synchronize_seqscans="off"))
 
     @cached_property
     def mariadb(self):

@@ -33,7 +33,7 @@ def _project(bench, source, target):
 
 
 def latency(bench):
-    """From commit to visible, at 1,000 rows a second with interval: 50ms"""
+    """From commit to visible, at 1,000 rows a second with interval: 50ms, beside an idle service"""
     source, target, committed, delays = Scratch(bench.postgres).make_orders(1), Scratch(bench.postgres), {}, []
     target.run("create table copy (seq bigint primary key, region text, amount numeric(12, 2), qty integer)")
     statement = "insert into orders (region, amount, qty) select 'eu', n, n from generate_series(1, %s) n returning seq"
@@ -48,6 +48,8 @@ def latency(bench):
 
     with _project(bench, source, target) as rig, closing(target.connect()) as link:
         rig.service(source={"interval": "50ms"})
+        source.make_orders(1, "quiet")
+        rig.service("quiet", {"table": "quiet", "interval": "30s"}, {"copy": {"table": "quiet", "create": True}})
         rig.start()
         until(lambda: target.count("copy"), 90)
         (writer := threading.Thread(target=write)).start()

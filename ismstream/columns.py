@@ -134,6 +134,11 @@ def extremes(array: pa.Array) -> tuple[Any, Any]:
     return found["min"].as_py(), found["max"].as_py()
 
 
+def positions_of(mask: pa.Array) -> list[int]:
+    """Where it is true."""
+    return list(pc.indices_nonzero(mask.fill_null(False)).to_pylist()) if mask.true_count else []
+
+
 def from_values(values: Sequence[Any], type_: ColumnType) -> pa.Array:
     """Build a column from SQLite's values, each of which may be of any storage class."""
     classes = set(map(type, values)) - {type(None)}

@@ -15,12 +15,13 @@ from ismstream.config.project import Project
 from ismstream.config.service import Service
 from ismstream.errors import IsmError, Misconfigured, Superseded, Unavailable
 from ismstream.handlers import forget_handlers
-from ismstream.kafka.cluster import Cluster, short_hash
+from ismstream.hashing import short_hash
+from ismstream.kafka.cluster import Cluster
 from ismstream.kafka.topics import Layout, Topics
 from ismstream.metrics import beat, count_error
 from ismstream.state.records import CONFIG, PAUSE, SOURCE, Task
 from ismstream.state.store import State
-from ismstream.state.tasks import TaskWatch
+from ismstream.state.task_watch import TaskWatch
 
 log = logging.getLogger("ismstream")
 T = TypeVar("T")

@@ -103,7 +103,7 @@ def race(bench, name):
             columns = shape.columns if is_postgres else shape.columns.replace("timestamptz", "datetime(6)")
             target.run(f"create table copy ({columns})", *["checkpoint"] * is_postgres)
             results[who].append(contenders[who](bench, source, target))
-            assert _fingerprint(target, "copy", shape) == expected, who
+            assert (found := _fingerprint(target, "copy", shape)) == expected, (who, found, expected)
             bench.drop(target) if is_postgres else target.run(f"drop database {target.name}")
     bench.drop(source)
     memories = {who: found.pop(0).memory for who, found in results.items()}

@@ -24,7 +24,8 @@ from ismstream.databases.pool import Databases
 from ismstream.errors import BadRow, Diverged, Misconfigured
 from ismstream.faults import Point, reach
 from ismstream.handlers import table_namer
-from ismstream.kafka.cluster import Cluster, short_hash
+from ismstream.hashing import short_hash
+from ismstream.kafka.cluster import Cluster
 from ismstream.parameters import Parameters, Value
 from ismstream.sinks.facts import time_text
 from ismstream.state.jobs import MAIN_PARAMETERS

@@ -60,6 +60,10 @@ class JobStatus:
         return self.state in (*OPEN, "interrupted")
 
 
+def new_id(service: str) -> str:
+    return f"{service}-{datetime.fromtimestamp(wall_clock()):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
+
+
 def is_attended(task: Task) -> bool:
     """Whether a producer holds the task. One that has died on this host is not waited for."""
     host, _, rest = (task.owner or "").partition(":")
@@ -115,7 +119,7 @@ class Desk:
     def request(self, name: str, id_: str | None, request: Request) -> str:
         """An id that is taken by the same request retries that job."""
         service = self._project.batch(name)
-        id_ = id_ or f"{name}-{datetime.fromtimestamp(wall_clock()):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
+        id_ = id_ or new_id(name)
         if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.:+-]{0,199}", id_):
             raise WrongCall(f"{id_[:60]!r} is not a job's id", "Use up to 200 of A-Z, a-z, 0-9 and _ . : + -")
         self._state.database.migrate()

@@ -9,7 +9,7 @@ from ismstream.batch.job_parameters import Stage, moment_of, used_by_task
 from ismstream.config.batch import JobTask
 from ismstream.errors import IsmError, Misconfigured
 from ismstream.faults import Point, reach
-from ismstream.kafka.cluster import short_hash
+from ismstream.hashing import short_hash
 from ismstream.parameters import Parameters
 from ismstream.tasks.runner import TaskRunner
 

@@ -13,7 +13,7 @@ from ismstream.errors import Diverged, IsmError, Misconfigured
 from ismstream.faults import Point, reach
 from ismstream.files.names import fill_name
 from ismstream.handlers import load_handler
-from ismstream.kafka.cluster import short_hash
+from ismstream.hashing import short_hash
 from ismstream.parameters import Parameters
 from ismstream.state.jobs import aim_step
 

@@ -3,7 +3,6 @@
 import os
 import ssl
 import time
-import uuid
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -13,7 +12,7 @@ from urllib.parse import quote
 import httpx
 from pydantic import TypeAdapter
 
-from ismstream.batch.desk import JobStatus
+from ismstream.batch.desk import JobStatus, new_id
 from ismstream.errors import IsmError, Unavailable, WrongCall
 from ismstream.runtime.supervisor import stop_signals
 from ismstream.state.jobs import Request
@@ -51,7 +50,7 @@ class RemoteDesk:
 
     def request(self, name: str, id_: str | None, request: Request) -> str:
         given = {key: value for key, value in asdict(request).items() if value}
-        id_ = id_ or f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+        id_ = id_ or new_id(name)
         try:
             return str(self._call(f"/services/{quote(name, '')}/jobs", {"id": id_, **given})["id"])
         except Unavailable as error:

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import Field, SecretStr, model_validator
 
-from ismstream.config.agent import SHORTEST_TOKEN, Listen, Listener
+from ismstream.config.listener import SHORTEST_TOKEN, Listen, Listener
 from ismstream.config.values import Duration
 
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from ismstream.config.writing import as_identifier
 from ismstream.connect.connectors import Connector
 from ismstream.connect.systems import system_of
 from ismstream.connect.transforms import Transforms, read_transforms
@@ -30,10 +31,6 @@ class Conversion:
         while self.systems.setdefault(name, system) != system:
             name += "_2"
         return name
-
-
-def _identifier(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", text).lstrip("-")[:90] or "service"
 
 
 def convert(connectors: list[Connector], offsets: dict[str, int]) -> Conversion:
@@ -112,16 +109,16 @@ def _add_services(conversion: Conversion, source: Connector, sinks: list[Connect
             notes += [
                 f"{source.name}: no offset for {table or 'its query'}, so every row is delivered from the start"
             ] * (len(own) != 1)
-        topic, name = transforms.topic(source.take("topic.prefix") + bare), _identifier(bare or source.name)
+        topic, name = transforms.topic(source.take("topic.prefix") + bare), as_identifier(bare or source.name)
         takers = [sink for sink in sinks if _takes(sink, topic)]
         service: dict[str, Any] = {**({} if serial else {"kind": "batch"}), "source": reading}
         service["sinks"] = {
-            _identifier(sink.name): _sink(conversion, sink, topic, transforms, service) for sink in takers
+            as_identifier(sink.name): _sink(conversion, sink, topic, transforms, service) for sink in takers
         }
         if not takers:
             service["sinks"] = {"records": _topic_sink(source, topic, transforms, notes)}
         fed |= {sink.name for sink in takers}
-        conversion.services[_identifier(table) if name in conversion.services else name] = service
+        conversion.services[as_identifier(table) if name in conversion.services else name] = service
     for sink in (sink for sink in sinks if sink.name not in fed):
         notes.append(f"{sink.name}: the whole connector, because it takes no topic of {source.name}")
         sink.used |= set(sink.settings)

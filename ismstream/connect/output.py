@@ -1,6 +1,5 @@
 """Writes a conversion into a project, and replaces nothing that is there."""
 
-import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,9 @@ from ruamel.yaml.error import YAMLError
 from ismstream.config.batch import BatchService
 from ismstream.config.loader import PROJECT_FILE
 from ismstream.config.service import Service
+from ismstream.config.writing import as_yaml, check_free
 from ismstream.connect.conversion import Conversion
 from ismstream.errors import WrongCall
-
-
-def _dump(content: Any) -> str:
-    text, yaml = io.StringIO(), YAML()
-    yaml.width = 4096
-    yaml.dump(content, text)
-    return text.getvalue()
 
 
 def _settings(file: Path) -> Any:
@@ -55,15 +48,15 @@ def write_project(folder: Path, conversion: Conversion, *, dry_run: bool) -> Ite
         except ValidationError as error:
             first = error.errors()[0]
             raise WrongCall(f"{name} cannot be converted: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-        files[f"topics/{name}.yaml"] = _dump(service).replace("${", "$${")
+        files[f"topics/{name}.yaml"] = as_yaml(service)
     if dry_run:
-        yield from (f"# {name}\n{text}" for name, text in {PROJECT_FILE: _dump({"systems": added}), **files}.items())
+        files = {PROJECT_FILE: as_yaml({"systems": added}, with_variables=True), **files}
+        yield from (f"# {name}\n{text}" for name, text in files.items())
     else:
-        if taken := [name for name in files if (folder / name).exists()]:
-            raise WrongCall(f"{taken[0]} exists already", "Move it away, or choose another folder with -C.")
+        check_free(folder, files)
         settings["systems"].update(added)
         (folder / "topics").mkdir(parents=True, exist_ok=True)
-        files = {PROJECT_FILE: _dump(settings), **files} if added else files
+        files = {PROJECT_FILE: as_yaml(settings, with_variables=True), **files} if added else files
         for name, text in files.items():
             (folder / name).write_text(text, encoding="utf-8")
         yield from (f"wrote {name}" for name in files)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import date
 from functools import partial
 from itertools import islice
 from typing import Annotated, Any, Literal, TypeVar, get_type_hints
@@ -11,8 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from ismstream.batch.desk import Desk, JobStatus
 from ismstream.config.project import Project
+from ismstream.config.values import Day
 from ismstream.console.detail import Details, ServiceDetail
-from ismstream.dates import read_date
 from ismstream.errors import WrongCall
 from ismstream.inspection.letters import DeadLetters, ShownLetter
 from ismstream.parameters import check_own_name, read_pairs
@@ -88,7 +87,6 @@ def _pairs(value: object) -> object:
     return read_pairs(filter(None, [value])) if isinstance(value, str) else value
 
 
-Day = Annotated[date, BeforeValidator(read_date)]
 Pairs = Annotated[
     dict[str, str], BeforeValidator(_pairs, json_schema_input_type=dict[str, str] | str), Field(default_factory=dict)
 ]

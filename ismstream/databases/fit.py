@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.columns import FILE, MIXED, ColumnType, columns_of, extremes, make_table, shown, to_values
+from ismstream.columns import FILE, MIXED, ColumnType, columns_of, extremes, make_table, positions_of, shown, to_values
 from ismstream.databases.convert import CONVERTERS, integer_range, is_padded
 from ismstream.databases.file_text import blanks_as_null, parsed
 from ismstream.databases.schema import Column, Table
@@ -64,7 +64,7 @@ def fit(
         if source.dialect == FILE and column.type.kind not in _TEXTS:
             array = blanks_as_null(array)
         if not column.nullable and array.null_count:
-            reasons = dict.fromkeys(_positions(array.is_null()), "the value is NULL, and the column is NOT NULL")
+            reasons = dict.fromkeys(positions_of(array.is_null()), "the value is NULL, and the column is NOT NULL")
         values = array if _fits(array, source, column.type) else converted(array, source, column.type, reasons)
         if kind and ((source.dialect, source.native) != ("sqlite", column.type.native) or kind.dialect != "sqlite"):
             reasons |= _reasons(kind.refused(values, column.type))
@@ -81,11 +81,7 @@ def _as_declared(source: ColumnType, array: pa.Array, reasons: dict[int, str]) -
 
 
 def _reasons(refusals: Iterable[tuple[pa.Array, str]]) -> dict[int, str]:
-    return {row: f"the value {reason}" for mask, reason in refusals for row in _positions(mask)}
-
-
-def _positions(mask: pa.Array) -> list[int]:
-    return list(pc.indices_nonzero(mask.fill_null(False)).to_pylist())
+    return {row: f"the value {reason}" for mask, reason in refusals for row in positions_of(mask)}
 
 
 def _fits(array: pa.Array, source: ColumnType, target: ColumnType) -> bool:
@@ -139,7 +135,7 @@ def converted(array: pa.Array, source: ColumnType, target: ColumnType, reasons: 
         if target.kind == "integer":
             grouped = pc.match_substring_regex(array, r"^\s*[-+]?[1-9]\d{0,2}\.000\s*$").fill_null(False)
             why = "may be thousands or a fraction. Write it without the point"
-            reasons |= {row: f"the value {shown(array[row].as_py())} {why}" for row in _positions(grouped)}
+            reasons |= {row: f"the value {shown(array[row].as_py())} {why}" for row in positions_of(grouped)}
     convert = CONVERTERS[target.kind]
     values = to_values(array)
     for row, value in enumerate(values):

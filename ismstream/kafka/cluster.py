@@ -1,6 +1,5 @@
 """A project's names on a cluster, and clients with the settings that the guarantees need."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 from confluent_kafka.admin import AdminClient
 
 from ismstream.errors import IsmError, Misconfigured, Unavailable
+from ismstream.hashing import short_hash
 
 MAX_MESSAGE = 101 * 2**20  # above any topic's limit
 SESSION_SECONDS = 10
@@ -121,7 +121,3 @@ class Cluster:
             Consumer, tunable, fixed | ({"group.instance.id": instance} if instance else {})
         )
         return client
-
-
-def short_hash(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.columns import RECORD, ColumnType, columns_of, make_table, match_name, shown, to_values
+from ismstream.columns import RECORD, ColumnType, columns_of, make_table, match_name, positions_of, shown, to_values
 from ismstream.config.sink import Sink
 from ismstream.date_formats import convert_dates
 from ismstream.dates import Pattern
@@ -125,7 +125,7 @@ class Mapping:
         for name, type_, holds in columns_of(self._evaluate(rows, None, conditions, "sink")[1]):
             if type_.kind != "boolean":
                 raise Misconfigured(f"{conditions[name].setting} is not a condition", f"Write one like {name} > 0.")
-            for row in pc.indices_nonzero(pc.invert(holds).fill_null(False)).to_pylist():
+            for row in positions_of(pc.invert(holds)):
                 if operations is None or operations[row].as_py() != "delete":
                     [value] = to_values(columns[name][1][row : row + 1])
                     reasons.setdefault(row, f"column {name}: the value {shown(value)} fails `{texts[name]}`")

@@ -6,10 +6,9 @@ from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ismstream.block import Block, pack, unpack
-from ismstream.columns import PROBLEM, RECORD, row_label, serials_in
+from ismstream.columns import PROBLEM, RECORD, positions_of, row_label, serials_in
 from ismstream.config.service import Service
 from ismstream.errors import BadRow
 from ismstream.expressions import Evaluator
@@ -46,7 +45,7 @@ class Router:
         mapping, unread = self._mappings[sink], {}
         if serial == RECORD and PROBLEM in rows.column_names:
             problems, rows = rows[PROBLEM].combine_chunks(), rows.drop_columns(PROBLEM)
-            unread = {row: problems[row].as_py() for row in pc.indices_nonzero(problems.is_valid()).to_pylist()}
+            unread = {row: problems[row].as_py() for row in positions_of(problems.is_valid())}
 
         def without(bad: dict[int, str]) -> pa.Array:
             return pa.array([position for position in range(rows.num_rows) if position not in bad], pa.int64())

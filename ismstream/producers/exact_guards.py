@@ -10,6 +10,7 @@ from ismstream.databases.session import Session
 from ismstream.dates import fill_date
 from ismstream.errors import Misconfigured, Unavailable
 from ismstream.producers.guard import NAMELESS, Guard, Pending, TimedGuard, listed
+from ismstream.producers.numbering import Numbering
 from ismstream.producers.source import Source, View
 from ismstream.sqltext import PARAM
 
@@ -18,6 +19,8 @@ _UNKNOWN_TABLE = "the table behind the serial is not known; name it in guard.tab
 
 def choose_guard(source: Source, view: View, clock: Clock) -> Guard:
     settings = source.config.guard
+    if source.config.auto_serial:
+        return Numbering(source, view)
     if settings.method == "off":
         return Guard(source, view, "off. A row that commits after a higher serial was read is lost")
     exact = {"postgresql": PostgresGuard, "mysql": MySqlGuard, "sqlite": SqliteGuard}.get(source.dialect)

@@ -17,11 +17,11 @@ from ismstream.producers.numbering import Numbering
 from ismstream.producers.periods import Periods
 from ismstream.producers.replay import batch_of, one_block
 from ismstream.producers.source import Source, View
+from ismstream.producers.witnesses import WITNESSES, is_emptied, witnesses_in, witnesses_now
 from ismstream.state.records import Entry, Gap, Position, Task
 from ismstream.state.store import State
 
 log = logging.getLogger("ismstream")
-_WITNESSES = 5
 _RECHECKS_AT_ONCE = 20
 _LATE_SERIALS_AT_ONCE = 500
 _RECHECK_WHEN_BUSY = 60
@@ -84,10 +84,7 @@ class Poller:
     @property
     def guard(self) -> Guard:
         if self._guard is None:
-            numbered = self._config.auto_serial
-            self._guard = (
-                Numbering(self.source, self.view) if numbered else choose_guard(self.source, self.view, self._clock)
-            )
+            self._guard = choose_guard(self.source, self.view, self._clock)
         return self._guard
 
     def poll(self, generation: int = 0, **noted: Any) -> Poll:
@@ -186,7 +183,7 @@ class Poller:
         witnesses = position.witnesses
         if self.periods.reset.when != "none":
             # A marker can look the same in every period, so it is a witness only for want of another.
-            witnesses = (*witnesses, *_witnesses(data))[-_WITNESSES:] or _witnesses(batch)
+            witnesses = (*witnesses, *witnesses_in(data))[-WITNESSES:] or witnesses_in(batch)
         withheld = len(batch) - len(data) if self.periods.reset.withholds_marker else 0
         moved = replace(position, serial=batch.serials[-1], ended=position.ended or bool(markers), witnesses=witnesses)
         sent = data if withheld else batch
@@ -277,26 +274,16 @@ class Poller:
             return self._close()
         return Poll(waiting=f"the table {self.view.table}, which does not exist yet")
 
-    def _witnesses_now(self) -> tuple[tuple[int, str], ...]:
-        """The digest is empty where a row is gone."""
-        serials = [serial for serial, _ in self.position.witnesses]
-        now = self.source.between(self.view, min(serials) - 1, max(serials), serials) if serials else None
-        return tuple((serial, now.only(serial).digest()) for serial in serials) if now is not None else ()
-
     def _refresh_witnesses(self) -> None:
         """While the period lasts, a row that differs was updated, and must not later pass for a new one."""
-        now = self._witnesses_now()
+        now = witnesses_now(self.source, self.view, self.position)
         if now != self.position.witnesses and all(digest for _, digest in now):
             position = replace(self.position, witnesses=now)
             self.state.ledger.amend(self.task.id, self._owner, self.last_block, position)
             self.position = position
 
     def _old_rows_are_gone(self) -> bool:
-        witnesses = self.position.witnesses
-        if not witnesses:
-            return self.source.highest(self.view, self.position.serial - 1) is None
-        # By majority, since an old row may be updated and a new one may look like its predecessor.
-        return 2 * len(set(witnesses) & set(self._witnesses_now())) < len(witnesses)
+        return is_emptied(self.source, self.view, self.position)
 
     # Rows behind the position
 
@@ -350,13 +337,9 @@ def first_position(source: Source, periods: Periods) -> Position:
     try:
         serial = (source.highest(view) or 0) if start == "latest" else start
         resets = serial > 0 and periods.reset.when != "none"
-        witnesses = _witnesses(source.between(view, serial - _WITNESSES, serial)) if resets else ()
+        witnesses = witnesses_in(source.between(view, serial - WITNESSES, serial)) if resets else ()
     except NoSuchTable as error:
         if not source.is_still_to_come(view, error):
             raise
         serial, witnesses = 0 if start == "latest" else start, ()
     return Position(1, day, serial, witnesses=witnesses)
-
-
-def _witnesses(batch: Batch) -> tuple[tuple[int, str], ...]:
-    return tuple((serial, batch.only(serial).digest()) for serial in sorted(set(batch.serials[-_WITNESSES:])))

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Callable
 
 from ismstream.block import Block
-from ismstream.producers.publisher import Archive, Publisher
+from ismstream.producers.archive import Archive
+from ismstream.producers.publisher import Publisher
 from ismstream.roles import Worker
 from ismstream.state.records import Entry, Task
 

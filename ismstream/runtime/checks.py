@@ -161,10 +161,7 @@ class _ServiceCheck:
 
     def _guard(self) -> Notes:
         assert self._view is not None
-        source = self._reader
-        guard = (
-            Numbering(source, self._view) if source.config.auto_serial else choose_guard(source, self._view, wall_clock)
-        )
+        guard = choose_guard(self._reader, self._view, wall_clock)
         yield "ok" if guard.guarantee.startswith("exact") else "warning", guard.guarantee
 
     def _serial(self) -> Notes:

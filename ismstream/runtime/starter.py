@@ -1,7 +1,5 @@
 """`ismstream init`: writes a project that already runs."""
 
-import io
-import re
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -9,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML
 
 from ismstream.config.loader import PROJECT_FILE
 from ismstream.config.project import System
+from ismstream.config.writing import as_identifier, as_yaml, check_free
 from ismstream.databases.pool import Database
 from ismstream.databases.schema import Table
 from ismstream.databases.session import Session
@@ -46,7 +44,7 @@ def write_starter(
     files: dict[str, dict[str, Any]] = {}
     notes = []
     for table, column in _serials(origin, tables, serial):
-        name = re.sub(r"[^A-Za-z0-9_-]", "_", table.name).lstrip("-")[:90]
+        name = as_identifier(table.name)
         name += f"_{len(files)}" if f"topics/{name}.yaml" in files else ""
         if column is None:
             notes.append(f"left out {table.name}: its primary key is not one integer column. Use --table and --serial")
@@ -63,14 +61,13 @@ def write_starter(
         }
     if not files:
         raise WrongCall("\n".join(notes) or "the source has no tables")
-    if taken := [name for name in files if (folder / name).exists()]:
-        raise WrongCall(f"{taken[0]} exists already", "Move it away, or choose another folder with -C.")
+    check_free(folder, files)
     (folder / "topics").mkdir(exist_ok=True)
     for name, content in files.items():
-        (folder / name).write_text(_yaml(content), encoding="utf-8")
+        (folder / name).write_text(as_yaml(content), encoding="utf-8")
     (folder / PROJECT_FILE).touch(0o600)  # The URLs may hold passwords.
     settings = {"kafka": "local", "systems": {"source": source, "target": target}}
-    (folder / PROJECT_FILE).write_text(_HEAD + _yaml(settings), encoding="utf-8")
+    (folder / PROJECT_FILE).write_text(_HEAD + as_yaml(settings), encoding="utf-8")
     return [*(f"wrote {name}" for name in (PROJECT_FILE, *files)), *notes]
 
 
@@ -94,10 +91,3 @@ def _serials(system: System, names: Sequence[str], serial: str | None) -> Iterat
 def _integer_key(session: Session, table: Table) -> str | None:
     key = next((index.columns for index in session.indexes(table) if index.primary), ())
     return key[0] if len(key) == 1 and table.columns[key[0]].type.kind == "integer" else None
-
-
-def _yaml(content: dict[str, Any]) -> str:
-    text, yaml = io.StringIO(), YAML()
-    yaml.width = 4096
-    yaml.dump(content, text)
-    return text.getvalue().replace("${", "$${")

@@ -12,7 +12,7 @@ from typing import Any
 
 from ismstream.errors import BadRow, Diverged, Superseded, Unavailable
 from ismstream.faults import Point, reach
-from ismstream.kafka.cluster import short_hash
+from ismstream.hashing import short_hash
 from ismstream.sinks.rejects import Notice
 from ismstream.sinks.target import Checkpoints, Parcel, Target
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from ismstream.config.project import Project
 from ismstream.files.site import Site
-from ismstream.kafka.cluster import short_hash
+from ismstream.hashing import short_hash
 from ismstream.sinks.file_sink import Draft, FileSink, Rendered
 from ismstream.sinks.target import Parcel
 from ismstream.state.jobs import Jobs, aim_step

@@ -7,7 +7,7 @@ from typing import Any
 
 from ismstream.faults import Point, reach
 from ismstream.handlers import Period
-from ismstream.sinks.target import Checkpoints, Parcel, Target
+from ismstream.sinks.target import Checkpoints, Parcel, Target, staged_outputs
 from ismstream.state.jobs import MAIN_PARAMETERS
 from ismstream.state.records import Task
 from ismstream.state.store import State
@@ -39,8 +39,6 @@ class JobGate:
         """A block that some sink has already is only being caught up with."""
         if parcel.block is None or parcel.block.replay_for or parcel.number <= self._furthest:
             return
-        places = {sink: one for target, own in rendered.items() for sink, one in target.outputs(own).items()}
-        sinks = {sink: {**places.get(sink, {}), "DATA_COUNT": parcel.count(sink)} for sink in parcel.sinks}
-        outputs = {"sinks": sinks, "dead_letters": len(parcel.rejects.new)}
+        outputs = {"sinks": staged_outputs(parcel, rendered, parcel.sinks), "dead_letters": len(parcel.rejects.new)}
         self._state.job_blocks.let_pass(self._task.id, parcel.entry, self._epoch, outputs)
         reach(Point.JOB_PASSED)

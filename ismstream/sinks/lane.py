@@ -10,7 +10,7 @@ from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.errors import BadRow, Diverged, IsmError, Superseded, Unavailable
 from ismstream.faults import Point, reach
-from ismstream.kafka.cluster import short_hash
+from ismstream.hashing import short_hash
 from ismstream.metrics import count_block
 from ismstream.roles import Context, Shift, Worker
 from ismstream.sinks.bundle import MAX_BYTES, MAX_ROWS, bundle, goes_with, may_bundle
@@ -110,7 +110,7 @@ class Lane(Worker):
                 return
             parcel = self._next_parcel()
             if parcel is not None:
-                self._apply(coordinator, self._with_followers(parcel))
+                self._apply(coordinator, self._bundled(parcel))
             if parcel is not None or self._other_routing is None:
                 self.reporter.fine()
             if not self.context.orders.is_alone:  # Another host may be waiting to hear that the target is open.
@@ -215,7 +215,7 @@ class Lane(Worker):
             inbox.done(partition)
         return None
 
-    def _with_followers(self, first: Parcel) -> Parcel:
+    def _bundled(self, first: Parcel) -> Parcel:
         """Adds the blocks that wait behind it. Any that is in doubt waits for its own turn, which sorts it out."""
         if not (self._bundles and self._inbox.peek(0, 1) and first.block and goes_with(first, first)):
             return first

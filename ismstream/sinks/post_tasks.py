@@ -13,11 +13,11 @@ from ismstream.config.service import task_checkpoint
 from ismstream.config.task import PostTask
 from ismstream.errors import IsmError, Misconfigured, Unavailable
 from ismstream.faults import Point, reach
-from ismstream.kafka.cluster import short_hash
+from ismstream.hashing import short_hash
 from ismstream.parameters import Parameters
 from ismstream.sinks.facts import Facts, block_parameters, moments, time_text
 from ismstream.sinks.table import TableTarget
-from ismstream.sinks.target import Parcel, Target
+from ismstream.sinks.target import Parcel, Target, staged_outputs
 from ismstream.state.outbox import Outbox
 from ismstream.state.records import Task, lane_origin
 from ismstream.tasks.runner import TaskRunner
@@ -70,9 +70,7 @@ class PostTasks:
         entry = parcel.entry
         if parcel.block is None or not entry.job_order:
             return None
-        places = {sink: one for target, own in rendered.items() for sink, one in target.outputs(own).items()}
-        sinks = parcel.sinks.intersection(self._sinks)
-        outputs = {sink: {**places.get(sink, {}), "DATA_COUNT": parcel.count(sink)} for sink in sinks}
+        outputs = staged_outputs(parcel, rendered, parcel.sinks.intersection(self._sinks))
         left_out = max((len(parcel.rejects.left_out_of(sink)) for sink in outputs), default=0)
         common = block_parameters(self._task.service, self._service, entry, entry.row_count - left_out)
         return Facts({**common, "PROC_END_TIME": time_text(self._service, wall_clock())}, outputs)

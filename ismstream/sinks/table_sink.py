@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ismstream import sqltext
-from ismstream.columns import Operation, type_of
+from ismstream.columns import Operation, positions_of, type_of
 from ismstream.config.project import Project
 from ismstream.databases.fit import Rejection, fit, target_columns
 from ismstream.databases.pool import Database
@@ -131,7 +130,7 @@ class TableSink:
             of_key = fit(rows.select(self.config.key_among(rows.column_names)), table, kind)[1]
             rejected = {row: why for row, why in rejected.items() if operations[row] != "delete"} | of_key
         for name in destination.key if self.config.operation.possible != {"insert"} else ():
-            for row in pc.indices_nonzero(fitted[name].is_null()).to_pylist() if fitted[name].null_count else ():
+            for row in positions_of(fitted[name].is_null().combine_chunks()) if fitted[name].null_count else ():
                 rejected.setdefault(row, Rejection(name, "the key is NULL, which matches no row"))
         return fitted, rejected
 

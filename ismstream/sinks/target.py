@@ -1,7 +1,7 @@
 """The contract that every kind of target fills."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -221,3 +221,9 @@ class Target(ABC):
     @abstractmethod
     def recover(self, xid: str, *, commit: bool) -> None:
         """Settle a transaction in doubt. It is settled only once `in_doubt` no longer lists it."""
+
+
+def staged_outputs(parcel: Parcel, rendered: Mapping[Target, Any], sinks: Iterable[str]) -> dict[str, Parameters]:
+    """Each sink's file or table, and how many rows it gets."""
+    places = {sink: one for target, own in rendered.items() for sink, one in target.outputs(own).items()}
+    return {sink: {**places.get(sink, {}), "DATA_COUNT": parcel.count(sink)} for sink in sinks}

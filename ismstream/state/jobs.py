@@ -70,9 +70,6 @@ class Jobs:
     def get(self, id_: str) -> Job | None:
         return next(iter(self._find(jobs.c.id == id_)), None)
 
-    def numbered(self, number: int) -> Job:
-        return self._find(jobs.c.number == number)[0]
-
     def newest(self, services: Collection[str], limit: int) -> list[Job]:
         return self._find(jobs.c.service.in_(services), order=jobs.c.number.desc(), limit=limit)
 

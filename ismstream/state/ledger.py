@@ -101,30 +101,13 @@ class Ledger:
                 _change(connection, task, watched.number, found=[*watched.found, *(entry.late or ())])
             if position.rewinding and entry.end_reached:
                 # The next period's rows will fill these gaps, and they are not late.
-                watching = (
-                    ledger.c.task == task,
-                    ledger.c.recheck_at.is_not(None),
-                    ledger.c.period == entry.period,
-                )
-                connection.execute(update(ledger).where(*watching).values(recheck_at=None))
+                _stop_watching(connection, task, entry.period)
 
     def move(self, task: str, owner: str, last_block: int, position: Position, **noted: Any) -> None:
         """Set the position without a block: at the start, and when a table has begun again."""
         with self._database.writing() as connection:
-            change_owned(
-                connection,
-                task,
-                owner,
-                last_block,
-                position=position.to_json(),
-                **noted,
-            )
-            watching = (
-                ledger.c.task == task,
-                ledger.c.recheck_at.is_not(None),
-                ledger.c.period == position.period,
-            )
-            connection.execute(update(ledger).where(*watching).values(recheck_at=None))
+            change_owned(connection, task, owner, last_block, position=position.to_json(), **noted)
+            _stop_watching(connection, task, position.period)
 
     def amend(self, task: str, owner: str, last_block: int, position: Position) -> None:
         with self._database.writing() as connection:
@@ -205,6 +188,11 @@ class Ledger:
 
 def _change(connection: Connection, task: str, number: int, **values: Any) -> None:
     connection.execute(update(ledger).where(ledger.c.task == task, ledger.c.number == number).values(**values))
+
+
+def _stop_watching(connection: Connection, task: str, period: int) -> None:
+    watching = (ledger.c.task == task, ledger.c.recheck_at.is_not(None), ledger.c.period == period)
+    connection.execute(update(ledger).where(*watching).values(recheck_at=None))
 
 
 def watch_only(connection: Connection, row: Row[Any], upto: int | None) -> None:

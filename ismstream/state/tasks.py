@@ -1,6 +1,5 @@
 """Tasks: who holds them, how far their sinks are, and what is wrong with them."""
 
-import time
 import uuid
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -14,8 +13,6 @@ from ismstream.state.records import OPEN, Plan, Position, Problem, Progress, Tas
 from ismstream.state.tables import jobs, ledger, letters, outbox, problems, progress, tasks
 
 LEASE_SECONDS = 10
-_STALE_SECONDS = 20
-_QUIET_SECONDS = 5
 # Built once: making a statement costs more than running it.
 _OWNED = update(tasks).where(tasks.c.id == bindparam("task"), tasks.c.owner == bindparam("by"))
 _OWNED_AT = _OWNED.where(tasks.c.last_block == bindparam("at"))
@@ -192,30 +189,6 @@ class Tasks:
             connection.execute(
                 delete(problems).where(problems.c.task == task, problems.c.origin == origin, ~problems.c.failed)
             )
-
-
-class TaskWatch:
-    """All tasks, read again when something has changed and else only now and then."""
-
-    def __init__(self, source: Tasks) -> None:
-        self._source = source
-        self._summary: object = None
-        self._due = self._changed_at = self._rest_until = 0.0
-        self._tasks: dict[str, Task] = {}
-
-    def read(self, *, fresh: bool = False) -> dict[str, Task]:
-        """The same dict for as long as it is not read again."""
-        if not fresh and time.monotonic() < self._rest_until:
-            return self._tasks
-        summary = self._source.summary()
-        if summary != self._summary:
-            self._changed_at = time.monotonic()
-        elif time.monotonic() > self._changed_at + _QUIET_SECONDS:  # Even the summary costs, where tasks are many.
-            self._rest_until = time.monotonic() + min(1, len(self._tasks) / 250)
-        if fresh or summary != self._summary or time.monotonic() > self._due:
-            self._tasks, self._summary = self._source.all(), summary
-            self._due = time.monotonic() + min(_STALE_SECONDS, 1 + len(self._tasks) / 10)
-        return self._tasks
 
 
 def _rename_in_letters(connection: Connection, task: str, former: str, sink: str) -> None:

@@ -17,7 +17,8 @@ from ismstream.files.names import fill_name, locate, temp_path
 from ismstream.files.site import Site
 from ismstream.files.stores.store import Store
 from ismstream.handlers import load_handler
-from ismstream.kafka.cluster import Cluster, short_hash
+from ismstream.hashing import short_hash
+from ismstream.kafka.cluster import Cluster
 from ismstream.kafka.topics import Topics
 from ismstream.parameters import Parameters, fill
 from ismstream.tasks.calls import call_http, call_kafka, message_of

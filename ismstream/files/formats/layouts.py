@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.columns import shown
-from ismstream.files.formats.text import Cells, FieldWriter, holding, where
+from ismstream.columns import positions_of, shown
+from ismstream.files.formats.text import Cells, FieldWriter, holding
 
 _FORMULA = r"^\s*[=+\-@＝＋－＠]|^[\t\r]"  # noqa: RUF001
 _PLAIN_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
@@ -62,7 +62,7 @@ class DelimitedWriter(FieldWriter):
             if (mask := holding(column.texts, breaks)) is not None:
                 column.refuse(mask, "holds a line break")
             if (mask := holding(column.texts, layout.delimiter + end)) is not None:
-                suspects.update(where(mask))
+                suspects.update(positions_of(mask))
         if suspects:
             rows = pa.array(sorted(suspects), pa.int64())
             values = [column.texts.take(rows).fill_null(layout.null_text).to_pylist() for column in fields]

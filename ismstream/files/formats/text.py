@@ -13,7 +13,7 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.columns import ColumnType, shown
+from ismstream.columns import ColumnType, positions_of, shown
 from ismstream.config.format import FileField
 from ismstream.databases.fit import Rejection
 from ismstream.databases.text import joined
@@ -37,12 +37,8 @@ class Cells:
     reasons: dict[int, str]
 
     def refuse(self, mask: pa.Array, why: str) -> None:
-        for row in where(mask):
+        for row in positions_of(mask):
             self.reasons.setdefault(row, f"the value {shown(self.texts[row].as_py())} {why}")
-
-
-def where(mask: pa.Array) -> list[int]:
-    return list(pc.indices_nonzero(mask.fill_null(False)).to_pylist()) if mask.true_count else []
 
 
 def holding(texts: pa.Array, signs: str) -> pa.Array | None:

@@ -10,11 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from ismstream.columns import shown
+from ismstream.columns import positions_of, shown
 from ismstream.config.format import FileField
 from ismstream.databases.text import joined
 from ismstream.files.formats.charset import Charset
-from ismstream.files.formats.text import where
 from ismstream.files.readers.preamble import SEPARATORS, from_header, without_lines
 from ismstream.files.readers.reader import Damaged, check_names
 from ismstream.files.readers.splitting import LINE_ENDS, at_delimiter, by_count, outside_quotes
@@ -103,7 +102,7 @@ class DelimitedReader(_SeparatedReader):
 
     def cells(self, records: pa.Array, fields: Sequence[FileField]) -> list[pa.Array]:
         split = pc.split_pattern(records, self.delimiter)
-        for row in where(pc.not_equal(pc.list_value_length(split), len(fields))):
+        for row in positions_of(pc.not_equal(pc.list_value_length(split), len(fields))):
             raise self.misfit(records[row].as_py(), len(split[row]), len(fields), row)
         columns = (pc.list_element(split, at) for at in range(len(fields)))
         return [pc.if_else(pc.equal(texts, self.layout.null_text), None, texts) for texts in columns]
@@ -142,7 +141,7 @@ class FixedReader(FieldReader):
         data, ends = self._charset.column(records, reasons), list(accumulate(field.length or 0 for field in fields))
         for row in sorted(reasons):
             raise Damaged(reasons[row], row=row)
-        for row in where(pc.not_equal(pc.binary_length(data), ends[-1])):
+        for row in positions_of(pc.not_equal(pc.binary_length(data), ends[-1])):
             raise Damaged(
                 f"{shown(records[row].as_py()[:100])} has {len(data[row].as_py())} bytes, and its fields {ends[-1]}",
                 "Check the lengths and the encoding, and that no editor has trimmed the lines."

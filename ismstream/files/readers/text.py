@@ -11,11 +11,10 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.columns import shown
+from ismstream.columns import positions_of, shown
 from ismstream.config.format import FileField, SourceFormat
 from ismstream.errors import Misconfigured
 from ismstream.files.formats.cells import added, column_named, total
-from ismstream.files.formats.text import where
 from ismstream.files.readers.reader import Damaged, FileReader, Surroundings, check_names, too_large
 from ismstream.files.readers.splitting import by_handler, decoded
 from ismstream.files.readers.values import table_of
@@ -26,7 +25,7 @@ _SEND_AGAIN = "The file may be cut short or damaged. Have it sent again, or corr
 
 
 def check_sizes(records: pa.Array, limit: int) -> None:
-    for row in where(pc.greater(pc.binary_length(records), limit)) if records.nbytes > limit else ():
+    for row in positions_of(pc.greater(pc.binary_length(records), limit)) if records.nbytes > limit else ():
         raise too_large(limit, records[row].as_py(), row)
 
 

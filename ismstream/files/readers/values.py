@@ -6,13 +6,12 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.columns import FILE, PROBLEM, ColumnType, from_text, make_table, shown
+from ismstream.columns import FILE, PROBLEM, ColumnType, from_text, make_table, positions_of, shown
 from ismstream.config.format import FileField
 from ismstream.databases.file_text import blanks_as_null
 from ismstream.databases.fit import converted
 from ismstream.date_formats import convert_dates
 from ismstream.dates import Pattern
-from ismstream.files.formats.text import where
 
 TEXT = ColumnType("text", dialect=FILE)
 _DIGITS = 38
@@ -31,14 +30,13 @@ def typed(field: FileField, texts: pa.Array, zone: ZoneInfo, reasons: dict[int, 
         type_ = ColumnType("decimal", _DIGITS, field.scale, native=f"a field of scale {field.scale}")
     if not field.point:
         texts = _with_point(blanks_as_null(texts), field.scale or 0, reasons)
-    return type_, from_text(array, type_) if (
-        array := converted(texts, TEXT, type_, reasons)
-    ).type == pa.string() else array
+    array = converted(texts, TEXT, type_, reasons)
+    return type_, from_text(array, type_) if array.type == pa.string() else array
 
 
 def _with_point(texts: pa.Array, scale: int, reasons: dict[int, str]) -> pa.Array:
     digits = pc.match_substring_regex(texts, r"^\s*[+-]?\d+\s*$")
-    for row in where(pc.invert(digits)):
+    for row in positions_of(pc.invert(digits)):
         reasons[row] = f"the value {shown(texts[row].as_py())} is not a number with an implied point"
     padded = pc.replace_substring_regex(pc.if_else(digits, texts, None), r"^\s*([+-]?)(\d+)\s*$", rf"\1{'0' * scale}\2")
     return pc.utf8_replace_slice(padded, -scale, -scale, ".") if scale else padded

@@ -1,0 +1,31 @@
+"""All tasks, read again when something has changed and else only now and then."""
+
+import time
+
+from ismstream.state.records import Task
+from ismstream.state.tasks import Tasks
+
+_STALE_SECONDS = 20
+_QUIET_SECONDS = 5
+
+
+class TaskWatch:
+    def __init__(self, source: Tasks) -> None:
+        self._source = source
+        self._summary: object = None
+        self._due = self._changed_at = self._rest_until = 0.0
+        self._tasks: dict[str, Task] = {}
+
+    def read(self, *, fresh: bool = False) -> dict[str, Task]:
+        """The same dict for as long as it is not read again."""
+        if not fresh and time.monotonic() < self._rest_until:
+            return self._tasks
+        summary = self._source.summary()
+        if summary != self._summary:
+            self._changed_at = time.monotonic()
+        elif time.monotonic() > self._changed_at + _QUIET_SECONDS:  # Even the summary costs, where tasks are many.
+            self._rest_until = time.monotonic() + min(1, len(self._tasks) / 250)
+        if fresh or summary != self._summary or time.monotonic() > self._due:
+            self._tasks, self._summary = self._source.all(), summary
+            self._due = time.monotonic() + min(_STALE_SECONDS, 1 + len(self._tasks) / 10)
+        return self._tasks
