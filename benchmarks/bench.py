@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from ismstream.state.store import State
 from tests.file_servers import Place
 from tests.rig import Rig
 from tests.scratch import Scratch
@@ -124,6 +125,8 @@ class Bench(ExitStack):
         try:
             until(lambda: first.count("copy"), 90)
             start_up = time.monotonic() - launched
+            with State(rig.project.settings) as state:
+                until(lambda: all(sink.seen_at for sink in state.tasks.get("orders").sinks.values()))
             time.sleep(1)
             roles = {role: run.child(role) for role in ("producer", "processor", "sink")}
             roles["Kafka"] = run.child("kafka.Kafka") if local else psutil.Process(self.kafka.host.broker.process.pid)

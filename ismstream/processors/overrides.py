@@ -5,12 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import aiokafka.consumer.consumer
 import faust
+from aiokafka.consumer import fetcher
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP, TransportT
 
 from ismstream.config.kafka import sasl_mechanism
 from ismstream.kafka.cluster import MAX_MESSAGE, SESSION_SECONDS, Cluster
+
+_BUSY_WAIT_MS, _IDLE_WAIT_MS = 50, 1500
 
 
 class _Forgetful(dict[TP, int | None]):
@@ -30,6 +34,16 @@ class Consumer(driver.Consumer):
 
     async def verify_all_partitions_active(self) -> None:
         """It only logs, and takes a turn of the loop for each partition."""
+
+
+class Fetcher(fetcher.Fetcher):  # type: ignore[misc]
+    def _get_actions_per_node(self, assignment: Any) -> Any:
+        # A fetch leaves out a partition whose messages are still held, and that one's next fetch waits behind it.
+        self._fetch_max_wait_ms = _BUSY_WAIT_MS if self._records else _IDLE_WAIT_MS
+        return super()._get_actions_per_node(assignment)
+
+
+aiokafka.consumer.consumer.Fetcher = Fetcher
 
 
 class Transport(driver.Transport):

@@ -2,7 +2,9 @@
 
 import asyncio
 import ssl
+from unittest.mock import Mock
 
+from aiokafka.consumer.subscription_state import SubscriptionState
 from faust.transport.drivers.aiokafka import credentials_to_aiokafka_auth
 from faust.types import TP
 
@@ -39,6 +41,22 @@ def test_offsets_may_jump_and_go_back():
         return consumer._read_offset[PARTITION], committable
 
     assert with_app(look) == (None, [{PARTITION: 4}, {PARTITION: 901}])
+
+
+def test_a_fetch_for_idle_partitions_does_not_hold_a_busy_one_up():
+    async def waits():
+        fetcher = Fetcher(Mock(_metadata_max_age_ms=1), SubscriptionState(), fetch_max_wait_ms=1500)
+        found = []
+        for held in ({PARTITION: object()}, {}):
+            fetcher._records = held
+            fetcher._get_actions_per_node(Mock(tps=[]))
+            found.append(fetcher._fetch_max_wait_ms)
+        await fetcher.close()
+        return found
+
+    from aiokafka.consumer.consumer import Fetcher  # The one that Faust's consumer gets.
+
+    assert asyncio.run(waits()) == [50, 1500]
 
 
 def test_the_environment_does_not_redirect_faust(monkeypatch):
