@@ -84,7 +84,10 @@ class Comparison:
 
     @property
     def _sql(self) -> duckdb.DuckDBPyConnection:
-        self._open = self._open or duckdb.connect(self._file, config=self._settings)  # type: ignore[arg-type]
+        if self._open is None:
+            self._open = duckdb.connect(self._file, config=self._settings)  # type: ignore[arg-type]
+            # In a program that it takes for interactive, DuckDB draws one on standard output, into --json.
+            self._open.execute("set enable_progress_bar = false")
         return self._open
 
     def close(self) -> None:
