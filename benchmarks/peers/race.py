@@ -85,7 +85,7 @@ def race(bench, name):
     source = _source(bench, shape)
     contenders = {
         "COPY pipe": others.pipe,
-        "ismstream": partial(_ours, fetch_count=25_000),
+        "ismstream": partial(_ours, fetch_count=50_000),
         "ismstream, default": partial(_ours, fetch_count=1000),
         "dlt": partial(others.dlt, file_format="parquet"),
         "dlt, CSV": partial(others.dlt, file_format="csv"),
