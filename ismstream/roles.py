@@ -266,7 +266,8 @@ def run_workers(
     with suppress(Unavailable):
         while not context.stop.is_set():
             keep_trying(arrange, context.stop, lambda error: log.warning("retrying: %s", error))
-            context.stop.wait(TICK)
+            has_more_to_start = seen[0] is None
+            context.stop.wait(TICK if has_more_to_start else max(TICK, context.watch.rest))
     for worker in workers.values():
         worker.end()
     for worker in workers.values():

@@ -14,7 +14,8 @@ from faust.types import TP, TransportT
 from ismstream.config.kafka import sasl_mechanism
 from ismstream.kafka.cluster import MAX_MESSAGE, SESSION_SECONDS, Cluster
 
-_BUSY_WAIT_MS, _IDLE_WAIT_MS = 50, 1500
+_BUSY_WAIT_MS, _IDLE_WAIT_MS, _LONGEST_WAIT_MS = 50, 1500, 6000
+_WAIT_MS_PER_PARTITION = 30
 
 
 class _Forgetful(dict[TP, int | None]):
@@ -38,8 +39,10 @@ class Consumer(driver.Consumer):
 
 class Fetcher(fetcher.Fetcher):  # type: ignore[misc]
     def _get_actions_per_node(self, assignment: Any) -> Any:
+        # A fetch returns with the first message. One that finds none costs by the partition.
+        idle = min(max(_IDLE_WAIT_MS, _WAIT_MS_PER_PARTITION * len(assignment.tps)), _LONGEST_WAIT_MS)
         # A fetch leaves out a partition whose messages are still held, and that one's next fetch waits behind it.
-        self._fetch_max_wait_ms = _BUSY_WAIT_MS if self._records else _IDLE_WAIT_MS
+        self._fetch_max_wait_ms = _BUSY_WAIT_MS if self._records else idle
         return super()._get_actions_per_node(assignment)
 
 

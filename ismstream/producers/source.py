@@ -198,7 +198,7 @@ class Source:
         if self._empty is None or (self._empty[0], self._empty[1].after) != (view, after) or self._is_text:
             return None
         _, reading, batch = self._empty
-        with suppress(Misconfigured, BadRow), self.database.session() as session, session.reading():
+        with suppress(Misconfigured, BadRow), self.database.session() as session:
             return None if replace(reading, session=session).first_keys(1) else batch
         return None
 

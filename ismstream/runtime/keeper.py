@@ -40,6 +40,11 @@ class Keeper:
         self._has_brokers = False
         self._lock = threading.Lock()
 
+    @property
+    def rest(self) -> float:
+        """The seconds until many quiet tasks are looked at again."""
+        return 0 if self.is_eager else self._context.watch.rest
+
     def start(self) -> None:
         for keep in (self._keep_tasks, self._keep_topics):
             threading.Thread(target=self._repeat, args=[keep], name="keeper", daemon=True).start()
@@ -56,7 +61,7 @@ class Keeper:
             while not self.stop.is_set():
                 keep_trying(keep, self.stop, complain)
                 said = ""
-                self.stop.wait(TICK if self.is_ready else 0.05)
+                self.stop.wait(max(TICK, self.rest) if self.is_ready else 0.05)
         except Exception as error:
             self.failure = None if self.stop.is_set() else error
 

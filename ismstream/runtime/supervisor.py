@@ -141,7 +141,7 @@ class Supervisor:
         return broker.address
 
     def _tend(self) -> None:
-        time.sleep(_TICK)
+        time.sleep(max(_TICK, self._keeper.rest))
         if self._keeper.failure is not None:
             raise self._keeper.failure
         if self._broker is not None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import ssl
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 from aiokafka.consumer.subscription_state import SubscriptionState
 from faust.transport.drivers.aiokafka import credentials_to_aiokafka_auth
@@ -47,16 +47,16 @@ def test_a_fetch_for_idle_partitions_does_not_hold_a_busy_one_up():
     async def waits():
         fetcher = Fetcher(Mock(_metadata_max_age_ms=1), SubscriptionState(), fetch_max_wait_ms=1500)
         found = []
-        for held in ({PARTITION: object()}, {}):
+        for held, partitions in (({PARTITION: object()}, 200), ({}, 1), ({}, 100), ({}, 1000)):
             fetcher._records = held
-            fetcher._get_actions_per_node(Mock(tps=[]))
+            fetcher._get_actions_per_node(Mock(tps=MagicMock(**{"__len__.return_value": partitions})))
             found.append(fetcher._fetch_max_wait_ms)
         await fetcher.close()
         return found
 
     from aiokafka.consumer.consumer import Fetcher  # The one that Faust's consumer gets.
 
-    assert asyncio.run(waits()) == [50, 1500]
+    assert asyncio.run(waits()) == [50, 1500, 3000, 6000]
 
 
 def test_the_environment_does_not_redirect_faust(monkeypatch):
