@@ -41,6 +41,7 @@ class Orders:
     layouts: dict[str, Layout] = field(default_factory=dict)  # of each service whose topics exist
     is_alone: bool = False  # No other `run` can serve the project, so a restarted worker takes over at once.
     passing: bool = False  # The workers are there for one job, and fire no schedule.
+    is_awaited: bool = False  # The supervisor ends the run once all sources are drained.
     roles: tuple[str, ...] = ()
     metrics: str = ""  # the folder in which the roles count
 

@@ -42,7 +42,7 @@ class Watch:
             except IsmError as error:
                 self.down[part] = str(error)
             self.has_looked.add(part)
-            self._context.stop.wait(1 if part in self.down else _SECONDS * max(1, len(self.statuses) / 100))
+            self._context.stop.wait(1 if part in self.down else _SECONDS * max(1, len(self.statuses) / 50))
 
     def _look_at_kafka(self) -> None:
         if self._context.cluster.address:

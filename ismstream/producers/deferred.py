@@ -156,7 +156,9 @@ class ServiceProducer(Worker):
         facts = (outcome.held, outcome.waiting, self._unread.rows)
         if facts != self._reported and outcome.waiting and not outcome.held:
             log.info("%s: waiting for %s", self.task.service, outcome.waiting)
-        if facts != self._reported or time.monotonic() > self._reported_at + SIGN_OF_LIFE:
+        # Only a supervisor that waits for the source to drain needs to hear the same again. Another host's might.
+        is_heard = self.context.orders.is_awaited or not self.context.orders.is_alone
+        if facts != self._reported or (is_heard and time.monotonic() > self._reported_at + SIGN_OF_LIFE):
             self._reported_at = time.monotonic()
             self.state.tasks.report_source(
                 self.task.id,

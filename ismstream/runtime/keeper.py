@@ -74,6 +74,7 @@ class Keeper:
         state, asked, known = self._context.state, time.monotonic(), self.orders.revisions
         if not self.started:
             state.database.migrate()
+        self._order(is_awaited=self.is_eager)
         # Read before the files, so that a command's revision never goes out with an older configuration.
         tasks, files_changed = (
             self._context.watch.read(fresh=self.is_eager),
