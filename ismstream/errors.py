@@ -12,7 +12,7 @@ class IsmError(Exception):
 
     def __str__(self) -> str:
         where = "" if self.block is None else f"block {self.block}: "
-        return where + (f"{self.cause.rstrip('.')}. {self.remedy}" if self.remedy else self.cause)
+        return where + (f"{self.cause.rstrip('.!')}. {self.remedy}" if self.remedy else self.cause)
 
 
 class Unavailable(IsmError):

@@ -1,6 +1,7 @@
 import atexit
 import gc
 import os
+import shlex
 import signal
 import sys
 import time
@@ -74,7 +75,9 @@ def demo(
 @app.command()
 def init(
     context: typer.Context,
-    source: Annotated[str | None, typer.Argument(help="A URL such as postgresql://user@host/shop.")] = None,
+    source: Annotated[
+        str | None, typer.Argument(help="A URL such as 'postgresql://user:${VARIABLE}@host/shop', in single quotes.")
+    ] = None,
     target: Annotated[str | None, typer.Argument(help="A URL such as mysql://user@host/ledger.")] = None,
     tables: Annotated[list[str] | None, typer.Option("--table", help="Only this table; repeatable.")] = None,
     serial: Annotated[str | None, typer.Option(help="The serial column, if not the primary key.")] = None,
@@ -82,8 +85,10 @@ def init(
     """Write a starter project: a copy of the source's tables, or without URLs a SQLite sample."""
     from ismstream.runtime.starter import write_starter
 
-    print(printable("\n".join(write_starter(folder_of(context), source, target, tables or [], serial))))
-    print("Next: ismstream check, then ismstream run")
+    folder = folder_of(context)
+    print(printable("\n".join(write_starter(folder, source, target, tables or [], serial))))
+    command = shlex.join(["ismstream", *["-C", str(folder)] * (folder != Path())])
+    print(printable(f"Next: {command} check, then {command} run"))
 
 
 app.command()(reports.check)

@@ -31,6 +31,7 @@ _UNAVAILABLE = {
     3, 1021, 1026, 1030, 1037, 1038, 1041, 1114, 1180, 1197, 1206, 1598,  # disk and memory
     1397, 1399, 1401, 1402, 1440,  # XA, which recovery settles
 }  # fmt: skip
+_NO_CONNECTION = 2003
 _BAD_ROW = {
     1048, 1062, 1153, 1216, 1217, 1263, 1264, 1265, 1292, 1300, 1366, 1367, 1369, 1406, 1416, 1451, 1452,
     1411, 1365, 1526, 1586, 1644, 1690, 1977, 3140, 3819, 4025,
@@ -72,6 +73,8 @@ class MySqlSession(Session):
         cause = f"{server.name}: {error.args[-1] if error.args and error.args[-1] else 'the connection was lost'}"
         if "timed out" in cause and code == 2013:
             return Unavailable(cause, "If the statement needs that long, raise the system's `timeout`.")
+        if code == _NO_CONNECTION and server.engine.url.port:  # The driver names only the host.
+            return Unavailable(f"{cause}, port {server.engine.url.port}")
         if code in _UNAVAILABLE:
             return Unavailable(cause)
         if code in _BAD_ROW:

@@ -1,5 +1,7 @@
 """`ismstream init`: writes a project that already runs."""
 
+import os
+import re
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -14,11 +16,12 @@ from ismstream.config.writing import as_identifier, as_yaml, check_free
 from ismstream.databases.pool import Database
 from ismstream.databases.schema import Table
 from ismstream.databases.session import Session
-from ismstream.errors import WrongCall
+from ismstream.errors import IsmError, WrongCall
 
 _HEAD = """# Each file in topics/ is one service. `ismstream check` tries it all; `ismstream run` runs it.
 # To keep a password out of this file: {url: ..., password: "${VARIABLE}"}
 """
+_PASSWORD_VARIABLE = re.compile(r":(\$\{(\w+)\})(?=@)")
 _SAMPLE = """
 create table orders (seq integer primary key autoincrement, region text, amount decimal(12, 2), qty integer);
 insert into orders (region, amount, qty) values ('eu', 19.99, 2), ('us', 5.25, 1), ('eu', 120, 3);
@@ -28,7 +31,7 @@ insert into orders (region, amount, qty) values ('eu', 19.99, 2), ('us', 5.25, 1
 def write_starter(
     folder: Path, source: str | None, target: str | None, tables: Sequence[str], serial: str | None
 ) -> list[str]:
-    """Returns what was written, and which tables were left out."""
+    """Returns what was written, which tables were left out, and any warning."""
     if (folder / PROJECT_FILE).exists():
         raise WrongCall(f"{folder / PROJECT_FILE} exists already", "Edit it, or choose another folder with -C.")
     if (source is None) != (target is None) or (source is None and (tables or serial)):
@@ -43,7 +46,8 @@ def write_starter(
     suffix = "_copy" if origin.address == destination.address else ""
     files: dict[str, dict[str, Any]] = {}
     notes = []
-    for table, column in _serials(origin, tables, serial):
+    for table, named, key in _tables(origin, tables, serial):
+        column = named or key
         name = as_identifier(table.name)
         name += f"_{len(files)}" if f"topics/{name}.yaml" in files else ""
         if column is None:
@@ -57,7 +61,10 @@ def write_starter(
                 "fetch_count": 10000,
                 "interval": "1s",
             },
-            "sinks": {"copy": {"system": "target", "table": table.bare_name + suffix, "create": True}},
+            "sinks": {
+                "copy": {"system": "target", "table": table.bare_name + suffix, "create": True}
+                | ({"key": [key]} if key == column else {})  # With another serial, a key may come twice.
+            },
         }
     if not files:
         raise WrongCall("\n".join(notes) or "the source has no tables")
@@ -66,26 +73,51 @@ def write_starter(
     for name, content in files.items():
         (folder / name).write_text(as_yaml(content), encoding="utf-8")
     (folder / PROJECT_FILE).touch(0o600)  # The URLs may hold passwords.
-    settings = {"kafka": "local", "systems": {"source": source, "target": target}}
+    settings = {"kafka": "local", "systems": {"source": _setting(source), "target": _setting(target)}}
     (folder / PROJECT_FILE).write_text(_HEAD + as_yaml(settings), encoding="utf-8")
-    return [*(f"wrote {name}" for name in (PROJECT_FILE, *files)), *notes]
+    if any(system.address.password and not system.password for system in (origin, destination)):
+        notes.append(f"warning: {PROJECT_FILE} holds a password. Its second line says how to keep it out")
+    return [*(f"wrote {name}" for name in (PROJECT_FILE, *files)), *notes, *_target_warnings(destination)]
+
+
+def _setting(url: str) -> dict[str, str] | str:
+    """A password in a variable gets a key of its own, where no sign in it needs escaping."""
+    variable = _PASSWORD_VARIABLE.search(url)
+    return {"url": url.replace(variable[0], "", 1), "password": variable[1]} if variable else url
 
 
 def _system(url: str, which: str, folder: Path) -> System:
+    setting = {"url": _PASSWORD_VARIABLE.sub("", url, 1)}
+    if variable := _PASSWORD_VARIABLE.search(url):
+        if variable[2] not in os.environ:
+            raise WrongCall(f"the {which}: the variable {variable[2]} is not set", "Export it.")
+        setting["password"] = os.environ[variable[2]]
     try:
-        return System.model_validate(url, context={"folder": folder})
+        return System.model_validate(setting, context={"folder": folder})
     except ValidationError as error:
         raise WrongCall(f"the {which}: {error.errors()[0]['ctx']['error']}") from None
 
 
-def _serials(system: System, names: Sequence[str], serial: str | None) -> Iterator[tuple[Table, str | None]]:
+def _target_warnings(system: System) -> Iterator[str]:
+    """The project can be written before its target is ready."""
+    with closing(Database("the target", system)) as database:
+        try:
+            if not database.is_missing:
+                with database.session():
+                    pass
+        except IsmError as error:
+            yield f"warning: {error}"
+
+
+def _tables(system: System, names: Sequence[str], serial: str | None) -> Iterator[tuple[Table, str | None, str | None]]:
+    """Each table, its column that `serial` names, and its integer primary key."""
     with closing(Database("the source", system)) as database, database.session() as session:
         for name in names or [name for name in session.table_names() if not name.lower().startswith("ismstream_")]:
             table = session.table(name, "Correct --table.")
             named = table.column(serial) if serial else None
             if serial and names and named is None:
                 raise WrongCall(f"{name} has no column {serial}; it has {', '.join(table.columns)}")
-            yield table, named.name if named else _integer_key(session, table)
+            yield table, named.name if named else None, _integer_key(session, table)
 
 
 def _integer_key(session: Session, table: Table) -> str | None:

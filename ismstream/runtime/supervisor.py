@@ -108,6 +108,7 @@ class Supervisor:
                 if self._keeper.is_eager and self._is_idle():
                     return not self._report_failures()
             self._drain(signals)
+        log.info("stopped")
         return self._since is None
 
     def run_until(self, is_over: Callable[[], bool]) -> None:

@@ -21,6 +21,28 @@ def test_init_with_two_urls_writes_a_project_that_runs(rig, scratch):
     assert "guard: exact" in rig.cli("check")
     rig.deliver()
     assert target.orders() == source.orders()
+    assert target.run("show index from orders where key_name = 'PRIMARY'")[0][4] == "seq"
+
+
+def test_init_keeps_a_password_variable_out_of_the_project(local_rig, scratch, monkeypatch):
+    source, password = scratch("postgresql").make_orders(1), "p@ss/w:rd#1"
+    target = f"mysql://app:${{LEDGER}}@127.0.0.1:{(port := free_port())}/ledger"
+    assert "LEDGER is not set" in local_rig.cli("init", source.url, target, status=2)
+    monkeypatch.setenv("LEDGER", password)
+    local_rig.environment["LEDGER"] = password
+    said = local_rig.cli("init", source.url, target)
+    assert "warning: the target" in said
+    assert f"port {port}" in said
+    assert f"Next: ismstream -C {local_rig.folder} check" in said
+    assert password not in (local_rig.folder / "ismstream.yaml").read_text()
+    assert local_rig.project.settings.systems["target"].address.password == password
+
+
+def test_init_warns_of_a_password_that_it_writes(local_rig, scratch):
+    source = scratch("sqlite").make_orders(1)
+    said = local_rig.cli("init", source.url, f"mysql://app:hunter2@127.0.0.1:{free_port()}/ledger")
+    assert "holds a password" in said
+    assert "hunter2" not in said
 
 
 def test_check_and_status_change_nothing(local_rig):
