@@ -1,5 +1,6 @@
 import atexit
 import gc
+import io
 import os
 import shlex
 import signal
@@ -168,6 +169,8 @@ def main() -> None:
     # Collections that walk the libraries' objects would take a third of a short command's time.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may hold a letter that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     set_up_logging("run")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # during the start, which then cleans up
     arguments = sys.argv[1:]

@@ -5,13 +5,14 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from ismstream.config.batch import BatchService
+from ismstream.config.batch import BatchService, BatchSource
 from ismstream.config.batch_rules import check_batch
 from ismstream.config.document import Document, Place
 from ismstream.config.kafka import check_properties
 from ismstream.config.project import Project, Settings
 from ismstream.config.rules import Findings, check_service, check_shared_files
 from ismstream.config.service import Service
+from ismstream.config.source import Source
 from ismstream.config.values import Identifier
 from ismstream.errors import WrongCall
 
@@ -44,6 +45,8 @@ def read_project(folder: Path) -> Project:
     for file in files:
         document = Document(file, folder)
         documents.append((file.stem, document))
+        for place, text in _check_kind(document.data):
+            document.report(place, text)
         service = document.validate(BatchService if BatchService.suits(document.data) else Service)
         findings = [*_check_name(file, files), *_check_systems(document.data, main.data)]
         if service and settings and not findings:
@@ -81,6 +84,17 @@ def _check_name(file: Path, files: list[Path]) -> Findings:
     twin = next(other for other in files if other.stem.replace(".", "_") == name)
     if twin != file:
         yield (), f"{twin.name} names the same service. Rename one of the two files"
+
+
+def _check_kind(data: dict[str, Any] | None) -> Findings:
+    """A forgotten `kind` would otherwise read as keys that do not exist."""
+    if data is None or BatchService.suits(data):
+        return
+    source = data["source"] if isinstance(data.get("source"), dict) else {}
+    places: list[Place] = [(key,) for key in data if key in BatchService.model_fields.keys() - Service.model_fields]
+    places += [("source", key) for key in source if key in BatchSource.model_fields.keys() - Source.model_fields]
+    for place in places:
+        yield place, "only a batch service has this key. Write kind: batch, or remove it"
 
 
 def _check_systems(data: dict[str, Any] | None, main: dict[str, Any] | None) -> Findings:

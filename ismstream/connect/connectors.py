@@ -58,7 +58,8 @@ def _json(file: Path, text: str) -> Any:
 def read_connectors(file: Path) -> list[Connector]:
     text = _text(file)
     try:
-        content = _json(file, text) if text.lstrip()[:1] in ("{", "[") else javaproperties.loads(text)
+        is_json = text.lstrip()[:1] in ("{", "[") or '"connector.class"' in text
+        content = _json(file, text) if is_json else javaproperties.loads(text)
     except ValueError as error:
         raise WrongCall(f"{file} is no properties file: {error}") from None
     found = []

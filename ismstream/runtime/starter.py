@@ -74,7 +74,7 @@ def write_starter(
         (folder / name).write_text(as_yaml(content), encoding="utf-8")
     (folder / PROJECT_FILE).touch(0o600)  # The URLs may hold passwords.
     settings = {"kafka": "local", "systems": {"source": _setting(source), "target": _setting(target)}}
-    (folder / PROJECT_FILE).write_text(_HEAD + as_yaml(settings), encoding="utf-8")
+    (folder / PROJECT_FILE).write_text(_HEAD + as_yaml(settings, with_variables=True), encoding="utf-8")
     if any(system.address.password and not system.password for system in (origin, destination)):
         notes.append(f"warning: {PROJECT_FILE} holds a password. Its second line says how to keep it out")
     return [*(f"wrote {name}" for name in (PROJECT_FILE, *files)), *notes, *_target_warnings(destination)]
@@ -82,8 +82,8 @@ def write_starter(
 
 def _setting(url: str) -> dict[str, str] | str:
     """A password in a variable gets a key of its own, where no sign in it needs escaping."""
-    variable = _PASSWORD_VARIABLE.search(url)
-    return {"url": url.replace(variable[0], "", 1), "password": variable[1]} if variable else url
+    variable, rest = _PASSWORD_VARIABLE.search(url), _PASSWORD_VARIABLE.sub("", url, 1).replace("${", "$${")
+    return {"url": rest, "password": variable[1]} if variable else rest
 
 
 def _system(url: str, which: str, folder: Path) -> System:

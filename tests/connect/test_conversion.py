@@ -118,3 +118,16 @@ def test_a_converted_pair_goes_on_after_the_offset(rig, scratch):
     rig.cli("from-connect", rig.folder / "source.json", rig.folder / "sink.json", "--offset", 6)
     rig.deliver()
     assert target.orders("copy") == source.orders()[6:]
+
+
+def test_json_below_a_comment_is_reported_as_json(tmp_path):
+    (file := tmp_path / "source.json").write_text("// exported\n" + json.dumps({"config": SOURCE}))
+    with pytest.raises(WrongCall, match=":1: this is not valid JSON"):
+        read_connectors(file)
+
+
+def test_a_name_that_the_locale_cannot_print_is_escaped(local_rig, tmp_path):
+    (file := tmp_path / "source.json").write_text(json.dumps({"name": "Zoë", "config": SOURCE}))
+    local_rig.forks = False
+    local_rig.environment["PYTHONIOENCODING"] = "ascii"
+    assert "Zo\\xeb" in local_rig.cli("from-connect", file, "--dry-run")
