@@ -19,7 +19,7 @@ def remove(context: typer.Context, service: ServiceName, yes: Yes = False) -> No
 
     project = project_of(context)
     with State(project.settings) as state:
-        letters = state.letters.counts()[task.id] if (task := removable(state, service)) else 0
+        letters = state.letters.counts()[task.id] if (task := removable(project, state, service)) else 0
         confirm(f"{service} loses its position{f' and {letters} dead letters' * bool(letters)}.", yes)
         for line in remove_service(project, state, service, caller()):
             print(printable(line), flush=True)

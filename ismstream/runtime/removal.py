@@ -1,6 +1,7 @@
 """`ismstream service remove`: clears what a retired service has left. The rows that it delivered stay."""
 
 import re
+import time
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
 
@@ -19,18 +20,25 @@ from ismstream.state.journal import Journal
 from ismstream.state.records import Task
 from ismstream.state.store import State
 
+_LETTING_GO_SECONDS = 15
 
-def removable(state: State, name: str) -> Task:
-    if (task := state.existing_tasks().get(name)) is None:
-        raise WrongCall(f"the state database knows no service {name}")
-    if is_attended(task):
-        raise WrongCall(f"a `run` still serves {name}", "Take its file out of topics/, or stop the run.")
-    return task
+
+def removable(project: Project, state: State, name: str) -> Task:
+    """A run needs a moment to let go of a service whose file has just been taken out."""
+    has_file = name in project.services or name in project.broken
+    deadline = time.monotonic() + (0 if has_file else _LETTING_GO_SECONDS)
+    while (task := state.existing_tasks().get(name)) is not None:
+        if not is_attended(task):
+            return task
+        if time.monotonic() >= deadline:
+            raise WrongCall(f"a `run` still serves {name}", "Take its file out of topics/, or stop the run.")
+        time.sleep(0.2)
+    raise WrongCall(f"the state database knows no service {name}")
 
 
 def remove_service(project: Project, state: State, name: str, caller: str) -> Iterator[str]:
     """The task goes last, so that a removal that was cut short can be repeated."""
-    task, settings = removable(state, name), project.settings
+    task, settings = removable(project, state, name), project.settings
     has_kafka = settings.kafka is not None or (project.home / "kafka").exists()
     with (
         closing(Databases(writing=True)) as databases,
