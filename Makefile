@@ -7,7 +7,8 @@ demo: .venv/installed
 	$(BIN)/ismstream demo --for 20s
 
 # The tests start many processes, which could not all keep what they compile.
-test: lint servers
+test:
+	$(MAKE) --jobs 2 lint servers
 	$(BIN)/python -m compileall -q ismstream
 	$(BIN)/pytest --numprocesses 4 --dist worksteal
 
