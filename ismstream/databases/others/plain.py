@@ -124,7 +124,7 @@ class PlainSession(DbapiSession):
             for index in catalog.get_indexes(*place):
                 partial = any(option.endswith("_where") for option in index.get("dialect_options", {}))
                 found.append((index["column_names"], index["unique"] and not partial, False))
-            with suppress(NotImplementedError):
+            with suppress(NotImplementedError):  # for a dialect that cannot list them
                 found += [(one["column_names"], True, False) for one in catalog.get_unique_constraints(*place)]
         return [
             Index(tuple(self.stored_name(name) if name else "" for name in names), unique, primary, unique)
