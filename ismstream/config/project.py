@@ -187,6 +187,10 @@ class Project:
     def needs_kafka(self) -> bool:
         return any(service.needs_kafka for service in self.services.values())
 
+    def has_topic_config(self, name: str) -> bool:
+        """A broken one counts."""
+        return name in self.services or name in self.broken
+
     def service(self, name: str) -> Service:
         if name in self.broken and name not in self.services:
             raise WrongCall(self.broken[name])

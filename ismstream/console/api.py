@@ -50,7 +50,7 @@ class Call:
 
     @property
     def service(self) -> str:
-        if self.name not in self.project.services and self.name not in self.project.broken:
+        if not self.project.has_topic_config(self.name):
             raise NotFound(f"there is no service {self.name}")
         return self.name
 

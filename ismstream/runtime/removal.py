@@ -25,8 +25,7 @@ _LETTING_GO_SECONDS = 15
 
 def removable(project: Project, state: State, name: str) -> Task:
     """A run needs a moment to let go of a service whose file has just been taken out."""
-    has_file = name in project.services or name in project.broken
-    deadline = time.monotonic() + (0 if has_file else _LETTING_GO_SECONDS)
+    deadline = time.monotonic() + (0 if project.has_topic_config(name) else _LETTING_GO_SECONDS)
     while (task := state.existing_tasks().get(name)) is not None:
         if not is_attended(task):
             return task
@@ -68,7 +67,7 @@ def remove_service(project: Project, state: State, name: str, caller: str) -> It
     state.control.remove(task)
     state.audit.record(Deed(caller, name, "service remove"))
     yield "deleted its task, ledger, dead letters and jobs"
-    if name in project.services or name in project.broken:
+    if project.has_topic_config(name):
         yield f"its file is still in topics/, so the next run delivers {name} from the start"
 
 
