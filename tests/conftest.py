@@ -3,6 +3,7 @@ import logging
 import os
 import subprocess
 import uuid
+from collections import defaultdict
 from contextlib import ExitStack
 from functools import cache
 
@@ -13,9 +14,10 @@ from ismstream.clock import wall_clock
 from tests.direct import Direct
 from tests.file_servers import OpenSsh, Place, Pyftpdlib, Vsftpd
 from tests.proxy import Proxy
+from tests.registry import Registry
 from tests.rig import Rig
 from tests.scratch import Scratch
-from tests.servers import Kafka, MariaDb, Postgres
+from tests.servers import LEFT_OUT, Kafka, MariaDb, MySql, PgBouncer, Postgres, from_conda_forge
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -26,6 +28,20 @@ logging.getLogger("librdkafka").setLevel(logging.CRITICAL)
 gc.set_threshold(50_000)
 
 DIALECTS = ("postgresql", "mysql", "sqlite")
+# What `scratch` makes, and the fixture of its server. Plain `mysql` is MariaDB, and `postgresql` is Debian's.
+SERVERS = {
+    "postgresql": "postgres", "mysql": "mariadb", "postgresql18": "postgres18", "mysql8": "mysql8",
+    "pgbouncer": "pgbouncer",
+}  # fmt: skip
+
+
+def pytest_terminal_summary(terminalreporter):
+    suites = defaultdict(set)
+    for report in terminalreporter.stats.get("skipped", ()):
+        if server := report.longrepr[2].partition(LEFT_OUT)[2]:
+            suites[server].add(report.fspath)
+    for server, files in sorted(suites.items()):
+        terminalreporter.write_line(f"Left out for want of micromamba, on {server}: {', '.join(sorted(files))}")
 
 
 @pytest.fixture(scope="session")
@@ -41,6 +57,31 @@ def mariadb():
     lenient = {"sql_mode": "", "default_time_zone": "+09:00"}
     locks = {"performance_schema": "ON", "performance_schema_instrument": "wait/lock/metadata/sql/mdl=ON"}
     with MariaDb(innodb_flush_log_at_trx_commit=2, **lenient, **locks) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres18():
+    with Postgres(from_conda_forge("postgresql-18"), fsync="off", timezone="Asia/Kolkata") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres):
+    with PgBouncer(postgres) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mysql8():
+    unsynced = {"innodb_flush_log_at_trx_commit": 2, "sync_binlog": 0, "innodb_flush_method": "nosync"}
+    with MySql(sql_mode="", default_time_zone="+09:00", **unsynced) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def registry():
+    with Registry() as server:
         yield server
 
 
@@ -92,18 +133,18 @@ def scratch(request, tmp_path):
     def make(dialect="sqlite"):
         if dialect == "plain":
             return Scratch(request.getfixturevalue("postgres")).on_plain_path()
-        fixture = {"postgresql": "postgres", "mysql": "mariadb"}.get(dialect)
+        fixture = None if dialect == "sqlite" else SERVERS[dialect]
         return Scratch(fixture and request.getfixturevalue(fixture), tmp_path)
 
     return make
 
 
-@pytest.fixture(params=DIALECTS)
+@pytest.fixture(params=[*SERVERS, "sqlite"])
 def db(request, scratch):
     return scratch(request.param)
 
 
-@pytest.fixture(params=DIALECTS[:2])
+@pytest.fixture(params=SERVERS)
 def server_db(request, scratch):
     return scratch(request.param)
 

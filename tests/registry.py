@@ -1,43 +1,50 @@
-"""A stand-in for a schema registry: the two calls of its REST API that a writer and a reader make."""
+"""A real schema registry: Apicurio's, from Maven Central, through its Confluent-compatible API."""
 
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import hashlib
+import tarfile
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from ismstream.runtime.broker import free_port
+from ismstream.runtime.jars import download
+from tests.servers import Process, Server, program
+
+_ARCHIVE = "io/apicurio/apicurio-registry-app/2.3.1.Final/apicurio-registry-app-2.3.1.Final-all.tar.gz"
+_SHA_256 = "be3a1b4358cf0e4a1b11a8a4dca04ea9c25f575fb70a9fc93d3f2df0f8fbbfd8"
 
 
-class Registry:
+def _jar():
+    folder = user_cache_path("ismstream-test-servers", ensure_exists=True)
+    with FileLock(folder / "registry.lock"):
+        if not (folder / "registry").exists():
+            assert (failure := download([_ARCHIVE], folder, "Fetching a schema registry")) is None, failure
+            archive = folder / Path(_ARCHIVE).name
+            assert hashlib.sha256(archive.read_bytes()).hexdigest() == _SHA_256
+            with tarfile.open(archive) as packed:
+                packed.extractall(folder / "unpacking", filter="data")
+            (folder / "unpacking").rename(folder / "registry")
+            archive.unlink()
+    return next((folder / "registry").glob("*runner.jar"))
+
+
+class Registry(Server):
     def __init__(self):
-        self.schemas, self.subjects, self.status = [], set(), 200
-        registry = self
+        self.port, self.host = free_port(), Process(None)
+        self.url = self.url_at(self.port)
+        place = ["-Dquarkus.http.host=127.0.0.1", f"-Dquarkus.http.port={self.port}"]
+        self.host.command = [program("java"), "-Xmx256m", "-XX:TieredStopAtLevel=1", *place, "-jar", _jar()]
 
-        class Handler(BaseHTTPRequestHandler):
-            def do_POST(self):
-                body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-                schema = {"schema": body["schema"], "schemaType": body.get("schemaType", "AVRO")}
-                if schema not in registry.schemas:
-                    registry.schemas.append(schema)
-                registry.subjects.add(self.path.split("/")[2])
-                self.answer({"id": registry.schemas.index(schema) + 1})
+    def url_at(self, port):
+        return f"http://127.0.0.1:{port}/apis/ccompat/v6"
 
-            def do_GET(self):
-                path = self.path.partition("?")[0]
-                self.answer(registry.schemas[int(path.rpartition("/")[2]) - 1] if "/ids/" in path else [])
+    def call(self, method, path, **content):
+        return httpx.request(method, self.url + path, json=content or None, trust_env=False).raise_for_status().json()
 
-            def answer(self, content):
-                refusal = {"error_code": registry.status, "message": "not now"}
-                body = json.dumps(content if registry.status == 200 else refusal).encode()
-                self.send_response(registry.status)
-                self.send_header("Content-Length", str(len(body)))
-                self.end_headers()
-                self.wfile.write(body)
-
-            def log_message(self, *_):
-                pass
-
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
-        threading.Thread(target=self._server.serve_forever, daemon=True).start()
-
-    def close(self):
-        self._server.shutdown()
-        self._server.server_close()
+    def answers(self):
+        with suppress(httpx.HTTPError):
+            return self.call("GET", "/subjects") is not None
+        return False

@@ -12,12 +12,15 @@ from pathlib import Path
 import psutil
 import psycopg
 import pymysql
+import pytest
 from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
 from ismstream.kafka.cluster import Cluster
 from ismstream.kafka.topics import Topics
 from ismstream.runtime.broker import Broker, free_port
 from ismstream.runtime.jars import KAFKA_VERSION
+
+LEFT_OUT = "needs micromamba to install "
 
 
 def until(condition, seconds=60, what=None):
@@ -39,6 +42,16 @@ def program(name):
     found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
     assert found, f"{name} is not installed; run tests/install-servers"
     return found
+
+
+def from_conda_forge(name):
+    """The folder with the programs that tests/install-servers has fetched."""
+    home = Path("/opt") if os.geteuid() == 0 else Path.home() / ".cache"
+    folder = home / "ismstream-test-servers" / name
+    if not (folder / "installed").exists():
+        assert not os.environ.get("CI"), f"{name} is not installed; run tests/install-servers"
+        pytest.skip(f"{LEFT_OUT}{name}")
+    return folder / "bin"
 
 
 class Container:
@@ -128,20 +141,37 @@ class Server:
 class Postgres(Server):
     dialect, user = "postgresql", "postgres"
 
-    def __init__(self, **settings):
+    def __init__(self, programs=None, **settings):
         self.port = free_port()
         settings = {"max_prepared_transactions": 50, "max_connections": 200, **settings}
         options = [f"--{name}={value}" for name, value in settings.items()]
-        if has_docker():
+        if has_docker() and not programs:
             self.host = Container("postgres:15", (5432, self.port), options, {"POSTGRES_HOST_AUTH_METHOD": "trust"})
             return
-        self.host = Process("postgres")
-        self.host.set_up(program("initdb"), "-D", "data", "-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync")
+        self.host = Process("nobody")
+        initdb, postgres = (programs / name if programs else program(name) for name in ("initdb", "postgres"))
+        self.host.set_up(initdb, "-D", "data", "-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync")
         place = [f"--port={self.port}", "--listen_addresses=127.0.0.1", "--unix_socket_directories="]
-        self.host.command = [program("postgres"), "-D", "data", *place, *options]
+        self.host.command = [postgres, "-D", "data", *place, *options]
 
     def connect(self, database="postgres"):
-        return psycopg.connect(host="127.0.0.1", port=self.port, user=self.user, dbname=database, autocommit=True)
+        options = {"dbname": database, "autocommit": True, "prepare_threshold": None}  # A pooler forgets statements.
+        return psycopg.connect(host="127.0.0.1", port=self.port, user=self.user, **options)
+
+
+class PgBouncer(Server):
+    """In transaction mode before a PostgreSQL, whose connections it hands from client to client."""
+
+    dialect, user, connect = Postgres.dialect, Postgres.user, Postgres.connect
+
+    def __init__(self, postgres):
+        self.port, self.host, self.behind = free_port(), Process("nobody"), postgres
+        (self.host.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={postgres.port} user={self.user}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\nserver_idle_timeout = 5\n"
+        )
+        self.host.command = [program("pgbouncer"), "pgbouncer.ini"]
 
 
 class MariaDb(Server):
@@ -167,6 +197,17 @@ class MariaDb(Server):
         # Loading the host's certificates would take most of a short statement's time.
         options = {"database": database, "autocommit": True, "ssl_disabled": True}
         return pymysql.connect(host="127.0.0.1", port=self.port, user=self.user, **options)
+
+
+class MySql(MariaDb):
+    def __init__(self, **settings):
+        mysqld = from_conda_forge("mysql-8.4") / "mysqld"
+        self.port, self.host = free_port(), Process("nobody")
+        data = ["--no-defaults", f"--datadir={self.host.folder}/data", f"--tmpdir={self.host.folder}"]
+        self.host.set_up(mysqld, *data, "--initialize-insecure")
+        place = [f"--port={self.port}", "--bind-address=127.0.0.1", f"--socket={self.host.folder}/socket"]
+        options = [f"--{name}={value}" for name, value in settings.items()]
+        self.host.command = [mysqld, *data, *place, "--mysqlx=off", *options]
 
 
 class LocalKafka:

@@ -1,7 +1,7 @@
 """A Confluent-compatible schema registry."""
 
-import httpx
 from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
+from confluent_kafka.schema_registry.common._httpx_compat import httpx  # It has a choice of two packages.
 from confluent_kafka.schema_registry.error import SchemaRegistryError
 
 from ismstream.config.project import Registry

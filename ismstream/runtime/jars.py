@@ -46,7 +46,8 @@ def kafka_jars() -> list[Path]:
 
     with FileLock(folder / "lock"):
         if wanted := missing():
-            cause = _download(wanted, folder) or "a download does not have the expected SHA-256 sum"
+            title = f"Fetching Apache Kafka {KAFKA_VERSION}"
+            cause = download(wanted, folder, title) or "a download does not have the expected SHA-256 sum"
             # Maven knows the mirrors and proxies in its settings.xml.
             if (wanted := missing()) and not os.environ.get("ISMSTREAM_MAVEN_URL") and shutil.which("mvn"):
                 _ask_maven(wanted, folder)
@@ -59,7 +60,8 @@ def kafka_jars() -> list[Path]:
     return list(files.values())
 
 
-def _download(paths: list[str], folder: Path) -> str | None:
+def download(paths: list[str], folder: Path, title: str) -> str | None:
+    """Fetch files from Maven Central or its mirror. Returns the cause of a failure."""
     from jgo.constants import MAVEN_CENTRAL_URL
 
     repository = (os.environ.get("ISMSTREAM_MAVEN_URL") or MAVEN_CENTRAL_URL).rstrip("/")
@@ -76,7 +78,6 @@ def _download(paths: list[str], folder: Path) -> str | None:
 
     with ThreadPoolExecutor(6) as pool:
         try:
-            title = f"Fetching Apache Kafka {KAFKA_VERSION}"
             list(track(pool.map(fetch, paths), title, len(paths), console=Console(stderr=True)))
         except (*_NETWORK_ERRORS, ValueError) as error:
             pool.shutdown(cancel_futures=True)

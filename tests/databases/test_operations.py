@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ismstream.errors import BadRow, Misconfigured
+from tests.conftest import SERVERS
 from tests.servers import until
 
 LENIENT = {"rollback": "failed_rows", "max_failed_share": "100%"}
@@ -14,7 +15,7 @@ OPERATIONS = ["insert", "update", "delete", "upsert", "insert_ignore", "update_i
 BY_COLUMN = {"column": "op", "values": {name: name for name in OPERATIONS}}
 
 
-@pytest.fixture(params=["postgresql", "mysql", "sqlite", "plain"])
+@pytest.fixture(params=[*SERVERS, "sqlite", "plain"])
 def db(request, scratch):
     return scratch(request.param)
 

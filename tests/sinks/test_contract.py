@@ -10,14 +10,13 @@ import pytest
 from ismstream.errors import BadRow, Superseded, Unavailable
 from ismstream.sinks.plan import file_targets, table_targets, topic_targets
 from ismstream.sinks.target import Checkpoint, Mark
+from tests.conftest import SERVERS
 
 URL = os.environ.get("ISMSTREAM_TEST_TARGET")
-TABLES = ["url"] if URL else ["postgresql", "mysql", "sqlite", "plain"]
+TABLES = ["url"] if URL else [*SERVERS, "sqlite", "plain"]
 KINDS = TABLES if URL else [*TABLES, "file", "topic"]
 BRANCHES = (
-    (TABLES if URL.startswith(("oracle", "mysql:", "mariadb:", "postgresql:")) else [])
-    if URL
-    else [*TABLES[:2], "file"]
+    (TABLES if URL.startswith(("oracle", "mysql:", "mariadb:", "postgresql:")) else []) if URL else [*SERVERS, "file"]
 )
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import uuid
-from contextlib import closing
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -17,19 +16,12 @@ from confluent_kafka.serialization import SerializationContext
 
 from ismstream.errors import Misconfigured, Unavailable
 from ismstream.faults import Point
-from tests.registry import Registry
 from tests.servers import until
 
 
 @pytest.fixture
 def topic():
     return f"out-{uuid.uuid4().hex[:8]}"
-
-
-@pytest.fixture
-def registry():
-    with closing(Registry()) as made:
-        yield made
 
 
 @pytest.fixture
@@ -63,7 +55,7 @@ def test_confluents_deserializer_reads_each_row_once_after_kills(
     until(lambda: len(read_avro()) >= len(expected))
     assert read_avro() == expected
     assert (target.count("copy"), rig.status()["dead_letters"]) == ((len(rows), 10) if beside_a_table else (0, 0))
-    assert registry.subjects == {f"{topic}-key", f"{topic}-value"}
+    assert set(registry.call("GET", "/subjects")) >= {f"{topic}-key", f"{topic}-value"}
 
 
 def test_a_frozen_worker_that_wakes_repeats_nothing(rig, kafka, scratch, topic):
@@ -140,10 +132,15 @@ def test_a_deletion_is_a_tombstone_and_a_record_that_is_too_large_is_a_row_error
     assert "max.message.bytes is 20,000" in run.letters()[0].reason
 
 
-@pytest.mark.parametrize(("status", "error"), [(503, Unavailable), (409, Misconfigured)])
-def test_a_registry_that_refuses_holds_back_every_target(direct, scratch, kafka, topic, registry, status, error):
-    target, registry.status = scratch().make_copy(), status
-    sinks, settings = {"copy": {}, "out": {"topic": topic}}, {"schema_registry": registry.url}
-    with pytest.raises(error, match="schema registry"):
-        direct(scratch().make_orders(3), target, kafka=kafka, sinks=sinks, settings=settings).copy()
+def test_a_registry_that_is_down_or_refuses_holds_back_every_target(direct, scratch, kafka, topic, registry, proxy):
+    source, target, link = scratch().make_orders(3), scratch().make_copy(), proxy(registry)
+    sinks = {"copy": {}, "out": {"topic": topic}}
+    run = direct(source, target, kafka=kafka, sinks=sinks, settings={"schema_registry": registry.url_at(link.port)})
+    link.lose_answer_to = lambda _: True
+    with pytest.raises(Unavailable, match="schema registry does not answer"):
+        run.copy()
+    registry.call("POST", f"/subjects/{topic}-value/versions", schema='"string"')
+    registry.call("PUT", f"/config/{topic}-value", compatibility="FULL")
+    with pytest.raises(Misconfigured, match="schema registry refuses"):
+        run.copy()
     assert target.count("copy") == 0

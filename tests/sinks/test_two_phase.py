@@ -30,7 +30,14 @@ def assert_all_equal(source, targets):
 
 
 @pytest.mark.parametrize(
-    "dialects", [("postgresql", "mysql", "sqlite"), ("postgresql", "mysql"), ("mysql", "postgresql")], ids="+".join
+    "dialects",
+    [
+        ("postgresql", "mysql", "sqlite"),
+        ("postgresql", "mysql"),
+        ("mysql", "postgresql"),
+        ("postgresql18", "mysql8", "pgbouncer"),
+    ],
+    ids="+".join,
 )
 def test_the_sink_is_killed_at_every_point_of_the_commit_and_of_recovery(rig, scratch, dialects):
     source, targets = fan_out(rig, scratch, dialects, 10)
