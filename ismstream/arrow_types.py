@@ -6,13 +6,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from ismstream.columns import ColumnType, Kind, to_values, within_calendar
+from ismstream.columns import ColumnType, Kind, for_json, to_values, within_calendar
 
 _TYPES = pa.types
 
 
 def json_texts(values: Iterable[Any]) -> tuple[ColumnType, pa.Array]:
-    texts = [None if value is None else json.dumps(value, default=str) for value in values]
+    texts = [None if value is None else json.dumps(value, default=for_json) for value in values]
     return ColumnType("json"), pa.array(texts, pa.string())
 
 

@@ -15,8 +15,8 @@ from ismstream.columns import numbered
 from ismstream.config.project import Project
 from ismstream.databases.pool import Database, Databases
 from ismstream.databases.schema import Query, Relation
-from ismstream.databases.session import Session
-from ismstream.errors import IsmError, Misconfigured
+from ismstream.databases.session import Session, UnreadableRow
+from ismstream.errors import BadRow, IsmError, Misconfigured
 from ismstream.files.readers.choice import file_reader
 from ismstream.files.readers.reader import Surroundings
 from ismstream.handlers import Period, table_namer
@@ -79,7 +79,7 @@ class QueryRows:
         config = project.batch(service)
         system = project.settings.database(config.source.system)
         patient = system.model_copy(update={"timeout": max(system.timeout, config.timeouts.read + 5)})
-        self._database = Database(config.source.system, patient)
+        self._database = Database(config.source.system, patient, source=True)
         self._query = config.source.query
         self._parameters = parameters
         self._session: Session | None = None
@@ -91,7 +91,7 @@ class QueryRows:
         if self._query is None:
             table = session.table(str(name))
             key = next((index.columns for index in session.indexes(table) if index.primary), ())
-            relation = session.describe(Query(f"select * from {table.sql}", table=table))
+            relation = session.describe_table(table)
             return relation, f"order by {session.names(key)}" if key else ""
         named = {"TABLE_NAME": name} if name else {}
         sql, values = sqltext.bind(self._query, session.dialect, {**self._parameters, **named})
@@ -121,6 +121,8 @@ class QueryRows:
                     for rows, _ in chunks:
                         yield numbered(rows, count)
                         count += rows.num_rows
+        except UnreadableRow as error:
+            raise BadRow(f"record {error.before + 1} cannot be read: {error.cause}", error.remedy) from None
         finally:
             self._session = None
             if counter:

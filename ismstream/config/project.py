@@ -70,6 +70,7 @@ class System(Section):
     password: SecretStr | None = None
     timeout: Duration = Field(default=30.0, ge=1)
     checkpoint_table: Text = "ismstream_checkpoint"
+    accept_row_security: bool = False
 
     @classmethod
     def from_short_form(cls, value: Any) -> Any:

@@ -13,11 +13,16 @@ from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from typing import Any
 
-from ismstream.columns import FILE, ColumnType, Kind
+from ismstream.columns import FILE, ColumnType
+from ismstream.databases import arrays
+from ismstream.databases.families import converts, family, is_bit_field
+from ismstream.databases.spelling import read_json
 
 _NUMBER = re.compile(r"\s*[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,6})?|nan|inf|infinity)\s*", re.IGNORECASE | re.ASCII)
 _TIME = re.compile(r"(-?)(\d{1,10}):([0-5]\d)(?::([0-5]\d)(?:\.(\d+))?)?")
-_ARRAY_PIECE = re.compile(r'[{},]|"((?:[^"\\]|\\.)*)"|[^{},"]+', re.DOTALL)
+_DOLLARS = re.compile(r"\s*([-(]?)\$?(-?)((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?)\)?\s*", re.ASCII)
+# A server rounds a fraction of a month, and any that is finer than a microsecond.
+_EXACT_FRACTION = re.compile(r"(?<=:\d\d)\.\d+|\.\d{1,6} *(s|sec\w*|min\w*|h\w*|d|days?|w\w*)\b", re.IGNORECASE)
 _TRUTH = {"1": True, "t": True, "true": True, "0": False, "f": False, "false": False}
 _LAST_SECOND = {"postgresql": 24 * 3600, "mysql": 839 * 3600 - 1}
 
@@ -131,7 +136,7 @@ def _text(value: Any, source: ColumnType, target: ColumnType) -> str:
 
 def _binary(value: Any, source: ColumnType, target: ColumnType) -> bytes:
     if source.kind == "uuid" and target.size == 16:
-        return uuid.UUID(value).bytes
+        return uuid.UUID(_uuid(value, source, target)).bytes
     if source.dialect == FILE and re.fullmatch(r"\\x[0-9A-Fa-f]*", value) and len(value) % 2 == 0:
         value = bytes.fromhex(value[2:])
     data = value if isinstance(value, bytes) else plain_text(value).encode()
@@ -180,6 +185,8 @@ def _time(value: Any, source: ColumnType, target: ColumnType) -> str:
     text = plain_text(value).strip()
     _check_fraction(_fraction_in(text), target)
     if target.kind == "interval" and (source.kind == "interval" or not _NUMBER.fullmatch(text)):
+        if "." in _EXACT_FRACTION.sub("", text):
+            raise ValueError(f"has a fraction that {target} may round. Write it in a smaller unit")
         return text
     found = _TIME.fullmatch(text)
     if not found:
@@ -199,28 +206,46 @@ def _uuid(value: Any, _: ColumnType, __: ColumnType) -> str:
         raise ValueError("is not a UUID") from None
 
 
-def _json(value: Any, source: ColumnType, _: ColumnType) -> str:
+def _json(value: Any, source: ColumnType, target: ColumnType) -> str:
     text = plain_text(value)
     if source.kind == "array" and source.dialect == "postgresql":
-        if not text.startswith("{"):
-            raise ValueError("is an array that does not start at index 1, which JSON cannot express")
-        return _ARRAY_PIECE.sub(lambda piece: _json_piece(piece, source.element), text)
+        text = arrays.to_json(text, source)
     try:
-        json.loads(text, parse_int=str, parse_float=str, parse_constant=int)
-    except (ValueError, RecursionError):
+        if target.native == "jsonb":
+            read_json(text)
+        else:
+            json.loads(text, parse_int=str, parse_float=str, parse_constant=int)
+    except KeyError:
+        raise ValueError(f"repeats a key, of which {target} would keep only the last") from None
+    except (ValueError, ArithmeticError, RecursionError):
         raise ValueError("is not JSON") from None
     return text
 
 
-def _json_piece(piece: re.Match[str], element: Kind | None) -> str:
-    signs = {"{": "[", "}": "]", ",": ",", "NULL": "null"}
-    if piece[0] in signs:
-        return signs[piece[0]]
-    text = piece[0] if piece[1] is None else re.sub(r"\\(.)", r"\1", piece[1], flags=re.DOTALL)
-    if element == "boolean":
-        return plain_text(text == "t")
-    is_number = element in ("integer", "decimal", "float") and text[-1].isdigit()
-    return text if is_number or element == "json" else json.dumps(text, ensure_ascii=False)
+def _money(value: Any, source: ColumnType, target: ColumnType) -> str:
+    """As a plain number, which the server then spells in its currency."""
+    if isinstance(value, str) and (found := _DOLLARS.fullmatch(value)):
+        value = "-" * bool(found[1] or found[2]) + found[3].replace(",", "")
+    return _decimal(value, source, ColumnType("decimal", scale=target.scale, native=target.native))
+
+
+def _amount(text: str, source: ColumnType) -> Decimal | str:
+    """Every locale prints all the digits of a money value, and a minus or brackets if it is negative."""
+    if source.scale is None:
+        return text
+    sign, digits = "-" * ("-" in text or "(" in text), re.sub(r"\D", "", text)
+    return Decimal(f"{sign}{digits}e-{source.scale}")
+
+
+def _bits(value: Any, source: ColumnType, target: ColumnType) -> str:
+    if is_bit_field(source):
+        value = f"{int(value):0{source.size}b}"
+    text = str(int(value)) if isinstance(value, bool) else value
+    if not (isinstance(text, str) and re.fullmatch("[01]*", text)):
+        raise ValueError("is not a string of bits")
+    if target.size and (len(text) > target.size or (len(text) < target.size and "varying" not in target.native)):
+        raise ValueError(f"has {len(text)} bits, and {target} has {target.size}")
+    return text
 
 
 def _enum(value: Any, _: ColumnType, target: ColumnType) -> str:
@@ -230,12 +255,37 @@ def _enum(value: Any, _: ColumnType, target: ColumnType) -> str:
     return plain_text(value)
 
 
-def _as_is(value: Any, _: ColumnType, __: ColumnType) -> str:
-    return plain_text(value)
+def _other(value: Any, source: ColumnType, target: ColumnType) -> str:
+    text = plain_text(value)
+    if target.dialect != "mysql" or not target.native.startswith("set("):
+        return text
+    # MySQL would take another letter case, drop a repeat, or read a number as a bit mask.
+    members = text.split(",") if text else []
+    stored = [label for label in target.labels if label in members]
+    if stored != members and not (source.native.startswith("set(") and len(stored) == len(members)):
+        raise ValueError(f"does not list labels of {target}, in their order")
+    return ",".join(stored)
 
 
-CONVERTERS: dict[Kind, Callable[[Any, ColumnType, ColumnType], Any]] = {
+_CONVERTERS: dict[str, Callable[[Any, ColumnType, ColumnType], Any]] = {
     "boolean": _boolean, "integer": _integer, "decimal": _decimal, "float": _float, "text": _text,
     "binary": _binary, "date": _moment, "timestamp": _moment, "timestamptz": _moment, "time": _time,
-    "interval": _time, "uuid": _uuid, "json": _json, "enum": _enum, "array": _as_is, "other": _as_is,
+    "interval": _time, "uuid": _uuid, "json": _json, "enum": _enum, "money": _money, "bits": _bits,
+    "array": _other, "other": _other,
 }  # fmt: skip
+
+
+def converter(source: ColumnType, target: ColumnType) -> Callable[[Any], Any]:
+    given, wanted = family(source), family(target)
+    convert = _CONVERTERS[wanted]
+
+    def refuse(_: Any) -> None:
+        raise ValueError(f"is of type {source}, which has no exact form in {target}. Convert it in `columns`")
+
+    if not converts(source, target):
+        return refuse
+    if given == "money" and wanted in ("boolean", "integer", "decimal", "float", "money"):
+        return lambda value: convert(_amount(value, source), source, target)
+    if given == "bits" and is_bit_field(target):
+        return lambda value: int(_bits(value, source, target), 2)
+    return lambda value: convert(value, source, target)

@@ -1,12 +1,9 @@
 """MySQL and MariaDB: streamed reads, LOAD DATA from memory, and XA."""
 
 import math
-import re
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
-from itertools import groupby
 from typing import Any, ClassVar
 
 import pyarrow as pa
@@ -16,9 +13,10 @@ from pymysql.constants import CLIENT, COMMAND
 from pymysql.protocol import OKPacketWrapper
 
 from ismstream.columns import ColumnType, from_text, make_table, type_of
-from ismstream.databases import mysql_types
-from ismstream.databases.schema import Column, Index, Query, Relation, Table
-from ismstream.databases.session import Chunk, Server, Session, stream
+from ismstream.databases.mysql_catalog import MySqlCatalog
+from ismstream.databases.schema import Column, Relation
+from ismstream.databases.session import Chunk, Server, stream
+from ismstream.databases.spelling import read_json
 from ismstream.databases.text import as_text
 from ismstream.errors import BadRow, Duplicate, IsmError, Misconfigured, NoSuchTable, Unavailable
 from ismstream.sqltext import PARAM
@@ -34,7 +32,7 @@ _UNAVAILABLE = {
 _NO_CONNECTION = 2003
 _BAD_ROW = {
     1048, 1062, 1153, 1216, 1217, 1263, 1264, 1265, 1292, 1300, 1366, 1367, 1369, 1406, 1416, 1451, 1452,
-    1411, 1365, 1526, 1586, 1644, 1690, 1977, 3140, 3819, 4025,
+    1411, 1365, 1526, 1586, 1644, 1690, 1977, 3140, 3141, 3157, 3819, 4025,
 }  # fmt: skip
 _NO_SUCH_TABLE, _SIGN_IN, _UNKNOWN_XID, _EMPTY_BRANCH, _UNSAFE_FOR_BINLOG = (
     1146,
@@ -47,9 +45,13 @@ _WRITING_MODE = "STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION,
 _DUPLICATE = (1062, 1586)
 _HARMLESS = (_UNSAFE_FOR_BINLOG, 1287)  # and a deprecated syntax
 _PACKET = 2**18
+_ONE_TO_ONE = ("utf", "ucs2", "latin1", "ascii", "binary")  # Other character sets store some look-alikes as one.
+_NO_RECOVER = (
+    "may not list prepared transactions (run `grant XA_RECOVER_ADMIN on *.* to` its user, as `ismstream ddl` shows)"
+)
 
 
-class MySqlSession(Session):
+class MySqlSession(MySqlCatalog):
     dialect = "mysql"
     has_two_phase = True
     # LOCAL_FILES lets us send rows from memory. PyMySQL's own `local_infile` stays off, because with it
@@ -82,13 +84,10 @@ class MySqlSession(Session):
         remedy = "Check the system's URL and password." if code in _SIGN_IN else ""
         return (NoSuchTable if code == _NO_SUCH_TABLE else Misconfigured)(cause, remedy)
 
-    @property
-    def is_mariadb(self) -> bool:
-        return "mariadb" in self._driver.get_server_info().lower()
-
     def configure(self) -> None:
         timeout, lock = math.ceil(self.server.timeout), math.ceil(self.server.lock_timeout)
         settings = [f"innodb_lock_wait_timeout = {lock}", f"lock_wait_timeout = {lock}"]
+        settings.append(f"sql_select_limit = {2**64 - 1}")  # The server's own would cut a result short.
         if self.is_mariadb:
             settings += [f"idle_transaction_timeout = {timeout}", f"max_statement_time = {timeout}"]
         else:
@@ -139,121 +138,25 @@ class MySqlSession(Session):
                     raise
         self._open, self._xid = False, None
 
+    def _recovered(self) -> list[tuple[Any, ...]] | None:
+        with self.errors(), closing(self._driver.cursor()) as cursor:
+            try:
+                cursor.execute("xa recover")
+            except pymysql.Error as error:
+                if error.args[0] not in (1401, 1227):  # MySQL reports the missing privilege as XAER_RMERR.
+                    raise
+                return None
+            return list(cursor.fetchall())
+
+    def cannot_prepare(self) -> str | None:
+        if self.rows("show variables where variable_name = 'wsrep_on' and value = 'ON'"):
+            return f"{self.server.name} is a Galera cluster, which has no XA"
+        return f"{self.server.name} {_NO_RECOVER}" if self._recovered() is None else None
+
     def prepared(self) -> list[str]:
-        return [row[3] if isinstance(row[3], str) else row[3].decode("latin-1") for row in self.rows("xa recover")]
-
-    def tables_like(self, schema: str | None, name: str) -> list[tuple[str, str]]:
-        place = f"lower(table_schema) = lower({PARAM})" if schema else "table_schema = database()"
-        return self.rows(
-            "select table_schema, table_name from information_schema.tables "
-            f"where lower(table_name) = lower({PARAM}) and {place}",
-            name,
-            *([schema] if schema else []),
-        )
-
-    def load_table(self, name: str, schema: str, bare_name: str) -> Table:
-        engine = self.value(
-            "select engine from information_schema.tables join information_schema.engines using (engine) "
-            f"where table_schema = {PARAM} and table_name = {PARAM} and transactions <> 'YES'",
-            schema,
-            bare_name,
-        )
-        sql = f"{self.quote(schema)}.{self.quote(bare_name)}"
-        unsafe = engine and f"its engine, {engine}, ignores a rollback. Run: alter table {sql} engine = InnoDB"
-        return Table(name, sql, schema, bare_name, self._columns(schema, bare_name), unsafe)
-
-    def _columns(self, schema: str, table: str) -> dict[str, Column]:
-        checks = set()
-        if self.is_mariadb:  # Its JSON is LONGTEXT with a check.
-            sql = "select check_clause from information_schema.check_constraints"
-            checks = {
-                c
-                for (c,) in self.rows(
-                    f"{sql} where constraint_schema = {PARAM} and table_name = {PARAM}", schema, table
-                )
-            }
-        columns = {}
-        for name, native, nullable, default, extra, collation in self.rows(
-            "select column_name, column_type, is_nullable, column_default, lower(extra), collation_name "
-            f"from information_schema.columns where table_schema = {PARAM} and table_name = {PARAM} "
-            "order by ordinal_position",
-            schema,
-            table,
-        ):
-            is_json = f"json_valid({self.quote(name)})" in checks
-            type_ = mysql_types.from_declaration("json" if is_json else native.partition(" /*")[0])
-            numbered = "auto_increment" in extra or "nextval(" in (default or "")
-            columns[name] = Column(
-                name,
-                type_,
-                nullable == "YES",
-                default is not None or numbered,
-                " generated" in extra,
-                numbered=numbered,
-                collation=collation or "",
-            )
-        return columns
-
-    def indexes(self, table: Table) -> list[Index]:
-        entries = self.rows(
-            "select index_name, non_unique, sub_part, column_name from information_schema.statistics "
-            f"where table_schema = {PARAM} and table_name = {PARAM} order by index_name, seq_in_index",
-            table.schema,
-            table.bare_name,
-        )
-        indexes = []
-        for name, group in groupby(entries, lambda entry: entry[0]):
-            parts = list(group)
-            unique = not any(non_unique or prefix for _, non_unique, prefix, _ in parts)
-            indexes.append(Index(tuple(part[3] for part in parts), unique, name == "PRIMARY", not parts[0][1]))
-        return indexes
-
-    def reacts(self, table: Table) -> bool:
-        names = (table.schema, table.bare_name)
-        return bool(
-            self.rows(
-                "select 1 from information_schema.triggers "
-                f"where event_object_schema = {PARAM} and event_object_table = {PARAM} "
-                "union select 1 from information_schema.key_column_usage "
-                f"where table_schema = {PARAM} and table_name = {PARAM} and referenced_table_name = table_name",
-                *names,
-                *names,
-            )
-        )
-
-    def added_type(self, type_: ColumnType) -> str:
-        # The table's own character set may lack some characters.
-        declared = super().added_type(type_)
-        is_text = re.match(r"(var)?char|longtext|enum|set", declared)
-        return f"{declared} collate {self._collation}" if is_text else declared
-
-    @property
-    def _collation(self) -> str:
-        """Under any other, keys that differ by case or by a final space would be one key."""
-        return "utf8mb4_nopad_bin" if self.is_mariadb else "utf8mb4_0900_bin"
-
-    def declare(self, types: Sequence[ColumnType], in_key: Sequence[bool]) -> list[str]:
-        return mysql_types.declarations(types, in_key, mariadb=self.is_mariadb)
-
-    def table_definition(self, name: str, columns: Sequence[tuple[str, ColumnType]], key: Sequence[str]) -> str:
-        return f"{super().table_definition(name, columns, key)} engine = InnoDB collate = {self._collation}"
-
-    def result_columns(self, query: Query) -> list[Column]:
-        # A subquery would refuse repeated names, and hide the table behind each column.
-        with self.cursor(f"{query.sql} limit 0", query.parameters) as cursor:
-            fields = cursor._result.fields
-        return [self._result_column(field) for field in fields]
-
-    def _result_column(self, field: Any) -> Column:
-        plain, schema = mysql_types.from_field(field), field.db.decode()
-        if not (schema and field.org_table):
-            return Column(field.name, plain)
-        declared = self.remembered(
-            (schema, field.org_table, field.org_name, plain, field.length),
-            lambda: self._columns(schema, field.org_table).get(field.org_name),
-        )
-        origin = (f"{self.quote(schema)}.{self.quote(field.org_table)}", field.org_name)
-        return replace(declared, name=field.name, origin=origin) if declared else Column(field.name, plain)
+        if (found := self._recovered()) is None:
+            raise Misconfigured(f"{self.server.name} {_NO_RECOVER}")
+        return [row[3] if isinstance(row[3], str) else row[3].decode("latin-1") for row in found]
 
     def _as_selected(self, column: Column) -> str:
         name = self.quote(column.name)
@@ -298,12 +201,16 @@ class MySqlSession(Session):
         zone = "'+00:00'" if zoned else "default"
         self.execute(f"set time_zone = {zone}")
 
-    def execute_strictly(self, sql: str, *parameters: object) -> int:
+    def _within_packet(self, cursor: Any, sql: str, parameters: Sequence[object]) -> bytes:
         limit = self.setting("max_allowed_packet")
+        statement: bytes = cursor.mogrify(self.driver_sql(sql), parameters).encode()
+        if len(statement) >= limit - 1:  # The server would drop the connection, at every attempt.
+            raise BadRow(f"{self.server.name}: the row is larger than max_allowed_packet, {limit:,} bytes")
+        return statement
+
+    def execute_strictly(self, sql: str, *parameters: object) -> int:
         with self.errors(), closing(self._driver.cursor()) as cursor:
-            statement = cursor.mogrify(self.driver_sql(sql), parameters).encode()
-            if len(statement) >= limit - 1:  # The server would drop the connection, at every attempt.
-                raise BadRow(f"{self.server.name}: the row is larger than max_allowed_packet, {limit:,} bytes")
+            statement = self._within_packet(cursor, sql, parameters)
             count, warnings = cursor.execute(statement), cursor.warning_count
         self._refuse_warnings(warnings)
         return int(count)
@@ -327,12 +234,37 @@ class MySqlSession(Session):
                 raise (Duplicate if code in _DUPLICATE else BadRow)(f"{self.server.name}: {text}")
 
     @classmethod
+    def respells(cls, column: Column, *, is_same: bool) -> bool:
+        if column.type.kind == "json":
+            return not column.collation  # MariaDB's is text, and MySQL's is parsed.
+        if column.type.kind == "text":
+            return not column.collation.startswith(_ONE_TO_ONE)
+        return column.type.native in ("inet4", "inet6") and not is_same
+
+    def read_back(self, column: Column, texts: Sequence[str]) -> list[str | None]:
+        stored = f"cast({PARAM} as {column.type.native})"
+        if column.type.kind == "text":
+            stored = f"convert({PARAM} using {column.collation.partition('_')[0]})"
+        sql = "select " + ", ".join([f"convert({stored} using utf8mb4)"] * len(texts))
+        with self.errors(), closing(self._driver.cursor()) as cursor:
+            cursor.execute(self._within_packet(cursor, sql, texts))
+            pairs = zip(texts, cursor.fetchall()[0], strict=True)
+        same = {"json": _same_json, "text": str.__eq__}.get(column.type.kind, lambda *_: True)
+        return [found if found is not None and same(given, found) else None for given, found in pairs]
+
+    @classmethod
     def refused(cls, array: pa.Array, target: ColumnType) -> Iterator[tuple[pa.Array, str]]:
         if pa.types.is_floating(array.type):
             yield pc.invert(pc.is_finite(array)), "is not a finite number, which MySQL cannot store"
         if target.native.startswith("year"):
             early = pc.and_(pc.greater(array, 0), pc.less(array, 1901))
             yield early, "is before 1901, which a YEAR column would turn into another year"
+
+
+def _same_json(given: str, stored: str) -> bool:
+    with suppress(KeyError, ValueError):
+        return bool(read_json(given) == read_json(stored))
+    return False
 
 
 def _parse(values: Sequence[Any], type_: ColumnType) -> pa.Array:

@@ -31,10 +31,10 @@ def from_declaration(native: str) -> ColumnType:
     """Read a type as information_schema spells it, such as `decimal(12,2) unsigned`."""
     name = re.split(r"\W", native)[0]
     base = ColumnType("other", unsigned=native.endswith(("unsigned", "zerofill")), dialect="mysql", native=native)
-    if name == "enum":
+    if name in ("enum", "set"):
         labels = re.findall(r"'((?:[^']|'')*)'", native)
         plain = (re.sub(r"''|\\[\\nr0]", lambda found: _LABEL_ESCAPES[found[0]], label) for label in labels)
-        return replace(base, kind="enum", labels=tuple(plain))
+        return replace(base, kind="enum" if name == "enum" else "other", labels=tuple(plain))
     numbers = re.match(r"\w+(?:\((\d+)(?:,(\d+))?\))?", native)
     size, scale = (None if n is None else int(n) for n in (numbers.groups() if numbers else (None, None)))
     if native == "tinyint(1)":

@@ -42,12 +42,15 @@ logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)
 
 
 class Database:
-    def __init__(self, name: str, system: System, *, writing: bool = False, create: bool = False) -> None:
+    def __init__(
+        self, name: str, system: System, *, writing: bool = False, create: bool = False, source: bool = False
+    ) -> None:
         self.name = name
         self.system = system
         self.kind, self.writer = _DIALECTS.get(system.dialect, (PlainSession, Writer))
         self._writing = writing
         self._create = create
+        self._whole = source and not system.accept_row_security
         self._lock = threading.Lock()
 
     @cached_property
@@ -61,7 +64,7 @@ class Database:
         except (SQLAlchemyError, ValueError) as error:
             raise Misconfigured(f"{self.name}: {error}", "Correct the system's URL.") from error
         errors: tuple[Any, ...] = (engine.dialect.loaded_dbapi.Error, *self.kind.other_errors)
-        return Server(self.name, system.timeout, self._writing, engine, errors)
+        return Server(self.name, system.timeout, self._writing, engine, errors, whole=self._whole)
 
     @property
     def is_missing(self) -> bool:
@@ -100,13 +103,13 @@ class Databases:
 
     def __init__(self, *, writing: bool = False) -> None:
         self._writing = writing
-        self._open: dict[tuple[str, System, bool], Database] = {}
+        self._open: dict[tuple[str, System, bool, bool], Database] = {}
         self._lock = threading.Lock()
 
-    def get(self, name: str, system: System, *, create: bool = False) -> Database:
+    def get(self, name: str, system: System, *, create: bool = False, source: bool = False) -> Database:
         with self._lock:
-            if (key := (name, system, create)) not in self._open:
-                self._open[key] = Database(name, system, writing=self._writing, create=create)
+            if (key := (name, system, create, source)) not in self._open:
+                self._open[key] = Database(name, system, writing=self._writing, create=create, source=source)
             return self._open[key]
 
     def close(self) -> None:

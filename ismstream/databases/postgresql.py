@@ -3,7 +3,6 @@
 import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import psycopg
@@ -14,10 +13,11 @@ from psycopg.waiting import Wait
 from pyarrow import csv
 
 from ismstream.columns import ColumnType, from_text, make_table
-from ismstream.databases import postgresql_types
 from ismstream.databases.postgresql_arrays import AsItIs
-from ismstream.databases.schema import Column, Index, Query, Relation, Table
-from ismstream.databases.session import Chunk, Server, Session
+from ismstream.databases.postgresql_catalog import PostgresCatalog
+from ismstream.databases.schema import Column, Relation
+from ismstream.databases.session import Chunk, Server, UnreadableRow
+from ismstream.databases.spelling import same_words_and_numbers
 from ismstream.errors import BadRow, Duplicate, IsmError, Misconfigured, NoSuchTable, Unavailable
 from ismstream.sqltext import PARAM
 
@@ -31,9 +31,20 @@ _REFUSED_AT_SIGN_IN = re.compile(
     r"|permission denied|invalid connection option|invalid \w+ value"
 )
 _CSV_IN = csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False)
+# Their input refuses what it cannot keep, so a difference is one of spelling.
+_RESPELLED_ONLY = {
+    "inet", "cidr", "macaddr", "macaddr8", "pg_lsn", "xml", "jsonpath", "tsquery", "int4range", "int8range",
+    "int4multirange", "int8multirange",
+}  # fmt: skip
+# Behind a pooler, each transaction may get a connection on which another client has changed any setting.
+_UNDO_OTHERS = (
+    "set local role to default; select set_config(name, reset_val, true) from pg_settings where source = 'session' "
+    "and name not in ('client_encoding', 'application_name') and name not like 'transaction%'"
+)
+_IN_TRANSACTION = re.compile(r"\s*(select|with|insert|update|delete|merge|show|(create|alter) (table|type))\b", re.I)
 
 
-class PostgresSession(Session):
+class PostgresSession(PostgresCatalog):
     dialect = "postgresql"
     has_two_phase = True
     folds_case = False
@@ -58,6 +69,14 @@ class PostgresSession(Session):
         cause = f"{server.name}: {text}"
         if code == "57014" or text.startswith("timeout"):
             return Unavailable(cause, "If the statement needs that long, raise the system's `timeout`.")
+        if code == "42501" and said.source_function == "ExecWithCheckOptions":
+            return BadRow(cause)
+        if code == "42501" and said.source_function == "check_enable_rls":
+            return Misconfigured(
+                f"{cause}, which may hide rows from ismstream",
+                "Run ALTER ROLE ... BYPASSRLS for the system's user. To deliver only the rows that the policies "
+                "show, set accept_row_security: true on the system.",
+            )
         if code.startswith(_UNAVAILABLE):
             return Unavailable(cause)
         if code.startswith(_BAD_ROW):
@@ -75,17 +94,41 @@ class PostgresSession(Session):
             self._driver.cancel_safe(timeout=5)
 
     def configure(self) -> None:
+        # A pooler makes up the process id that it gives a client at sign-in.
+        is_pooled = self.value("select pg_backend_pid()") != self._driver.info.backend_pid
+        self._pooled.info["behind_pooler"] = is_pooled
+        if not is_pooled:
+            self.execute(self._settings(local=False))
+
+    def _settings(self, *, local: bool) -> str:
         timeout = int(self.server.timeout * 1000)
-        self.execute(
-            "set datestyle = 'ISO'; set intervalstyle = 'postgres'; set extra_float_digits = 3; "
-            "set bytea_output = 'hex'; set standard_conforming_strings = on; "
-            f"set statement_timeout = {timeout}; set lock_timeout = {int(self.server.lock_timeout * 1000)}; "
-            f"set idle_in_transaction_session_timeout = {timeout}; "
-            "set default_transaction_isolation = 'read committed'; "
-            # A commit that a crash can undo would not be a decision.
-            "select set_config('synchronous_commit', 'on', false) "
-            "where current_setting('synchronous_commit') = 'off'"
-        )
+        settings = {
+            "client_encoding": "utf8", "datestyle": "ISO", "intervalstyle": "postgres", "extra_float_digits": 3,
+            "bytea_output": "hex", "standard_conforming_strings": "on", "array_nulls": "on",
+            "statement_timeout": timeout, "lock_timeout": int(self.server.lock_timeout * 1000),
+            "idle_in_transaction_session_timeout": timeout, "default_transaction_isolation": "read committed",
+            "row_security": "off" if self.server.whole else "on",
+        }  # fmt: skip
+        calls = ", ".join(f"set_config('{name}', '{value}', {local})" for name, value in settings.items())
+        # A commit that a crash can undo would not be a decision.
+        durable = f"set_config('synchronous_commit', 'on', {local})"
+        return f"select {calls}, case current_setting('synchronous_commit') when 'off' then {durable} end"
+
+    @contextmanager
+    def cursor(self, sql: str, parameters: Sequence[object]) -> Iterator[Any]:
+        """Behind a pooler, the settings are made anew for each transaction, and leave no trace after it."""
+        skipped = 0
+        is_idle = not self._gone and self._driver.info.transaction_status == psycopg.pq.TransactionStatus.IDLE
+        if is_idle and self._pooled.info.get("behind_pooler"):
+            settings = f"{_UNDO_OTHERS}; {self._settings(local=True)}"
+            if sql.startswith("begin"):
+                sql = f"{'begin isolation level read committed' if sql == 'begin' else sql}; {settings}"
+            elif _IN_TRANSACTION.match(sql):
+                sql, skipped = f"{settings}; {sql}", settings.count(";") + 1
+        with super().cursor(sql, parameters) as cursor:
+            for _ in range(skipped):
+                cursor.nextset()
+            yield cursor
 
     def cannot_prepare(self) -> str | None:
         if int(self.value("show max_prepared_transactions")):
@@ -121,133 +164,6 @@ class PostgresSession(Session):
     def prepared(self) -> list[str]:
         return [gid for (gid,) in self.rows("select gid from pg_prepared_xacts where database = current_database()")]
 
-    def tables_like(self, schema: str | None, name: str) -> list[tuple[str, str]]:
-        place = f"lower(nspname) = lower({PARAM})" if schema else "pg_table_is_visible(c.oid)"
-        return self.rows(
-            "select nspname, relname from pg_class c join pg_namespace n on n.oid = relnamespace "
-            f"where relkind in ('r', 'p', 'v', 'm', 'f') and lower(relname) = lower({PARAM}) and {place}",
-            name,
-            *([schema] if schema else []),
-        )
-
-    def load_table(self, name: str, schema: str, bare_name: str) -> Table:
-        sql = f"{self.quote(schema)}.{self.quote(bare_name)}"
-        columns = {
-            column: Column(
-                column,
-                self._type(oid, modifier),
-                nullable,
-                has_default,
-                generated,
-                numbered=numbered,
-                cast=self._bare(oid),
-                collation=loose,
-            )
-            for column, oid, modifier, nullable, has_default, generated, numbered, loose in self.rows(
-                "select attname, atttypid, atttypmod, not attnotnull, atthasdef or attidentity <> '', "
-                "attgenerated <> '', attidentity <> '' or coalesce(pg_get_expr(adbin, adrelid), '') like '%nextval(%', "
-                "case when not collisdeterministic then attcollation::regcollation::text else '' end "
-                "from pg_attribute left join pg_attrdef on adrelid = attrelid and adnum = attnum "
-                f"left join pg_collation c on c.oid = attcollation where attrelid = {PARAM}::regclass "
-                "and attnum > 0 and not attisdropped order by attnum",
-                sql,
-            )
-        }
-        kind = self.value(f"select relkind from pg_class where oid = {PARAM}::regclass", sql)
-        unsafe = "it is a foreign table, whose server commits apart. Write to that server" if kind == "f" else None
-        return Table(name, sql, schema, bare_name, columns, unsafe)
-
-    def indexes(self, table: Table) -> list[Index]:
-        return [
-            Index(tuple(columns), *traits)
-            for columns, *traits in self.rows(
-                "select array(select coalesce(attname::text, '') from unnest(indkey) with ordinality k(num, at) "
-                "left join pg_attribute on attrelid = indrelid and attnum = num where at <= indnkeyatts "
-                "order by at), indisunique and indimmediate and indpred is null, indisprimary, "
-                "indisunique or indisexclusion "
-                f"from pg_index where indrelid = {PARAM}::regclass and indisvalid",
-                table.sql,
-            )
-        ]
-
-    def reacts(self, table: Table) -> bool:
-        return bool(
-            self.value(
-                f"with family as (select {PARAM}::regclass as id union select relid from pg_partition_tree({PARAM})) "
-                "select exists (select from pg_trigger join family on tgrelid = id where not tgisinternal) "
-                "or exists (select from pg_rewrite join family on ev_class = id) "
-                "or exists (select from pg_constraint join family on conrelid = id "
-                "where confrelid = conrelid or contype = 'x' or (condeferrable and contype <> 'f'))",
-                table.sql,
-                table.sql,
-            )
-        )
-
-    def _bare(self, oid: int) -> str:
-        """A type without its domain, whose size would make a cast cut text."""
-        sql = f"select typbasetype, format_type(oid, -1) from pg_type where oid = {PARAM}"
-        [(base, name)] = self.remembered(("bare", oid), lambda: self.rows(sql, oid))
-        return self._bare(base) if base else str(name)
-
-    def _type(self, oid: int, modifier: int) -> ColumnType:
-        def look_up() -> ColumnType:
-            [(name, native, sort, base, base_modifier, element, labels)] = self.rows(
-                f"select typname, format_type(oid, {PARAM}), typtype, typbasetype, typtypmod, "
-                "case when typcategory = 'A' then typelem end, "
-                "array(select enumlabel::text from pg_enum where enumtypid = t.oid order by enumsortorder) "
-                f"from pg_type t where oid = {PARAM}",
-                modifier,
-                oid,
-            )
-            if sort == "d":
-                return self._type(base, base_modifier)
-            plain = postgresql_types.from_catalog(name, modifier, native)
-            if element and native.endswith("[]"):
-                inner = self._type(element, modifier)
-                return replace(inner, kind="array", element=inner.kind, native=native)
-            return replace(plain, kind="enum", labels=tuple(labels)) if sort == "e" else plain
-
-        return self.remembered((oid, modifier), look_up)
-
-    def _origin(self, table: int, number: int) -> tuple[str, str] | None:
-        def look_up() -> tuple[str, str] | None:
-            found = self.rows(
-                "select format('%I.%I', nspname, relname), attname from pg_attribute "
-                "join pg_class c on c.oid = attrelid join pg_namespace n on n.oid = relnamespace "
-                f"where attrelid = {PARAM} and attnum = {PARAM}",
-                table,
-                number,
-            )
-            return found[0] if found else None
-
-        return self.remembered(("origin", table, number), look_up) if table else None
-
-    def declare(self, types: Sequence[ColumnType], in_key: Sequence[bool]) -> list[str]:
-        return [self._own_type(type_) or postgresql_types.declaration(type_) for type_ in types]
-
-    def _own_type(self, type_: ColumnType) -> str | None:
-        """The source's own type, if this database has it or it is an enum that can be made here."""
-        if type_.dialect != self.dialect or ";" in type_.native or "--" in type_.native:
-            return None
-        exists = f"select to_regtype({PARAM}) is not null"
-        if type_.labels and not self.value(exists, type_.native):
-            marks = ", ".join([PARAM] * len(type_.labels))
-            with suppress(Misconfigured, BadRow):  # Its schema is missing, or another worker was first.
-                self.execute(f"create type {type_.native.removesuffix('[]')} as enum ({marks})", *type_.labels)
-        return type_.native if self.value(exists, type_.native) else None
-
-    def result_columns(self, query: Query) -> list[Column]:
-        with self.cursor(f"select * from ({query.sql}) ismstream_q limit 0", query.parameters) as cursor:
-            result = cursor.pgresult
-            return [
-                Column(
-                    result.fname(at).decode(),
-                    self._type(result.ftype(at), result.fmod(at)),
-                    origin=self._origin(result.ftable(at), result.ftablecol(at)),
-                )
-                for at in range(result.nfields)
-            ]
-
     def chunks(
         self, relation: Relation, rest: str, parameters: Sequence[object], limit: int | None, budget: int
     ) -> Generator[Chunk]:
@@ -256,7 +172,7 @@ class PostgresSession(Session):
         statement = self.driver_sql(f"copy ({query.sql}) to stdout (format csv)")
         # With a header of our own, no first row can be mistaken for a byte order mark.
         numbers = [f"c{at}" for at in range(len(relation.columns))]
-        header, more = ",".join(numbers).encode() + b"\n", False
+        header, more, count = ",".join(numbers).encode() + b"\n", False, 0
         options = csv.ConvertOptions(
             column_types=dict.fromkeys(numbers, pa.string()),
             null_values=[""],
@@ -264,11 +180,19 @@ class PostgresSession(Session):
             quoted_strings_can_be_null=False,
         )
 
-        def receive() -> Chunk:
-            data = bytearray(header)
-            cut = self._driver.wait(self._receive(data, len(data) + budget))
+        def texts(data: bytearray) -> pa.Table:
             reading = csv.ReadOptions(use_threads=False, block_size=len(data) + 1)
-            text = csv.read_csv(pa.BufferReader(data), reading, _CSV_IN, options)
+            return csv.read_csv(pa.BufferReader(data), reading, _CSV_IN, options)
+
+        def receive() -> Chunk:
+            nonlocal count
+            data = bytearray(header)
+            try:
+                cut = self._driver.wait(self._receive(data, len(data) + budget))
+            except (psycopg.errors.CharacterNotInRepertoire, psycopg.errors.UntranslatableCharacter) as error:
+                raise UnreadableRow(str(error.diag.message_primary), count + texts(data).num_rows) from None
+            text = texts(data)
+            count += text.num_rows
             columns = zip(relation.columns, text.columns, strict=True)
             return make_table((c.name, c.type, _parse(values.combine_chunks(), c.type)) for c, values in columns), cut
 
@@ -311,6 +235,26 @@ class PostgresSession(Session):
     def copy_in(self, statement: str, data: memoryview) -> None:
         with self.errors(), closing(self._driver.cursor()) as cursor, cursor.copy(statement) as copy:
             copy.write(data)
+
+    @classmethod
+    def respells(cls, column: Column, *, is_same: bool) -> bool:
+        return not is_same and column.type.kind in ("interval", "array", "other")
+
+    def read_back(self, column: Column, texts: Sequence[str]) -> list[str | None]:
+        type_ = column.type
+        # What the value is before the column's precision applies, where the server can say.
+        whole = {"interval": "v::interval", "money": "v::numeric::money"}.get(
+            type_.native.partition(" ")[0].partition("(")[0], "v"
+        )
+        found = self.rows(
+            f"select {whole}::text, format('%s', {whole}::{type_.native}) "
+            f"from unnest({PARAM}::text[]) with ordinality u (v, at) order by at",
+            list(texts),
+        )
+        if type_.kind == "array" or type_.native in _RESPELLED_ONLY:
+            return [stored for _, stored in found]
+        same = same_words_and_numbers if whole == "v" and type_.native not in ("name", '"char"') else str.__eq__
+        return [stored if same(given, stored) else None for given, stored in found]
 
     @classmethod
     def refused(cls, array: pa.Array, target: ColumnType) -> Iterator[tuple[pa.Array, str]]:

@@ -24,6 +24,8 @@ def from_catalog(name: str, modifier: int, native: str) -> ColumnType:
         return replace(base, kind="interval", scale=6 if modifier & 0xFFFF == 0xFFFF else modifier & 0xFFFF)
     if name == "oid":
         return replace(base, kind="integer", size=32, unsigned=True)
+    if name in ("bit", "varbit"):
+        return replace(base, size=None if modifier < 0 else modifier)
     if name in ("varchar", "bpchar"):
         return replace(base, kind="text", size=None if modifier < 0 else modifier - _HEADER)
     if name == "numeric" and modifier >= 0:

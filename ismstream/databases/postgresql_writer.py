@@ -14,8 +14,8 @@ from ismstream.databases.postgresql_binary import binary_copy
 from ismstream.databases.schema import Query
 from ismstream.databases.set_writer import SetWriter
 from ismstream.databases.text import as_text
-from ismstream.databases.writer import Row
-from ismstream.errors import Duplicate, Misconfigured, Unavailable
+from ismstream.databases.writer import Row, Writer
+from ismstream.errors import BadRow, Duplicate, Unavailable
 from ismstream.sqltext import PARAM
 
 _NATIVE = {"integer": "int8", "timestamp": "timestamp", "timestamptz": "timestamptz"}
@@ -33,6 +33,9 @@ class PostgresWriter(SetWriter):
     session: PostgresSession
 
     def load(self) -> None:
+        if self.table.rewritten or self.table.row_security:  # COPY passes a rule by, and refuses the others.
+            self.insert(self.cells())
+            return
         copy = f"copy {self.table.sql} ({self.session.names(self.written)}) from stdin"
         oids = self._oids() if self.rows.nbytes >= _WORTH_BINARY else None
         if oids is None or (data := binary_copy(self.rows, oids)) is None:
@@ -93,12 +96,33 @@ class PostgresWriter(SetWriter):
         self.insert(rows, "" if self.destination.reacts else " on conflict do nothing")
 
     def insert_new(self, rows: list[Row]) -> None:
-        if not self._load_if_new(rows):
+        if self.table.rewritten:  # It takes no ON CONFLICT.
+            Writer.insert_new(self, rows)
+        elif not self._load_if_new(rows):
             self.insert(rows, self.on_conflict(update=False))
 
     def upsert(self, rows: list[Row]) -> None:
-        if not self._load_if_new(rows):
-            self.insert(rows, self.on_conflict(update=True))
+        if self.table.rewritten:
+            Writer.upsert(self, rows)
+        elif not self._load_if_new(rows):
+            self._keep_identities(rows)
+            self.insert(rows, self.on_conflict(update=bool(self.changed)))
+
+    def update(self, rows: list[Row]) -> bool:
+        self._keep_identities(rows)
+        if not self.changed:
+            return self.exist(rows)
+        found = super().update(rows)
+        return self.exist(rows) if self.table.rewritten else found  # A rule's count may be of other rows.
+
+    def _keep_identities(self, rows: list[Row]) -> None:
+        for name in (name for name in self.written if self.table.columns[name].fixed and name not in self.key):
+            values = self.derived(range(len(self.given)), rows)
+            differs = f"t.{self.session.quote(name)} <> {self.value(name)}"
+            if self.count(
+                f"select count(*) from {values.sql} join {self.table.sql} t on {self.match} where {differs}", values
+            ):
+                raise BadRow(f"the row with this key has another {name}, and GENERATED ALWAYS allows no update of it")
 
     def _load_if_new(self, rows: list[Row]) -> bool:
         """COPY is twice as fast as ON CONFLICT, and one look at the index shows if a range of keys is unused."""
@@ -113,7 +137,7 @@ class PostgresWriter(SetWriter):
         session.savepoint(_SAVEPOINT)
         try:
             self.load()
-        except (Duplicate, Misconfigured):  # Another writer was faster, or row security forbids COPY.
+        except Duplicate:  # Another writer was faster.
             session.rollback_to(_SAVEPOINT)
             session.release(_SAVEPOINT)
             return False

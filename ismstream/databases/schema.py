@@ -19,6 +19,10 @@ class Column:
     numbered: bool = False  # by a sequence, in the order of the inserts
     cast: str = ""  # its type without a size, to which a cast cuts nothing off
     collation: str = ""  # where that may make different texts equal
+    custom: bool = False  # of a user's type, whose name may mean something else in another database
+    fixed: bool = False  # An insert may give it a value, and an update may not.
+    hidden: bool = False  # from `select *`
+    sequence: str = ""  # that numbers it, and does not notice a value that it is given
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,15 @@ class Table:
     bare_name: str
     columns: dict[str, Column]
     unsafe: str | None = None  # why a rollback would not undo a write
+    is_view: bool = False
+    rewritten: bool = False  # A view or a rule turns a statement into others.
+    row_security: bool = False  # whether policies apply to this user
+    name_bytes: int | None = None  # at which the database cuts a column's name
+    definition: object = None  # changes when a column or a rule does
 
     def column(self, name: str) -> Column | None:
-        return self.columns.get(match_name(name, self.columns) or "")
+        stored = name.encode()[: self.name_bytes].decode(errors="ignore") if self.name_bytes else name
+        return self.columns.get(match_name(stored, self.columns) or "")
 
 
 @dataclass(frozen=True)

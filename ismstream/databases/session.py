@@ -12,12 +12,20 @@ from sqlalchemy import Engine, inspect
 
 from ismstream.columns import ColumnType, match_name, to_values
 from ismstream.databases.schema import PAGING, Column, Index, Query, Relation, Table, with_unique_names
-from ismstream.errors import IsmError, Misconfigured, NoSuchTable, Unavailable
+from ismstream.errors import BadRow, IsmError, Misconfigured, NoSuchTable, Unavailable
 from ismstream.sqltext import PARAM
 
 T = TypeVar("T")
 Chunk = tuple[pa.Table, bool]  # and whether more may follow
 _CATALOG_SECONDS = 60
+
+
+class UnreadableRow(BadRow):
+    """A row of a result cannot be read. `before` is the number of rows ahead of it."""
+
+    def __init__(self, cause: str, before: int) -> None:
+        super().__init__(cause, "Correct that row at the source.")
+        self.before = before
 
 
 @dataclass
@@ -30,6 +38,7 @@ class Server:
     engine: Engine
     driver_errors: tuple[type[Exception], ...]
     catalog: dict[Hashable, tuple[float, Any]] = field(default_factory=dict)
+    whole: bool = False  # whether a read must fail if the server would hide rows from it
 
     @property
     def lock_timeout(self) -> float:
@@ -239,7 +248,9 @@ class Session(ABC):
 
     def table_definition(self, name: str, columns: Sequence[tuple[str, ColumnType]], key: Sequence[str]) -> str:
         schema, bare = spellings(name)[0]
-        declared = self.declare([type_ for _, type_ in columns], [column in key for column, _ in columns])
+        declared = self.declare(
+            [self._wide_enough(type_) for _, type_ in columns], [column in key for column, _ in columns]
+        )
         names = [self.quote(self.stored_name(column)) for column, _ in columns]
         lines = [f"{column} {sql}" for column, sql in zip(names, declared, strict=True)]
         lines += [f"primary key ({self.names([self.stored_name(column) for column in key])})"] if key else []
@@ -263,6 +274,17 @@ class Session(ABC):
         aliases = self.names([column.name for column in unique]) if repeated else ""
         return Relation(query, tuple(unique), aliases, repeated, self.paging)
 
+    def describe_table(self, table: Table) -> Relation:
+        """With the columns that `select *` leaves out."""
+        relation = self.describe(Query(f"select * from {table.sql}", table=table))
+        if not (hidden := self.hidden_columns(table)):
+            return relation
+        names = self.names([*(column.name for column in relation.columns), *hidden])
+        return self.describe(Query(f"select {names} from {table.sql}", table=table))
+
+    def hidden_columns(self, table: Table) -> list[str]:
+        return [name for name, column in table.columns.items() if column.hidden]
+
     def add_column(self, table: Table, name: str, type_: ColumnType) -> None:
         try:
             self.execute(f"alter table {table.sql} add {self.quote(self.stored_name(name))} {self.added_type(type_)}")
@@ -271,7 +293,19 @@ class Session(ABC):
                 raise
 
     def added_type(self, type_: ColumnType) -> str:
-        return self.declare([type_], [False])[0]
+        return self.declare([self._wide_enough(type_)], [False])[0]
+
+    def _wide_enough(self, type_: ColumnType) -> ColumnType:
+        """MySQL's boolean is a TINYINT, and may hold any of its values."""
+        is_tiny = (type_.kind, type_.dialect) == ("boolean", "mysql") and self.dialect not in ("mysql", "sqlite")
+        return ColumnType("integer", 16) if is_tiny else type_
+
+    def definition(self, table: Table) -> object:  # noqa: B027
+        """What `table.definition` would be now."""
+
+    def cannot_create(self, name: str) -> str | None:
+        """What is missing for a table of this name to be made."""
+        return None
 
     def reacts(self, table: Table) -> bool:
         """Whether writing a row can depend on other rows in a way that `indexes` does not show."""
@@ -281,6 +315,15 @@ class Session(ABC):
         """Select all columns. Stops once it has `budget` bytes, and says whether it did."""
         with closing(self.chunks(relation, rest, parameters, limit, budget)) as chunks:
             return next(chunks)
+
+    @classmethod
+    def respells(cls, column: Column, *, is_same: bool) -> bool:
+        """Whether only the server can tell what it would store. `is_same` says that values come from this type."""
+        return False
+
+    def read_back(self, column: Column, texts: Sequence[str]) -> list[str | None]:
+        """Each value as the column would store it, or None if that is another value. May raise BadRow."""
+        return list(texts)
 
     def expect(self, rows: pa.Table) -> None:  # noqa: B027
         """Get ready to be sent these rows."""

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from ismstream.columns import ColumnType, Kind, from_values, make_table
 from ismstream.databases.schema import Column, Index, Query, Relation, Table
-from ismstream.databases.session import Chunk, Server, Session, stream
+from ismstream.databases.session import Chunk, Server, Session, UnreadableRow, stream
 from ismstream.databases.text import as_text
 from ismstream.errors import BadRow, Duplicate, IsmError, Misconfigured, NoSuchTable, Unavailable
 from ismstream.sqltext import PARAM
@@ -138,10 +138,19 @@ class SqliteSession(Session):
     ) -> Generator[Chunk]:
         names = self.names([column.name for column in relation.columns])
         query = relation.select(names, rest, *parameters, limit=limit)
-        with self.cursor(query.sql, query.parameters) as cursor:
-            for values, more in stream(cursor, len(relation.columns), budget):
-                columns = zip(relation.columns, values, strict=True)
-                yield make_table((c.name, c.type, from_values(column, c.type)) for c, column in columns), more
+        try:
+            with self.cursor(query.sql, query.parameters) as cursor:
+                for values, more in stream(cursor, len(relation.columns), budget):
+                    columns = zip(relation.columns, values, strict=True)
+                    yield make_table((c.name, c.type, from_values(column, c.type)) for c, column in columns), more
+        except Misconfigured as error:
+            if (column := re.search(r"Could not decode to UTF-8 column '(.*?)' with", error.cause)) is None:
+                raise
+            before = 0
+            with suppress(Misconfigured), self.cursor(query.sql, query.parameters) as cursor:
+                for _ in cursor:
+                    before += 1
+            raise UnreadableRow(f"the text in {column[1]} is not UTF-8", before) from None
 
     def for_driver(self, array: pa.Array) -> pa.Array:
         return as_text(array) if pa.types.is_temporal(array.type) or pa.types.is_decimal(array.type) else array

@@ -49,7 +49,8 @@ class Writer:
         self.given = {name: at for at, name in enumerate(rows.column_names)}
         self.written = list(dict.fromkeys([*self.given, *destination.functions]))
         # With nothing but the key to set, an update must still find its row.
-        self.changed = [name for name in self.written if name not in self.key] or list(self.key[:1])
+        settable = [name for name in self.written if not self.table.columns[name].fixed]
+        self.changed = [name for name in settable if name not in self.key] or settable[:1]
 
     def write(self, operations: Sequence[Operation]) -> None:
         self.session.expect(self.rows)

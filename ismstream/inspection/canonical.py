@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from ismstream.columns import MIXED, ColumnType, from_text, to_values
 from ismstream.databases.convert import is_padded
+from ismstream.databases.spelling import in_utc
 from ismstream.databases.sqlite import turns_text_into_numbers
 from ismstream.databases.text import as_text
 
@@ -33,6 +34,8 @@ def canonical(array: pa.Array, type_: ColumnType) -> pa.Array:
         text = as_text(array)
     if type_.kind == "json":
         return _each(text, _json)
+    if type_.kind in ("array", "other") and type_.dialect == "postgresql":
+        return _each(text, in_utc)
     if type_.dialect == "sqlite" and array.type != pa.binary() and not pa.types.is_integer(array.type):
         text = _each(text, _number) if turns_text_into_numbers(type_) or type_.kind == "any" else text
     for pattern, replacement in _RULES.get(type_.kind, ()):

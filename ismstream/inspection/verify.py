@@ -11,7 +11,6 @@ import pyarrow as pa
 from ismstream.columns import Operation, match_name, type_of
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
-from ismstream.databases.schema import Query
 from ismstream.databases.writer import Destination
 from ismstream.errors import WrongCall
 from ismstream.expressions import Evaluator
@@ -26,6 +25,8 @@ from ismstream.sinks.plan import check_owner, table_targets
 from ismstream.sinks.table import TableTarget
 from ismstream.sinks.table_sink import TableSink
 from ismstream.state.store import State
+
+_SPELLINGS_KNOWN = ("postgresql", "mysql", "sqlite")
 
 
 @dataclass
@@ -136,7 +137,7 @@ class _Verifier:
                     continue
                 comparison = stack.enter_context(closing(Comparison(table, folder / str(len(self._subjects)))))
                 self._subjects[name] = _Subject(comparison, sink.destination(catalog, table))
-                relation = session.describe(Query(f"select * from {table.sql}", table=table))
+                relation = session.describe_table(table)
                 with closing(session.chunks(relation, "", (), None, BLOCK_BUDGET)) as chunks:
                     for rows, _ in chunks:
                         comparison.has(rows)
@@ -193,7 +194,7 @@ class _Verifier:
                 why = "its expression gives another value each time"
             elif column.type.kind in ("interval", "array", "other") and column.type.dialect not in (
                 source.dialect,
-                "sqlite",
+                *_SPELLINGS_KNOWN,
             ):
                 why = "the database spells its values in its own way"
             if why and column.name not in subject.destination.key:

@@ -12,7 +12,7 @@ from ismstream.columns import read_serial
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.databases.schema import Column, Query, Relation, Table
-from ismstream.databases.session import Session
+from ismstream.databases.session import Session, UnreadableRow
 from ismstream.databases.sqlite import turns_text_into_numbers
 from ismstream.dates import format_date, has_date
 from ismstream.errors import BadRow, Misconfigured, NoSuchTable
@@ -72,7 +72,7 @@ class Source:
         self.name = name
         self.config = config = service.source
         self.folder = project.folder
-        self.database = databases.get(config.system, project.settings.database(config.system))
+        self.database = databases.get(config.system, project.settings.database(config.system), source=True)
         self.dialect = self.database.kind.dialect
         self._query = config.query and sqltext.without_tail(config.query, self.dialect)[0]
         self._table_in = table_namer(config.table, config.table_handler, project.folder)
@@ -108,7 +108,7 @@ class Source:
             name = str(view.table)
             if name not in self._tables:
                 self._tables = {name: session.table(name)}
-            relation = session.describe(Query(f"select * from {self._tables[name].sql}", table=self._tables[name]))
+            relation = session.describe_table(self._tables[name])
         if not self.config.date_column:
             return relation
         dated = session.quote(self.column(relation, self.config.date_column, "date_column").name)
@@ -180,10 +180,15 @@ class Source:
         self._widths = dict([*self._widths.items(), (view, width)][-8:])
 
     def _read(self, view: View, after: int, limit: int | None, budget: int, **bounds: Any) -> tuple[Batch, bool]:
-        with self.open(view, after) as reading:
-            where, parameters = reading.where(**bounds)
-            rest = f"{where} order by {reading.key}"
-            rows, cut = reading.session.read(reading.relation, rest, *parameters, limit=limit, budget=budget)
+        try:
+            with self.open(view, after) as reading:
+                where, parameters = reading.where(**bounds)
+                rest = f"{where} order by {reading.key}"
+                rows, cut = reading.session.read(reading.relation, rest, *parameters, limit=limit, budget=budget)
+        except UnreadableRow as error:
+            serials = bounds.get("among") or self.serials(view, after, None, error.before + 1)
+            serial = serials[min(error.before, len(serials) - 1)]
+            raise BadRow(f"the row with serial {serial} cannot be read: {error.cause}", error.remedy) from None
         batch = Batch.of(rows, reading.serial.name)
         self._empty = None if batch else (view, reading, batch)
         if self._is_text and batch.serials and (batch.serials[0] <= after or batch.serials != sorted(batch.serials)):

@@ -147,6 +147,14 @@ class _ServiceCheck:
             "ok",
             f"{config.system}: {'a query' if config.query else view.table} with {len(columns)} columns",
         )
+        if source.database.system.accept_row_security:
+            yield "warning", "accept_row_security is set, so rows that a policy hides are not delivered"
+        if config.auto_serial and config.date_column:
+            yield (
+                "warning",
+                f"auto_serial overwrites {config.date_column} with the business date in each row that it numbers. "
+                "To keep the values in it, give date_column a column of its own",
+            )
         final = periods.final_serial(view)
         if config.reset.withholds_marker:
             marker = (

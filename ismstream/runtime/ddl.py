@@ -7,6 +7,7 @@ from contextlib import closing
 
 from ismstream.config.project import Project
 from ismstream.config.service import Service
+from ismstream.databases.mysql import MySqlSession
 from ismstream.databases.pool import Databases
 from ismstream.databases.session import Session, spellings
 from ismstream.errors import IsmError
@@ -26,6 +27,7 @@ class _Needs:
         self.rights: dict[str, set[str]] = defaultdict(set)
         self.notes: list[str] = []
         self.has_checkpoints = False
+        self.may_prepare = False
 
     def table(self, name: str | None, rights: str, user: str) -> None:
         if name and not re.search("[{#]", name):
@@ -61,6 +63,7 @@ def _gather(project: Project, name: str, service: Service, needs: dict[str, _Nee
     systems = {str(config.system) for config in tables.values()} | set(service.task_systems.values())
     for system in systems:
         needs[system].has_checkpoints = True
+        needs[system].may_prepare |= service.commit.two_phase and len(systems) > 1
         if service.commit.two_phase and len(systems) > 1 and project.settings.database(system).dialect == "postgresql":
             needs[system].notes.append(f"{name} takes one of max_prepared_transactions, unless this system decides")
     for task in (task for task in (*getattr(service, "pre_tasks", ()), *service.post_tasks) if task.is_sql):
@@ -104,6 +107,8 @@ def _statements(session: Session, needs: _Needs, checkpoints: str, user: str | N
             else ".".join(session.quote(session.stored_name(part)) for part in spellings(name)[0] if part)
         )
         yield f"grant {', '.join(right for right in _ORDER if right in rights)} on {table} to {grantee};"
+    if needs.may_prepare and isinstance(session, MySqlSession) and not session.is_mariadb:
+        yield f"grant XA_RECOVER_ADMIN on *.* to {grantee};"
 
 
 def _comment(text: str) -> str:

@@ -85,8 +85,12 @@ def _table(session: Session, sink: TableSink, name: str, rows: pa.Table | None) 
         return
     destination = sink.destination(session, table)
     keys = [index.columns[0] for index in destination.indexes]
-    if config.operation.possible - {"insert", "insert_ignore"} and not set(keys) & set(destination.key):
+    if config.operation.possible - {"insert", "insert_ignore"} and not (
+        table.is_view or set(keys) & set(destination.key)
+    ):
         yield "warning", f"{name} has no index on ({', '.join(destination.key)}), so every change scans the table"
+    if table.row_security:
+        yield "warning", f"{name} has row-level security, so a row that it hides is neither updated nor deleted"
     if rows is not None:
         new = sink.new_columns(rows, table)
         if new and config.new_columns != "stop":
@@ -102,6 +106,13 @@ def _table(session: Session, sink: TableSink, name: str, rows: pa.Table | None) 
                     f"{name}.{column.name} is NOT NULL without a default, and nothing fills it. Add it to `columns`.",
                 )
         for field, target in zip(rows.schema, columns, strict=True):
+            if target and target.sequence and inserts:
+                sequence = target.sequence.replace("'", "''")
+                yield (
+                    "warning",
+                    f"{name}.{target.name} is copied, which leaves its sequence behind. Before anything else inserts "
+                    f"there, run: select setval('{sequence}', max({session.quote(target.name)})) from {table.sql};",
+                )
             if target and {type_of(field).kind, target.type.kind} == {"timestamp", "timestamptz"}:
                 yield (
                     "warning",

@@ -102,7 +102,7 @@ class ErrorTable:
         assert self._table is not None
         try:
             rows = self._rows(parcel.routed.source.take(list(notice.letters)), list(notice.letters.values()))
-            fitted, rejected = fit(rows, self._table, self._database.kind)
+            fitted, rejected = fit(rows, self._table, self._database.kind, (), self._database.session)
             if rejected:
                 raise BadRow(str(rejected[min(rejected)]))
             self._database.writer(session, Destination(self._table), fitted).write(["insert"] * rows.num_rows)

@@ -15,7 +15,7 @@ from ismstream.databases.pool import Database
 from ismstream.databases.schema import Table
 from ismstream.databases.session import Session
 from ismstream.databases.writer import Destination
-from ismstream.errors import Misconfigured
+from ismstream.errors import Misconfigured, Unavailable
 from ismstream.handlers import Period, table_namer
 from ismstream.sinks.load import Load
 from ismstream.sinks.target import Parcel
@@ -56,6 +56,8 @@ class TableSink:
         table = session.find_table(name)
         if table is None and not self.config.create:
             return session.table(name, f"Create it, or set `create: true` on the sink {self.name}.")
+        if table is None and (obstacle := session.cannot_create(name)):
+            raise Misconfigured(f"the table {name} cannot be created in {self.database.name}: {obstacle}")
         if table is not None and table.unsafe:
             raise Misconfigured(f"the table {name} cannot take a block whole or not at all: {table.unsafe}")
         return table
@@ -78,7 +80,7 @@ class TableSink:
             return found
         found = replace(found, indexes=session.indexes(table), reacts=session.reacts(table))
         needy = sorted(config.operation.possible & {"upsert", "insert_ignore"})
-        if needy and config.key and not found.key_is_unique:
+        if needy and config.key and not (found.key_is_unique or table.is_view):
             raise Misconfigured(
                 f"{needy[0]} needs a unique constraint on exactly ({', '.join(found.key)}), and the table "
                 f"{table.name} has none",
@@ -123,11 +125,13 @@ class TableSink:
             rows = rows.drop_columns(self.new_columns(rows, table))
         if not any(target_columns(rows.column_names, table)):
             raise Misconfigured(f"none of the columns of the sink {self.name} can be written to {table.name}")
-        fitted, rejected = fit(rows, table, kind, destination.functions)
+        fitted, rejected = fit(rows, table, kind, destination.functions, self.database.session)
         if computed := [name for name in destination.key if name not in fitted.column_names]:
             raise Misconfigured(f"{table.name}.{computed[0]} is computed by the database, so it cannot be in `key`")
         if rejected and "delete" in operations:  # A deletion needs its key and nothing else.
-            of_key = fit(rows.select(self.config.key_among(rows.column_names)), table, kind)[1]
+            of_key = fit(rows.select(self.config.key_among(rows.column_names)), table, kind, (), self.database.session)[
+                1
+            ]
             rejected = {row: why for row, why in rejected.items() if operations[row] != "delete"} | of_key
         for name in destination.key if self.config.operation.possible != {"insert"} else ():
             for row in positions_of(fitted[name].is_null().combine_chunks()) if fitted[name].null_count else ():
@@ -143,6 +147,10 @@ class TableSink:
 
         def write(session: Session, some: pa.Table, theirs: Sequence[Operation]) -> None:
             self.database.writer(session, destination, some).write(theirs)
+            # Only now is the table locked. A column that was narrowed meanwhile would have rounded in silence.
+            if session.definition(destination.table) != destination.table.definition:
+                self._known = None
+                raise Unavailable(f"a column of {destination.table.name} has just changed its type, or a rule has")
 
         def repeats(session: Session, row: pa.Table) -> bool:
             # A trigger may have hit a duplicate in another table, which is no reason to drop this row.

@@ -134,8 +134,7 @@ def test_random_rows_of_every_common_type(direct, scratch, origin, into, way, ho
     check()
     verdict = run.verify()
     assert (verdict.rows, verdict.differences) == (len(expected), [])
-    # MySQL's TIME becomes an interval, which PostgreSQL spells in its own way.
-    assert len(verdict.unseen) == ((db.dialect, into, way) == ("mysql", "postgresql", "created"))
+    assert verdict.unseen == []
 
 
 @pytest.fixture
@@ -257,6 +256,19 @@ NUMERICS = ["0.05", "12345678901234567890.123456789"]
         (MY, "float", ["1.2345678"], PG, None, [1.2345678]),
         (MY, "date", ["'0000-00-00'"], LITE, None, ["0000-00-00"]),
         (MY, "bit(1)", ["1"], PG, "boolean", [True]),
+        (MY, "bit(4)", ["b'1011'", "b'0010'"], PG, "varbit", ["1011", "0010"]),
+        (PG, "varbit", ["b'0110'"], MY, "bit(4)", [b"\x06"]),
+        (MY, "tinyint(1)", ["2", "1"], PG, None, [2, 1]),
+        (PG, "money", ["1234567.5", "-0.01"], MY, "decimal(12, 2)", [Decimal("1234567.5"), Decimal("-0.01")]),
+        (PG, "numeric", ["1234.5", "-2"], PG, "money", ["$1,234.50", "-$2.00"]),
+        (PG, "text", ["'$1,234.5'"], PG, "money", ["$1,234.50"]),
+        (PG, "numeric(10, 4)[]", ["'{{1.23,NULL}}'"], PG, "numeric(10, 2)[]", [[[Decimal("1.23"), None]]]),
+        (PG, "jsonb", ["""'["a,\\"b", null, "NULL", 1.50]'"""], PG, "text[]", [['a,"b', None, "NULL", "1.50"]]),
+        (PG, "boolean[]", ["'{t,f}'"], PG, "text[]", [["true", "false"]]),
+        (PG, "text", ["'{ 1 , \"2\" }'"], PG, "integer[]", [[1, 2]]),
+        (PG, "box[]", ["'{(1,1),(0,0);(2,2),(0,0)}'"], LITE, None, ['["(1,1),(0,0)","(2,2),(0,0)"]']),
+        (PG, "text", ["'1.5 hours'"], PG, "interval minute", [timedelta(minutes=90)]),
+        (PG, "text", ["'(1, 2.50)'"], PG, "point", ["(1,2.5)"]),
         (LITE, "", ["1", "2.5", "'3'"], PG, "numeric", [1, Decimal("2.5"), 3]),
         (LITE, "text", ["'2024-01-31T09:00:00+09:00'"], PG, "timestamptz", [datetime(2024, 1, 31, tzinfo=UTC)]),
         (LITE, "text", ["'20240131'"], MY, "date", [date(2024, 1, 31)]),
@@ -298,8 +310,28 @@ def test_a_value_changes_its_type_and_not_its_meaning(carry, origin, type_, lite
         (MY, "date", "'0000-00-00'", PG, None, "not a date"),
         (MY, "time", "'-838:59:59'", PG, "time", "outside the range"),
         (MY, "text", "concat('a', char(0))", PG, None, "column v: the value holds a NUL"),
-        (MY, "tinyint(1)", "7", PG, None, "neither true nor false"),
+        (MY, "tinyint(1)", "7", PG, "boolean", "neither true nor false"),
         (LITE, "integer", "'one'", MY, None, "not a number"),
+        (PG, "numeric(10, 4)[]", "'{1.2345}'", PG, "numeric(10, 2)[]", "element '1.2345' would be rounded"),
+        (PG, "timestamp[]", "'{2024-01-01 00:00:00.5}'", PG, "timestamp(0)[]", "fraction of a second"),
+        (PG, "text[]", "array['ab  ']", PG, "varchar(2)[]", "too long"),
+        (PG, "float8[]", "'{0.123456789012}'", PG, "real[]", "would be rounded"),
+        (PG, "jsonb", "'{}'", PG, "text[]", "not a list"),
+        (PG, "jsonb", "'[[]]'", PG, "text[]", "empty list"),
+        (PG, "numeric", "1.005", PG, "money", "would be rounded"),
+        (PG, "integer", "101", PG, "varbit", "no exact form"),
+        (PG, "varbit", "b'101'", PG, "integer", "no exact form"),
+        (MY, "bit(4)", "1", PG, "bit(8)", "has 4 bits"),
+        (PG, "interval", "'1 day 00:00:01'", PG, "interval day", "would be changed"),
+        (PG, "text", "'1.1 months'", PG, "interval", "may round"),
+        (PG, "timetz", "'01:02:03.5+00'", PG, "timetz(0)", "would be changed"),
+        (PG, "text", "repeat('x', 64)", PG, "name", "would be changed"),
+        (PG, "text", "'(0.12345678901234567890123,1)'", PG, "point", "would be changed"),
+        (PG, "text", "'nonsense'", PG, "inet", "invalid input syntax"),
+        (PG, "json", """'{"a": 1, "a": 2}'""", PG, "jsonb", "repeats a key"),
+        (PG, "json", "'[0.12345678901234567890123]'", "mysql8", "json", "would be changed"),
+        (PG, "text", "'3'", MY, "set('x', 'y')", "does not list labels"),
+        (PG, "text", "'¥'", "mysql8", "text character set sjis", "would be changed"),
     ],
 )
 def test_a_value_that_would_change_is_a_row_error(carry, origin, type_, literal, into, into_type, reason):

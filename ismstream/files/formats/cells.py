@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from ismstream.columns import FILE, MIXED, ColumnType, columns_of, for_json, match_name, shown, to_values
 from ismstream.config.format import FileField
-from ismstream.databases.convert import CONVERTERS
+from ismstream.databases.convert import converter
 from ismstream.databases.file_text import blanks_as_null
 from ismstream.databases.text import as_text
 from ismstream.date_formats import format_dates
@@ -55,10 +55,10 @@ def cells(field: FileField, type_: ColumnType, array: pa.Array, zone: ZoneInfo, 
 def _exactly(array: pa.Array, source: ColumnType, target: ColumnType, reasons: dict[int, str]) -> pa.Array:
     if array.type == pa.date32() == target.arrow:
         return as_text(array)
-    values = to_values(array)
+    values, convert = to_values(array), converter(source, target)
     for row, value in enumerate(values):
         try:
-            values[row] = None if value is None else CONVERTERS[target.kind](value, source, target)
+            values[row] = None if value is None else convert(value)
         except ValueError as error:
             values[row], reasons[row] = None, f"the value {shown(value)} {error}"
     return pa.array(values, pa.string())

@@ -9,6 +9,7 @@ from typing import IO, Any, cast
 
 import fastavro
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ismstream.arrow_types import json_texts, typed_array
 from ismstream.columns import ColumnType, from_values, make_table
@@ -94,15 +95,27 @@ class ParquetReader(FileReader):
         with tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(file, copy)
             with _parsing("Parquet"):
-                parquet = pq.ParquetFile(copy, buffer_size=2**16, pre_buffer=False, page_checksum_verification=True)
+                options = {"buffer_size": 2**16, "pre_buffer": False, "page_checksum_verification": True}
+                parquet = pq.ParquetFile(copy, coerce_int96_timestamp_unit="us", **options)
                 schema, about = parquet.schema_arrow, parquet.metadata
                 check_names(schema.names or [""], "the schema")
                 size = sum(about.row_group(at).total_byte_size for at in range(about.num_row_groups))
                 count = max(1, min(10 * _ROWS, _BYTES * about.num_rows // max(1, size)))
                 batches = parquet.iter_batches(count, use_threads=False)
+                # INT96 in nanoseconds wraps around after 2262, and in microseconds it is cut. Both together are exact.
+                wide = [one.name for one in parquet.schema if one.physical_type == "INT96" and one.path == one.name]
+                finer = pq.ParquetFile(copy, **options).iter_batches(count, columns=wide, use_threads=False)
                 for batch in batches if about.num_rows else [pa.RecordBatch.from_pylist([], schema)]:
                     batch.validate(full=True)
+                    if wide and batch.num_rows:
+                        _check_nanoseconds(batch, next(finer))
                     yield make_table(map(_named, schema.names, batch.columns))
+
+
+def _check_nanoseconds(batch: pa.RecordBatch, finer: pa.RecordBatch) -> None:
+    for name in finer.column_names:
+        if not pc.multiply(batch[name].view(pa.int64()), 1000).equals(finer[name].view(pa.int64())):
+            raise Damaged(f"from here on, field {name}: a time has nanoseconds, which no column holds")
 
 
 def _named(name: str, array: pa.Array) -> tuple[str, ColumnType, pa.Array]:
