@@ -43,5 +43,9 @@ class Diverged(IsmError):
     """The source, the ledger and a checkpoint disagree. The service stops until an operator decides."""
 
 
+class WrongTask(Diverged):
+    """The task is not the one that its configuration or its targets belong to. All sinks of the service stop."""
+
+
 class WrongCall(IsmError):
     """A command or a configuration file is wrong, and nothing was started."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from ismstream.dates import fill_date, fill_moment
 from ismstream.errors import IsmError, Misconfigured
-from ismstream.parameters import Parameters
+from ismstream.parameters import Parameters, fill_table
 
 _importing = threading.Lock()
 
@@ -28,9 +28,11 @@ class Period:
     parameters: Parameters = field(default_factory=dict, hash=False)
 
     def fill(self, name: str) -> str:
-        """Only a job has a time of day for the patterns in a name."""
+        """Only a job has a time of day for the patterns in a name, and parameters."""
         started = self.started
-        return fill_moment(name, lambda _: started) if started else fill_date(name, self.date)
+        return (
+            fill_table(fill_moment(name, lambda _: started), self.parameters) if started else fill_date(name, self.date)
+        )
 
 
 def load_handler(name: str, folder: Path, passing: tuple[type[Exception], ...] = ()) -> Callable[..., Any]:
@@ -40,7 +42,7 @@ def load_handler(name: str, folder: Path, passing: tuple[type[Exception], ...] =
             sys.path.insert(0, str(folder))
         try:
             function = pkgutil.resolve_name(name)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise Misconfigured(
                 f"the handler {name} cannot be loaded: {type(error).__name__}: {error}",
                 "Put its module in the project folder or install it.",
@@ -51,7 +53,7 @@ def load_handler(name: str, folder: Path, passing: tuple[type[Exception], ...] =
     def call(*arguments: Any) -> Any:
         try:
             return function(*arguments)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # An exit would end all services of the process.
             if isinstance(error, (IsmError, *passing)):
                 raise
             raise Misconfigured(

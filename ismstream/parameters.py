@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 
+from ismstream.errors import Misconfigured
+
 Value = str | int | None
 Parameters = Mapping[str, Value]
 
@@ -21,8 +23,27 @@ _NAME = r"[A-Za-z][A-Za-z0-9_]*"
 _PLACEHOLDER = re.compile(rf"#({_NAME})(?::(\d\d?))?#")
 
 
+class NoValue(Misconfigured):
+    """Only a job's request can give this parameter."""
+
+
 def used_in(text: str) -> set[str]:
     return {found[1].upper() for found in _PLACEHOLDER.finditer(text)}
+
+
+def fill_table(name: str, parameters: Parameters) -> str:
+    """#TABLE_NAME# is left for the sink."""
+
+    def piece(found: re.Match[str]) -> str:
+        if found[0] == "#TABLE_NAME#":
+            return found[0]
+        if parameters.get(found[1].upper()) is None:
+            raise NoValue(f"{found[0]} in the table's name {name} has no value", "Give it with --param.")
+        if not re.fullmatch(r"[\w$]+", text := fill(found[0], parameters)):
+            raise Misconfigured(f"{text!r} cannot be part of a table's name", "Use letters, digits, _ and $ only.")
+        return text
+
+    return _PLACEHOLDER.sub(piece, name)
 
 
 def check_known(used: Collection[str], known: Collection[str]) -> None:
@@ -52,6 +73,15 @@ def read_pairs(texts: Iterable[str]) -> dict[str, str]:
             raise ValueError(f"{name} is given twice")
         found[name] = value.replace("\\&", "&")
     return found
+
+
+def as_one_text(value: object) -> object:
+    """A list is its items with commas between them."""
+    return ",".join(str(item).replace(",", "\\,") for item in value) if isinstance(value, list | tuple) else value
+
+
+def items_of(text: str) -> list[str]:
+    return [item.strip().replace("\\,", ",") for item in re.split(r"(?<!\\),", text)]
 
 
 def fill(text: str, parameters: Parameters, escape: Callable[[str], str] = str) -> str:

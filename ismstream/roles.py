@@ -8,17 +8,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 from ismstream.config.project import Project
 from ismstream.config.service import Service
-from ismstream.errors import IsmError, Misconfigured, Superseded, Unavailable
+from ismstream.errors import IsmError, Misconfigured, Superseded, Unavailable, WrongTask
 from ismstream.handlers import forget_handlers
 from ismstream.hashing import short_hash
 from ismstream.kafka.cluster import Cluster
 from ismstream.kafka.topics import Layout, Topics
 from ismstream.metrics import beat, count_error
+from ismstream.state.identity import confirm_identity
 from ismstream.state.records import CONFIG, PAUSE, SOURCE, Task
 from ismstream.state.store import State
 from ismstream.state.task_watch import TaskWatch
@@ -69,7 +70,9 @@ class Context:
         self._projects = known | {name: (revision, orders.project) for name, revision in newer.items()}
         self.partitions = {name: layout.partitions for name, layout in orders.layouts.items()}
         self.services = [
-            name for name in orders.revisions if name in orders.layouts or orders.project.services[name].is_direct
+            name
+            for name in orders.revisions
+            if (service := orders.project.services[name]).enabled and (name in orders.layouts or service.is_direct)
         ]
 
         self.orders = orders  # Last, since it tells others that the rest has changed.
@@ -140,6 +143,8 @@ class Reporter:
             log.error("%s: unexpected error", self._task.service, exc_info=error)
             error = Misconfigured(f"unexpected {type(error).__name__}: {error}", "The log has the traceback.")
         service, known, error.block = self._task.service, error, error.block or block
+        is_whole = isinstance(error, WrongTask) and not self._context.is_batch(service) and self._origin != PAUSE
+        origin = CONFIG if is_whole else self._origin
         if self._context.is_batch(service) and self._origin not in (CONFIG, SOURCE):
             log.debug("%s: stopped: %s", service, error)  # Its job fails, and says so.
         else:
@@ -147,7 +152,7 @@ class Reporter:
             log.error("%s: stopped: %s [to go on: ismstream task %s %s]", service, error, command, service)
         with suppress(IsmError):
             keep_trying(
-                lambda: self._context.state.tasks.report_problem(self._task, self._origin, known, failed=True),
+                lambda: self._context.state.tasks.report_problem(self._task, origin, known, failed=True),
                 self._context.stop,
                 lambda cause: log.warning("%s: %s", service, cause),
             )
@@ -210,6 +215,8 @@ class Worker(threading.Thread, ABC):
 
         failure = None
         try:
+            confirm = partial(confirm_identity, self.project, self.state, self.task.service)
+            keep_trying(confirm, self.stop, self.reporter.retrying)
             while not self.stop.is_set():
                 keep_trying(self.step, self.stop, after_error)
         except (Unavailable, Superseded):

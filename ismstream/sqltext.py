@@ -1,9 +1,10 @@
 """Users' SQL: its #NAME# placeholders, and the tail that a fetch replaces."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from ismstream.errors import Misconfigured
+from ismstream.parameters import OF_JOB, items_of
 
 # Marks a bound parameter in all SQL that ismstream builds. No name or statement can hold a NUL.
 PARAM = "\0"
@@ -33,8 +34,11 @@ def placeholders(text: str, dialect: str) -> set[str]:
     }
 
 
-def bind(text: str, dialect: str, values: Mapping[str, object]) -> tuple[str, list[object]]:
-    """Replace each placeholder by a parameter, or by a checked table name."""
+def bind(text: str, dialect: str, values: Mapping[str, object], *, lists: bool = False) -> tuple[str, list[object]]:
+    """Replace each placeholder by a parameter, or by a checked table name.
+
+    With `lists`, a user's own parameter that stands alone in `in (...)` gives one for each of its items.
+    """
     pieces: list[str] = []
     parameters: list[object] = []
 
@@ -49,11 +53,19 @@ def bind(text: str, dialect: str, values: Mapping[str, object]) -> tuple[str, li
             )
         return found[0]
 
-    for token in _tokens(text, dialect):
+    tokens = list(_tokens(text, dialect))
+    words = [(at, token.lower()) for at, token in enumerate(tokens) if not token.isspace()]
+    fours = zip(words, words[1:], words[2:], words[3:], strict=False)
+    alone = {at for (_, a), (_, b), (at, _), (_, c) in fours if lists and (a, b, c) == ("in", "(", ")")}
+    for at, token in enumerate(tokens):
         whole = _PLACEHOLDER.fullmatch(token.strip("'"))
         if whole and (name := whole[1].upper()) in values and name not in SPLICED:
-            pieces.append(PARAM)
-            parameters.append(values[name])
+            value = values[name]
+            items: Sequence[object] = (
+                items_of(value) if at in alone and isinstance(value, str) and name not in OF_JOB else [value]
+            )
+            pieces.append(", ".join([PARAM] * len(items)))
+            parameters += items
         else:
             pieces.append(_PLACEHOLDER.sub(splice, token))
     return "".join(pieces).rstrip("; \t\r\n"), parameters

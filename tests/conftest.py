@@ -75,7 +75,7 @@ def pgbouncer(postgres):
 @pytest.fixture(scope="session")
 def mysql8():
     unsynced = {"innodb_flush_log_at_trx_commit": 2, "sync_binlog": 0, "innodb_flush_method": "nosync"}
-    with MySql(sql_mode="", default_time_zone="+09:00", **unsynced) as server:
+    with MySql(tls_version="", sql_mode="", default_time_zone="+09:00", **unsynced) as server:
         yield server
 
 

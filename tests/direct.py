@@ -16,6 +16,7 @@ from ismstream.sinks.plan import Opening
 from ismstream.sinks.post_tasks import PostTasks
 from ismstream.sinks.rejects import Letterbox
 from ismstream.sinks.target import make_parcel, tokens_in
+from ismstream.state.identity import confirm_identity
 from ismstream.state.records import Progress
 from ismstream.state.store import State
 from ismstream.tasks.runner import TaskRunner
@@ -33,7 +34,8 @@ class Direct:
     def restart(self):
         self.project = self.rig.project
         self.service = self.project.services[self.name]
-        self.state.tasks.start(self.name, self.service.sinks)
+        self.state.tasks.start(self.name, self.service.destinations)
+        confirm_identity(self.project, self.state, self.name)
         self.state.tasks.lease("test", [self.task.id])
         self.letterbox = Letterbox(self.state.letters, self.task, self.service.commit)
         self.cluster = self.project.settings.kafka and configured_cluster(self.project)

@@ -74,13 +74,20 @@ class FileServer(Server):
 
 
 _PYFTPDLIB = """
-import logging, sys
+import logging, os, sys
 from pyftpdlib import authorizers, handlers, servers
 root, port, password, certificate, encoding, *without = sys.argv[1:]
 handler = handlers.TLS_FTPHandler if certificate else handlers.FTPHandler
 handler.certfile, handler.encoding, handler.auth_failed_timeout = certificate, encoding, 0
 handler.tls_control_required = handler.tls_data_required = True
 handler.proto_cmds = {name: rule for name, rule in handler.proto_cmds.items() if name not in without}
+def size(self, path, own=handler.ftp_SIZE):
+    # A file of this name beside it makes SIZE fail, once or for good.
+    once, always = (os.path.join(os.path.dirname(path), f"size-fails-{when}") for when in ("once", "always"))
+    if os.path.exists(path) and (os.path.exists(always) or (os.path.exists(once) and not os.remove(once))):
+        return self.respond("550 No such file or directory.")
+    own(self, path)
+handler.ftp_SIZE = size
 handler.authorizer = authorizers.DummyAuthorizer()
 handler.authorizer.add_user("ism", password, root, "elradfmwMT")
 logging.basicConfig(level=logging.ERROR)
@@ -125,7 +132,7 @@ class Vsftpd(FileServer):
 class OpenSsh(FileServer):
     scheme, user = "sftp", pwd.getpwuid(os.geteuid()).pw_name
 
-    def __init__(self):
+    def __init__(self, forbidden=""):
         super().__init__()
         folder = self.host.folder
         for key in ("host", "user"):
@@ -135,7 +142,8 @@ class OpenSsh(FileServer):
             "ListenAddress": f"127.0.0.1:{self.port}", "HostKey": folder / "host", "PidFile": "none",
             "AuthorizedKeysFile": folder / "user.pub", "StrictModes": "no",
             "UsePAM": "no" if os.geteuid() else "yes",
-            "PasswordAuthentication": "no", "KbdInteractiveAuthentication": "no", "Subsystem": "sftp internal-sftp",
+            "PasswordAuthentication": "no", "KbdInteractiveAuthentication": "no",
+            "Subsystem": f"sftp internal-sftp {forbidden and f'-P {forbidden}'}",
             "SetEnv": f"HOME={folder}",
         }  # fmt: skip
         (folder / "sshd.conf").write_text("".join(f"{name} {value}\n" for name, value in settings.items()))

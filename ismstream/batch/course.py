@@ -10,7 +10,7 @@ from ismstream.batch.conveyor import Conveyor
 from ismstream.batch.direct import copy_files, has_copied, publish_copies
 from ismstream.batch.feed import Feed
 from ismstream.batch.job_parameters import needed, of_source, of_stage, period_of, start_of
-from ismstream.batch.job_tasks import run_tasks
+from ismstream.batch.job_tasks import PRE_TASKS, run_tasks
 from ismstream.batch.meter import final_counts
 from ismstream.batch.relay import SourceFile
 from ismstream.batch.repeats import Repeats
@@ -50,15 +50,17 @@ class Course:
         attempt = self._attempt
         with closing(self._relay), closing(self._runner):
             self._check_shape()
-            attempt.once("pre tasks", self._pre_tasks)
+            if "delivered" not in attempt.steps:
+                self._pre_tasks()
+                attempt.note({PRE_TASKS: True})
             ended = {"PROC_END_TIME": attempt.once("delivered", self._deliver)}
             reach(Point.JOB_DELIVERED)
             if self._service.is_direct:
                 publish_copies(attempt, self._targets)
             else:
                 publish_work_files(attempt, self._relay, self._targets, ended)
-            self._sources.delete()
             self._post_tasks(ended)
+            self._sources.delete()
 
     def _tables(self, parameters: Parameters, sink: str | None) -> dict[str, Value]:
         project, period = self._attempt.project, period_of(parameters, self._attempt.job.number)
@@ -159,7 +161,7 @@ class Course:
         feed.expect([file.name for file in files])
         for file in files:
             # A file that was cut short shows that only at its end, and none of it should be loaded.
-            if (layout := (rows := opened(file)).reader.layout).trailer or layout.has_totals_first:
+            if (layout := (rows := opened(file)).reader.layout).trailer or layout.parameters or layout.has_totals_first:
                 attempt.once(f"checked {file.name} {file.stamp}", partial(self._check_whole, rows))
         attempt.meter.empty_rows = 0
         for file in files:

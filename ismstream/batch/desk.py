@@ -54,6 +54,8 @@ class JobStatus:
     rows_per_second: int | None = None
     bytes_per_second: int | None = None
     seconds_left: int | None = None
+    unmatched_rows: int = 0  # that no sink's `where` took
+    skipped_tasks: list[str] = field(default_factory=list)  # pre tasks that an earlier attempt had run
 
     @property
     def is_open(self) -> bool:
@@ -118,7 +120,7 @@ class Desk:
 
     def request(self, name: str, id_: str | None, request: Request) -> str:
         """An id that is taken by the same request retries that job."""
-        service = self._project.batch(name)
+        service = self._enabled(name)
         id_ = id_ or new_id(name)
         if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.:+-]{0,199}", id_):
             raise WrongCall(f"{id_[:60]!r} is not a job's id", "Use up to 200 of A-Z, a-z, 0-9 and _ . : + -")
@@ -126,7 +128,7 @@ class Desk:
         # The id alone stands for the request that it was first given with.
         if request != Request() or self._state.jobs.get(id_) is None:
             self._check(service, request)
-        self._state.tasks.start(name, service.sinks)
+        self._state.tasks.start(name, service.destinations)
         task = self._state.tasks.get(name)
         if self._state.jobs.add(task, id_, request, self._caller):
             self._state.audit.record(Deed(self._caller, name, "batch run", id_))
@@ -137,6 +139,11 @@ class Desk:
             raise WrongCall(f"the job {id_} was requested with another service or other parameters", "Choose a new id.")
         self.retry(id_)
         return id_
+
+    def _enabled(self, name: str) -> BatchService:
+        if not (service := self._project.batch(name)).enabled:
+            raise WrongCall(f"{name} has enabled: false, so it takes no job", "Remove that from its topic config.")
+        return service
 
     def _check(self, service: BatchService, request: Request) -> None:
         source, nameless = (
@@ -173,7 +180,7 @@ class Desk:
 
     def retry(self, id_: str, *, accept: bool = False) -> None:
         job = self.job(id_)
-        self._project.batch(job.service)
+        self._enabled(job.service)
         task = self._state.tasks.get(job.service)
         if job.state == "succeeded":
             return

@@ -12,7 +12,7 @@ from ismstream.config.project import Settings
 from ismstream.dates import Pattern
 from ismstream.errors import Misconfigured
 from ismstream.handlers import Period, load_handler
-from ismstream.parameters import OF_JOB, Parameters, Value, check_own_name, used_in
+from ismstream.parameters import OF_JOB, Parameters, Value, as_one_text, check_own_name, used_in
 from ismstream.sinks.facts import time_text
 from ismstream.state.jobs import Job, Request
 
@@ -41,6 +41,9 @@ def needed(service: BatchService, request: Request, settings: Settings, stage: S
     names = used_in("" if request.source_file else source.file or "")
     names |= used_in("" if request.target_file else " ".join(sink.file or "" for sink in sinks))
     names |= {name for sink in sinks for name in sink.format.parameters}
+    tables = [source.table, *(sink.table for sink in service.sinks.values())]
+    names |= used_in(" ".join(filter(None, tables))) - {"TABLE_NAME"}
+    names |= source.format.parameters if source.format else set()
     if source.query:
         names |= sqltext.placeholders(source.query, settings.database(source.system).dialect) - {"TABLE_NAME"}
     return names
@@ -91,7 +94,7 @@ def _handled(name: str, attempt: Attempt, stage: Stage, own: Parameters, fixed: 
             raise ValueError(f"it is a {type(answer).__name__} and no dict")
         changed = {key: value for key, value in answer.items() if key not in fixed or value != fixed[key]}
         return {
-            check_own_name(str(key)): value if value is None or type(value) is int else str(value)
+            check_own_name(str(key)): value if value is None or type(value) is int else str(as_one_text(value))
             for key, value in changed.items()
         }
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""A job's pre and post tasks. One that has succeeded is not repeated."""
+"""A job's pre and post tasks. One that has succeeded is not repeated, unless it asks for that."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,7 @@ from ismstream.hashing import short_hash
 from ismstream.parameters import Parameters
 from ismstream.tasks.runner import TaskRunner
 
+PRE_TASKS = "pre tasks"  # the step that is noted once all of them have run
 _OF_SOURCE = {"SRC_FILE_NAME", "SRC_FILE_STEM", "SRC_FILE_PATH"}
 _OF_TARGET = {"TGT_FILE_NAME", "FILE_SIZE"}
 
@@ -43,10 +44,16 @@ def run_tasks(
                 files,
             )
             name, parameters = f"{stage} task {number} ({task.kind})", {**common, **own, "IDEMPOTENCY_KEY": key}
-            attempt.once(f"task {key}", partial(_run, attempt, runner, name, task, parameters))
+            step = f"task {key} {attempt.job.attempts}" if task.each_attempt else f"task {key}"
+            if task.each_attempt or stage == "post" or not (PRE_TASKS in attempt.steps or step in attempt.steps):
+                attempt.once(step, partial(_run, attempt, runner, name, task, parameters))
+            elif attempt.steps.get(step) != attempt.job.attempts and name not in attempt.meter.skipped_tasks:
+                attempt.meter.skipped_tasks.append(name)
+                attempt.tell(f"{name} is skipped, because it has run before. each_attempt: true would run it again")
 
 
-def _run(attempt: Attempt, runner: TaskRunner, name: str, task: JobTask, parameters: Parameters) -> None:
+def _run(attempt: Attempt, runner: TaskRunner, name: str, task: JobTask, parameters: Parameters) -> int:
+    """Returns the attempt in which it ran."""
     servers = [str(parameters["server"])] if "server" in parameters else []
     with attempt.landing():
         attempt.meter.doing, attempt.task_until = name, time.monotonic() + task.timeout + 5
@@ -58,3 +65,4 @@ def _run(attempt: Attempt, runner: TaskRunner, name: str, task: JobTask, paramet
     except IsmError as error:  # It may not be safe to repeat, so it is left to a person's retry.
         raise Misconfigured(f"{name}: {error.cause}", error.remedy) from error
     reach(Point.TASK_RAN)
+    return attempt.job.attempts

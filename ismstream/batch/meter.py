@@ -19,6 +19,7 @@ class Meter:
         self.total_bytes: int | None = earlier.get("total_bytes")
         self.total_rows: int | None = None
         self.doing = "starting"
+        self.skipped_tasks: list[str] = []
         self._samples: deque[tuple[float, int, int]] = deque()
 
     def restart(self) -> None:
@@ -40,6 +41,7 @@ class Meter:
         )
         return {
             **{name: getattr(self, name) for name in ("rows", "bytes", "files", "empty_rows", "total_bytes", "doing")},
+            "skipped_tasks": self.skipped_tasks,
             "share": round(min(1, done / total), 4) if total else None,
             "rows_per_second": round(rows_rate),
             "bytes_per_second": round(bytes_rate),
@@ -49,11 +51,14 @@ class Meter:
 
 def final_counts(state: State, job: Job, counts: dict[str, Any]) -> dict[str, Any]:
     """The rows are counted anew, from the blocks that were committed."""
-    rows, letters, sinks = 0, 0, dict[str, int]()
+    rows, letters, unmatched, sinks = 0, 0, 0, dict[str, int]()
     for _, count, _, outputs in state.job_blocks.committed(job.task, job.number):
         rows, letters = rows + count, letters + outputs["dead_letters"]
+        unmatched += outputs.get("unmatched", 0)
         sinks |= {sink: sinks.get(sink, 0) + output["DATA_COUNT"] for sink, output in outputs["sinks"].items()}
     kept: dict[str, Any] = {
-        name: counts[name] for name in ("bytes", "files", "empty_rows", "total_bytes", "share") if name in counts
+        name: counts[name]
+        for name in ("bytes", "files", "empty_rows", "total_bytes", "share", "skipped_tasks")
+        if name in counts
     }
-    return {**kept, "rows": rows, "dead_letters": letters, "sinks": sinks}
+    return {**kept, "rows": rows, "dead_letters": letters, "unmatched_rows": unmatched, "sinks": sinks}

@@ -66,6 +66,18 @@ def _url(store: Store, path: str) -> str:
     return f"{store.address}/{path.lstrip('/')}"
 
 
+def _with_lf(chunks: Iterator[bytes], file: SourceFile) -> Iterator[bytes]:
+    """What a download in ascii mode makes of a file. It is fetched in binary mode, so that its size can be checked."""
+    held = b""
+    for chunk in chunks:
+        if b"\0" in chunk:
+            raise Misconfigured(f"{file.path} is no text, and ascii mode would damage it", "Set transfer_mode: binary.")
+        text = (held + chunk).removesuffix(b"\r")
+        held = b"\r" * (held + chunk).endswith(b"\r")
+        yield text.replace(b"\r\n", b"\n")
+    yield held
+
+
 class Relay:
     def __init__(self, settings: Settings, folder: Path, progress: Callable[[int], None] = lambda _: None) -> None:
         """`progress` is told the bytes that a copy has at its target, and raises to end it."""
@@ -173,15 +185,17 @@ class Relay:
         """To the target's temporary name. Returns the size that it has there."""
         with self.writing(target) as store:
             path, temp = self._paths(store, target)
-            is_exact = len(store.forms) == 1
-            can_resume = resume and is_exact and temp != path and store.system.check_size
+            is_exact, as_text = len(store.forms) == 1, self.site(file.system).system.transfer_mode == "ascii"
+            can_resume = resume and is_exact and not as_text and temp != path and store.system.check_size
             offset = (store.size(temp) or 0) if can_resume and "append" not in store.lacks() else 0
             offset, breaks, pairs = offset if offset <= file.size else 0, 0, 0
 
+            done = offset
+
             def counted(chunks: Iterator[bytes]) -> Iterator[bytes]:
-                nonlocal breaks, pairs
-                done, before = offset, b""
-                for chunk in chunks:
+                nonlocal breaks, pairs, done
+                before = b""
+                for chunk in _with_lf(chunks, file) if as_text else chunks:
                     self._progress(done)
                     reach(Point.JOB_COPYING)
                     yield chunk
@@ -198,8 +212,8 @@ class Relay:
                         raise
                     store.remove(temp)  # Some servers know REST for downloads alone.
                     raise OSError(f"the server does not let {temp} be continued") from None
-            store.seal(temp, [file.size - pairs, file.size - pairs + breaks])
-            return file.size if is_exact or not store.system.check_size else store.size(temp) or 0
+            store.seal(temp, [done - pairs, done - pairs + breaks])
+            return done if is_exact or not store.system.check_size else store.size(temp) or 0
 
     def staged(self, store: Store, target: TargetFile, size: int, head: int = 0, offset: int = 0) -> Staged:
         path, temp = self._paths(store, target)

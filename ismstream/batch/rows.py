@@ -10,6 +10,7 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 
 from ismstream import sqltext
+from ismstream.batch.job_parameters import of_source
 from ismstream.batch.relay import Relay, SourceFile
 from ismstream.columns import numbered
 from ismstream.config.project import Project
@@ -36,7 +37,8 @@ class FileRows:
         except ValueError as error:
             raise Misconfigured(f"{file.name} cannot be read: {error}") from None
         names = cache(lambda: _known_names(project, period, databases))
-        surroundings = Surroundings(source.max_row_size, ZoneInfo(source.timezone or "UTC"), project.folder, names)
+        zone, parameters = ZoneInfo(source.timezone or "UTC"), {**period.parameters, **of_source(file.name, file.path)}
+        surroundings = Surroundings(source.max_row_size, zone, project.folder, names, parameters)
         self.reader = file_reader(layout, file.name, surroundings)
         self.position = 0  # in bytes
         self._chunks = relay.read(file)
@@ -94,14 +96,16 @@ class QueryRows:
             relation = session.describe_table(table)
             return relation, f"order by {session.names(key)}" if key else ""
         named = {"TABLE_NAME": name} if name else {}
-        sql, values = sqltext.bind(self._query, session.dialect, {**self._parameters, **named})
+        sql, values = sqltext.bind(self._query, session.dialect, {**self._parameters, **named}, lists=True)
         unordered, is_limited = sqltext.without_tail(self._query, session.dialect)
         is_ordered = (
             not is_limited
             and sqltext.bind(unordered, session.dialect, {})[0] != sqltext.bind(self._query, session.dialect, {})[0]
         )
         # MySQL learns the columns by adding a LIMIT of its own.
-        relation = session.describe(Query(*sqltext.bind(unordered, session.dialect, {**self._parameters, **named})))
+        relation = session.describe(
+            Query(*sqltext.bind(unordered, session.dialect, {**self._parameters, **named}, lists=True))
+        )
         return replace(
             relation, query=Query(session.ordered_subquery.format(query=sql) if is_ordered else sql, values)
         ), ""

@@ -11,7 +11,7 @@ from ismstream.batch.job_parameters import check_given, moment_of, of_source
 from ismstream.batch.relay import Relay, SourceFile, TargetFile
 from ismstream.errors import Diverged, IsmError, Misconfigured
 from ismstream.faults import Point, reach
-from ismstream.files.names import fill_name
+from ismstream.files.names import fill_name, promised_form
 from ismstream.handlers import load_handler
 from ismstream.hashing import short_hash
 from ismstream.parameters import Parameters
@@ -87,6 +87,12 @@ class TargetFiles:
             raise Misconfigured(
                 f"several source files would all become {name}",
                 "Leave the target's name out, put #SRC_FILE_NAME# into it, or set if_exists: append.",
+            )
+        (has, is_zipped), (says, says_zipped) = promised_form(source or ""), promised_form(name)
+        if is_direct and ((has and says and has != says) or (is_zipped != says_zipped and (has or says))):
+            raise Misconfigured(
+                f"{source} would be copied as it is, and {name} is the name of another format",
+                "Keep the suffix. Or give the source a format, such as format: csv, and its rows are converted.",
             )
         if not is_direct:
             try:

@@ -8,7 +8,7 @@ import typer
 
 from ismstream.cli.common import ServiceName, Services, Yes, caller, confirm, folder_of, printable, project_of
 
-service_app = typer.Typer(help="Retire a service.", no_args_is_help=True)
+service_app = typer.Typer(help="Rename or retire a service.", no_args_is_help=True)
 
 
 @service_app.command()
@@ -22,6 +22,18 @@ def remove(context: typer.Context, service: ServiceName, yes: Yes = False) -> No
         letters = state.letters.counts()[task.id] if (task := removable(project, state, service)) else 0
         confirm(f"{service} loses its position{f' and {letters} dead letters' * bool(letters)}.", yes)
         for line in remove_service(project, state, service, caller()):
+            print(printable(line), flush=True)
+
+
+@service_app.command()
+def rename(context: typer.Context, old: ServiceName, new: ServiceName) -> None:
+    """After a topic config was renamed: let the new name go on where the old one was."""
+    from ismstream.runtime.renaming import rename_service
+    from ismstream.state.store import State
+
+    project = project_of(context)
+    with State(project.settings) as state:
+        for line in rename_service(project, state, old, new, caller()):
             print(printable(line), flush=True)
 
 

@@ -58,7 +58,10 @@ def summary(job: JobStatus) -> str:
     parts = _amounts(job) + [f"{count:,} to {sink}" for sink, count in job.sinks.items() if count != job.rows]
     parts += [f"{job.dead_letters:,} dead letters"] * bool(job.dead_letters)
     parts += [f"{job.empty_rows:,} empty rows passed over"] * bool(job.empty_rows)
+    parts += [f"{job.unmatched_rows:,} rows matched no sink"] * bool(job.unmatched_rows)
     lines = [f"job {job.id} {job.state}: {', '.join(parts)}", job.error, job.trouble]
+    if job.skipped_tasks:
+        lines.append(f"Not run again: {', '.join(job.skipped_tasks)}. For that, set each_attempt: true")
     if job.state in ("failed", "cancelled", "interrupted") or job.is_stuck:
         lines.append(f"To go on: ismstream batch retry {job.id}")
     return "\n".join(filter(None, lines))

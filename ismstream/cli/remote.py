@@ -13,6 +13,7 @@ import httpx
 from pydantic import TypeAdapter
 
 from ismstream.batch.desk import JobStatus, new_id
+from ismstream.certificates import strictness
 from ismstream.errors import IsmError, Unavailable, WrongCall
 from ismstream.runtime.supervisor import stop_signals
 from ismstream.state.jobs import Request
@@ -41,7 +42,9 @@ class RemoteDesk:
             answer = self._http.request("GET" if body is None else "POST", f"/api{path}", json=body, params=query)
             content = answer.json()
         except httpx.TransportError as error:
-            raise Unavailable(f"the console does not answer: {error or type(error).__name__}") from None
+            raise Unavailable(
+                f"the console does not answer: {error or type(error).__name__}", strictness(error)
+            ) from None
         except ValueError:
             raise Unavailable(f"the console answers with status {answer.status_code}, and not with JSON") from None
         if answer.is_success:

@@ -23,6 +23,7 @@ _COLOURS = {
     "retrying": "yellow",
     "paused": "blue",
     "aborted": "red",
+    "disabled": "yellow",
     "error": "red",
     "failed": "red",
 }

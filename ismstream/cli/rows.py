@@ -64,7 +64,7 @@ def verify(
     limit: Annotated[int, typer.Option(min=0, max=1_000_000, help="Rows to list for each kind of difference.")] = 100,
     as_json: AsJson = False,
 ) -> None:
-    """Compare the mapped source with each table target, up to its checkpoint. Exits 1 if they differ."""
+    """Compare the mapped source with each table target. Exits 1 if they differ or rows are absent."""
     from ismstream.inspection import verify
 
     project, verdicts = project_of(context), []
@@ -74,23 +74,34 @@ def verify(
             print(printable("\n".join(_lines(verdict))), flush=True)
     if as_json:
         print_json("sinks", verdicts)
-    raise typer.Exit(int(any(verdict.differs for verdict in verdicts)))
+    raise typer.Exit(int(any(verdict.has_failed for verdict in verdicts)))
+
+
+def _headline(verdict: "Verdict") -> str:
+    """It says "equal" only if nothing is amiss, and only of what was compared."""
+    if not verdict.compared:
+        return f"not compared, because {verdict.unseen[0]}"
+    extent = f"{verdict.rows:,} rows" + f" up to serial {verdict.serial}" * (verdict.serial is not None)
+    if verdict.differs:
+        return f"{verdict.missing:,} missing, {verdict.extra:,} extra, {verdict.changed:,} changed; {extent}"
+    if verdict.has_failed:
+        return f"{f'{verdict.absent:,} rows are absent' if verdict.absent else 'stopped'}; no difference in {extent}"
+    if verdict.serial is None and not verdict.rows:
+        return "no row has been delivered, so none was compared"
+    left_out = ", ".join(verdict.columns_left_out)
+    return f"the same apart from {left_out}, which was not compared; {extent}" if left_out else f"equal; {extent}"
 
 
 def _lines(verdict: "Verdict") -> list[str]:
-    if not verdict.compared:
-        return [f"{verdict.sink}: not compared, because {verdict.unseen[0]}"]
-    counts = f"{verdict.missing:,} missing, {verdict.extra:,} extra, {verdict.changed:,} changed"
-    lines = [
-        f"{verdict.sink}: {counts if verdict.differs else 'equal'}; {verdict.rows:,} rows up to serial {verdict.serial}"
-    ]
+    lines = [f"{verdict.sink}: {_headline(verdict)}"]
     for one in verdict.differences:
         names = [f"serial {one.serial}"] * (one.serial is not None)
         names += [f"{name} = {'NULL' if value is None else value[:60]}" for name, value in one.key.items()]
         lines.append(f"  {one.kind:7} {one.table}: {', '.join(names)}{': ' * bool(one.detail)}{one.detail}")
-    if verdict.dead_letters:
-        lines.append(f"  left out as dead letters: {verdict.dead_letters:,}")
-    return lines + [f"  note: {note}" for note in verdict.unseen]
+    lines += [f"  not covered: {some.rows:,} source rows {some.reason}" for some in verdict.uncovered]
+    lines += ["  not covered: 0 source rows"] * (verdict.compared and not verdict.uncovered)
+    lines += [f"  the service has stopped: {verdict.error}"] * bool(verdict.error)
+    return lines + [f"  note: {note}" for note in verdict.unseen[not verdict.compared :]]
 
 
 def tail(

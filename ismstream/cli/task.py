@@ -69,6 +69,14 @@ def resume(context: typer.Context, service: ServiceName, yes: Yes = False) -> No
 
 
 @app.command()
+def adopt(context: typer.Context, service: ServiceName, yes: Yes = False) -> None:
+    """Keep the position although the project has moved or its source looks like another, and resume."""
+    with _operator(context, service, has_run=True) as operator:
+        confirm("No row at or below the position will be delivered.", yes)
+        print(operator.adopt())
+
+
+@app.command()
 def abort(context: typer.Context, service: ServiceName, yes: Yes = False, dry_run: DryRun = False) -> None:
     """Stop and forget the position. A later start begins at start_after."""
     _change(context, service, "abort", yes, dry_run)

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from cronsim import CronSim, CronSimError
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ismstream.columns import RECORD
 from ismstream.config.format import Format, SourceFormat
@@ -15,7 +15,7 @@ from ismstream.config.source import Source
 from ismstream.config.task import PostTask
 from ismstream.config.values import AnyCase, Duration, HandlerName, Identifier, Section, Text
 from ismstream.dates import patterns_in
-from ismstream.parameters import check_own_name
+from ismstream.parameters import as_one_text, check_own_name
 
 _OF_DEFERRED = (
     "serial", "start_after", "interval", "busy_interval", "guard", "reset", "start_date", "date_column", "date_format",
@@ -95,6 +95,8 @@ class BatchSink(Sink):
 class JobTask(PostTask):
     known: ClassVar[tuple[str, ...] | None] = None
 
+    each_attempt: bool = False
+
     @model_validator(mode="after")
     def _once_for_the_job(self) -> Self:
         if idle := self.given("when", "afterwards"):
@@ -117,7 +119,9 @@ class BatchService(Service):
     sinks: dict[Identifier, BatchSink] = Field(min_length=1)  # type: ignore[assignment]
     pre_tasks: list[JobTask] = Field(default_factory=list, max_length=100)
     post_tasks: list[JobTask] = Field(default_factory=list, max_length=100)  # type: ignore[assignment]
-    parameters: dict[Annotated[str, AfterValidator(check_own_name)], str] = Field(default_factory=dict)
+    parameters: dict[Annotated[str, AfterValidator(check_own_name)], Annotated[str, BeforeValidator(as_one_text)]] = (
+        Field(default_factory=dict)
+    )
     parameter_handler: HandlerName | None = None
     timeouts: Timeouts = Timeouts()
     schedule: Annotated[Text, AfterValidator(_cron)] | None = None

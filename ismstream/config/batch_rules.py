@@ -5,7 +5,14 @@ import stat
 from ismstream import sqltext
 from ismstream.config.batch import BatchService, JobTask
 from ismstream.config.project import Settings
-from ismstream.config.rules import Findings, check_kinds, check_sinks, check_store, check_task_system
+from ismstream.config.rules import (
+    Findings,
+    check_kinds,
+    check_placeholders,
+    check_sinks,
+    check_store,
+    check_task_system,
+)
 from ismstream.errors import Misconfigured
 from ismstream.parameters import OF_JOB
 
@@ -18,6 +25,9 @@ def check_batch(service: BatchService, settings: Settings) -> Findings:
         return
     for place, task in tasks.items():
         yield from (((*place, *inner), text) for inner, text in _check_task(task, service, settings))
+    for at in (at for at, task in enumerate(service.post_tasks) if task.each_attempt):
+        yield ("post_tasks", at, "each_attempt"), "this is for a pre task. Remove it"
+    yield from check_placeholders(service, {*OF_JOB, *service.parameters})
     if service.parallel:
         yield ("parallel",), "a job's blocks are applied one at a time. Remove parallel"
     if not service.commit.two_phase and len(service.sinks) > 1:

@@ -23,6 +23,12 @@ def topic_files(folder: Path) -> list[Path]:
     return [file for file in sorted(folder.glob("topics/[!.]*")) if file.suffix.lower() in (".yaml", ".yml")]
 
 
+def unread_files(folder: Path) -> list[str]:
+    """A warning for each topic config that lies where none is looked for."""
+    found = sorted(file for file in folder.glob("topics/[!.]*/**/*") if file.suffix.lower() in (".yaml", ".yml"))
+    return [f"{file.relative_to(folder)} is not read. Move it into topics/ itself" for file in found]
+
+
 def load_project(folder: Path) -> Project:
     return read_project(folder).whole()
 

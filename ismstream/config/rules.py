@@ -12,7 +12,7 @@ from ismstream.config.sink import Sink
 from ismstream.config.source import Source
 from ismstream.config.task import PostTask
 from ismstream.errors import Misconfigured
-from ismstream.parameters import OF_JOB, OF_TASK, check_known
+from ismstream.parameters import OF_JOB, OF_TASK, check_known, used_in
 
 _NEED_EARLIER_ROWS = {"update", "update_ignore", "delete"}
 _AFTERWARDS = "Set afterwards: true, and it runs after the commit, at least once"
@@ -36,8 +36,34 @@ def check_service(service: Service, settings: Settings) -> Findings:
             f"{service.workers} workers need as many partitions. Raise it or remove it",
         )
     yield from check_sinks(service, settings, service.sinks)
+    yield from check_placeholders(service, OF_TASK)
     for place, task in tasks.items():
         yield from (((*place, *inner), text) for inner, text in _check_task(task, service, settings))
+
+
+def check_placeholders(service: Service, known: Collection[str]) -> Findings:
+    """Where nothing fills one, it would be stored as it stands."""
+    source, of_job = service.source, service.kind == "batch"
+    names: dict[Place, str | None] = {("source", "table"): None if of_job else source.table}
+    names["source", "guard", "table"] = (source.guard.table or "").replace("#TABLE_NAME#", "")
+    for name, sink in service.sinks.items():
+        names["sinks", name, "table"] = None if of_job else (sink.table or "").replace("#TABLE_NAME#", "")
+        names["sinks", name, "errors"] = sink.errors.table if sink.errors else None
+        groups = {"columns": sink.columns, "validate": sink.conditions, "errors": sink.errors and sink.errors.columns}
+        expressions = [
+            ("where", sink.where),
+            *((key, text) for key, one in groups.items() for text in (one or {}).values()),
+        ]
+        for key, text in expressions:
+            if used := [one for one in sorted(used_in(text or "")) if one in known or f"#{one}#" in str(text)]:
+                yield (
+                    ("sinks", name, key),
+                    f"#{used[0]}# is not filled in an expression. Select it in the source's query, or use a statement "
+                    f"or a task. For the text itself, write '#' || '{used[0]}#'",
+                )
+    for place, table in names.items():
+        if used := sorted(used_in(table or "")):
+            yield place, f"#{used[0]}# is not filled in this table's name. Use a date pattern such as {{yyyyMM}}"
 
 
 def check_sinks(service: Service, settings: Settings, names: Iterable[str]) -> Findings:

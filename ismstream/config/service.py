@@ -72,12 +72,17 @@ def is_sink(checkpoint: str) -> bool:
 
 class Service(Section):
     kind: Annotated[Literal["deferred", "batch"], AnyCase] = "deferred"
+    enabled: bool = True
     topic: Topic = Topic()
     source: Source
     commit: Commit = Commit()
     parallel: Annotated[Parallel | None, BeforeValidator(switch)] = None
     sinks: dict[Identifier, Sink] = Field(min_length=1)
     post_tasks: list[PostTask] = Field(default_factory=list, max_length=100)
+
+    @property
+    def destinations(self) -> dict[str, str]:
+        return {name: sink.destination for name, sink in self.sinks.items()}
 
     @property
     def workers(self) -> int:

@@ -175,6 +175,11 @@ class Sink(Section):
         return not (self.topic or self.writes_file)
 
     @property
+    def destination(self) -> str:
+        places = (self.topic, self.table, self.table_handler, self.file, self.file_handler, self.statement_handler)
+        return f"{self.system or 'kafka'}: {next(filter(None, places), 'a statement')}"
+
+    @property
     def file_format(self) -> Format:
         return Format.for_file(self.file or "", self.format if self.given("format") else None)
 

@@ -75,7 +75,7 @@ class PostTask(Section):
         if len(kinds := [kind for kind in _SETTINGS if getattr(self, kind)]) != 1:
             raise ValueError(f"a task has exactly one of {', '.join(_SETTINGS)}")
         # The other kinds run afterwards anyway, and may say so.
-        allowed = {kinds[0], "sink", "when", *_SETTINGS[kinds[0]], *["afterwards"] * self.afterwards}
+        allowed = {kinds[0], "sink", "when", *_SETTINGS[kinds[0]], *["afterwards"] * self.afterwards, "each_attempt"}
         if idle := sorted(self.model_fields_set - allowed):
             raise ValueError(f"{idle[0]} has no effect with {kinds[0]}. Remove it")
         if self.system is None and kinds[0] in ("sql", "procedure", "file"):
@@ -109,7 +109,7 @@ class PostTask(Section):
     def fingerprint(self) -> str:
         """What it does. A longer timeout or a new token in a header makes no other task of it."""
         url = self.url.get_secret_value() if self.url else ""
-        return self.model_dump_json(exclude_unset=True, exclude={"timeout"}) + url
+        return self.model_dump_json(exclude_unset=True, exclude={"timeout", "each_attempt"}) + url
 
     def statement(self, dialect: str) -> str:
         if self.procedure is None:

@@ -17,6 +17,7 @@ class Connector:
     name: str
     settings: dict[str, str]
     used: set[str] = field(default_factory=set)
+    changes_data: bool = False  # Something that was not carried over may.
 
     def take(self, *keys: str, default: str = "") -> str:
         """The first of these that has a value. All count as carried over."""

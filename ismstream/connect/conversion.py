@@ -55,6 +55,11 @@ def convert(connectors: list[Connector], offsets: dict[str, int]) -> Conversion:
             if value and key not in connector.used and not _NEEDLESS.fullmatch(key)
         ]
         conversion.notes += [f"{connector.name}: {key}" for key in left]
+        connector.changes_data |= bool(left)  # Nobody can say that it does not.
+    for name, service in conversion.services.items():
+        users = [sources[0], *(sink for sink in sinks if as_identifier(sink.name) in service["sinks"])]
+        if any(connector.changes_data for connector in users):
+            conversion.services[name] = {"enabled": False, **service}
     conversion.notes = list(dict.fromkeys(conversion.notes))
     return conversion
 
@@ -71,7 +76,7 @@ def _serial(source: Connector, notes: list[str]) -> str | None:
             f"{source.name}: mode is {mode or 'not set'}, and ismstream follows a serial and no timestamp", remedy
         )
     if mode != "incrementing":
-        column = source.take("timestamp.column.name")
+        column, source.changes_data = source.take("timestamp.column.name"), True
         notes.append(
             f"{source.name}: following {column}. Updates of rows are NOT delivered, unless a change table has them"
         )
@@ -169,6 +174,7 @@ def _sink(
     )
     key = {"record_value": fields, "record_key": fields or transforms.key}.get(key_mode, [])
     if key_mode not in ("none", "record_value", "record_key") or (not key and (mode != "insert" or key_mode != "none")):
+        connector.changes_data = True
         key = [service["source"]["serial"]] if "serial" in service["source"] else []
         notes.append(
             f"{connector.name}: pk.mode={key_mode}. The sink's key is {key[0] if key else 'missing'}; check that"
@@ -180,10 +186,12 @@ def _sink(
     sink |= {"new_columns": "add"} if connector.word("auto.evolve") == "true" or evolves else {}
     columns = transforms.columns
     if listed := connector.names("fields.whitelist", "field.include.list"):
-        columns = {name: (columns or {}).get(name, name) for name in dict.fromkeys([*key, *listed])}
+        known = {name: name for name in (*key, *listed)} if columns is None else columns
+        columns = {name: known[name] for name in (*key, *listed) if name in known}
     if connector.word("errors.tolerance") == "all":
         service["commit"] = {"rollback": "failed_rows"}
         connector.used |= {name for name in connector.settings if name.startswith("errors.deadletterqueue")}
     if connector.word("delete.enabled") == "true":
+        connector.changes_data = True
         notes.append(f"{connector.name}: delete.enabled. Deletions need a change table")
     return sink | ({"columns": _quoted(columns)} if columns else {})

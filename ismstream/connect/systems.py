@@ -36,7 +36,9 @@ def system_of(connector: Connector, notes: list[str]) -> tuple[str, dict[str, An
     path = f"?service_name={database}" if found.groupdict().get("kind") == "/" else database
     if scheme == "postgresql" and "sslmode" in options:
         path += f"?sslmode={quote(options.pop('sslmode'))}"
+    path += "?driver=ODBC+Driver+18+for+SQL+Server" * (scheme == "mssql")
     if left := sorted(options.keys() - _KNOWN):
+        connector.changes_data |= any(re.search("schema|zone|encoding|zerodate", option) for option in left)
         notes.append(
             f"{connector.name}: the options {', '.join(left)} of connection.url. Add the driver's own to the URL"
         )

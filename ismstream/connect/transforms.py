@@ -40,6 +40,7 @@ def read_transforms(connector: Connector, notes: list[str], before: Transforms |
         prefix = f"transforms.{alias}."
         kind = connector.take(f"{prefix}type").rpartition(".")[2]
         if connector.settings.get(f"{prefix}predicate") or not _carry(kind, prefix, connector, found):
+            connector.changes_data = True
             notes.append(
                 f"{connector.name}: the transform {alias} ({kind}). Express it in the sink's `columns` or `where`"
             )

@@ -16,7 +16,7 @@ from ismstream.console.watch import Sample, Watch
 from ismstream.runtime.status import ServiceStatus
 
 Page = Callable[[Call, Watch], tuple[str, dict[str, Any]]]
-_URGENCY = ("failed", "retrying", "offline", "aborted", "paused", "running", "new")
+_URGENCY = ("failed", "retrying", "offline", "aborted", "paused", "running", "new", "disabled")
 _ASSETS = {
     kind: resources.files(__package__).joinpath(f"templates/console.{kind}").read_text("utf-8")
     for kind in ("css", "js")

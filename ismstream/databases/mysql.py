@@ -92,6 +92,8 @@ class MySqlSession(MySqlCatalog):
             settings += [f"idle_transaction_timeout = {timeout}", f"max_statement_time = {timeout}"]
         else:
             settings += [f"wait_timeout = {timeout}", f"max_execution_time = {timeout * 1000}"]
+            if not self._driver.get_server_info().startswith("5."):
+                settings.append("information_schema_stats_expiry = 0")
         if self.server.writing:
             settings.append(f"sql_mode = '{_WRITING_MODE}'")
         self.execute(f"set session {', '.join(settings)}")

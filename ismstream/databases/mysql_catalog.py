@@ -3,6 +3,7 @@
 import re
 from abc import ABC
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 from ismstream.columns import ColumnType
 from ismstream.databases import mysql_types
 from ismstream.databases.schema import Column, Index, Query, Table
-from ismstream.databases.session import Session, spellings
+from ismstream.databases.session import Session, Ties, spellings
+from ismstream.errors import Misconfigured
 from ismstream.sqltext import PARAM
 
 
@@ -50,6 +52,17 @@ class MySqlCatalog(Session, ABC):
 
     def hidden_columns(self, table: Table) -> list[str]:
         return [name for name, _, hidden in self._shown_columns(table.sql) if hidden]
+
+    def table_state(self, table: Table, column: str) -> tuple[str | None, int | None]:
+        place = f"table_schema = {PARAM} and table_name = {PARAM}"
+        sql = f"select create_time, auto_increment from information_schema.tables where {place}"
+        if not (found := self.rows(sql, table.schema, table.bare_name)):
+            return None, None
+        [(created, following)], name, number = found, f"{table.schema}/{table.bare_name}", None
+        with suppress(Misconfigured):  # It needs PROCESS. TRUNCATE changes it, and may leave the time.
+            tables = "innodb_sys_tables" if self.is_mariadb else "innodb_tables"
+            number = self.value(f"select table_id from information_schema.{tables} where name = {PARAM}", name)
+        return f"{created} {number}", following - 1 if following and table.columns[column].numbered else None
 
     def cannot_create(self, name: str) -> str | None:
         schema = spellings(name)[0][0]
@@ -115,6 +128,23 @@ class MySqlCatalog(Session, ABC):
                 *names,
             )
         )
+
+    def ties(self, table: Table) -> Ties:
+        names = (table.schema, table.bare_name)
+        # Triggers are shown only to a user who may make them.
+        if self.rows(
+            "select 1 from information_schema.triggers "
+            f"where event_object_schema = {PARAM} and event_object_table = {PARAM} union "
+            f"select 1 from information_schema.views where table_schema = {PARAM} and table_name = {PARAM}",
+            *names * 2,
+        ):
+            return "code"
+        keys = self.rows(
+            "select 1 from information_schema.key_column_usage where referenced_table_name is not null "
+            f"and table_schema = {PARAM} and {PARAM} in (table_name, referenced_table_name)",
+            *names,
+        )
+        return "keys" if keys else "none"
 
     def added_type(self, type_: ColumnType) -> str:
         # The table's own character set may lack some characters.

@@ -50,21 +50,30 @@ class Database:
         self.kind, self.writer = _DIALECTS.get(system.dialect, (PlainSession, Writer))
         self._writing = writing
         self._create = create
-        self._whole = source and not system.accept_row_security
+        self._source = source
         self._lock = threading.Lock()
 
     @cached_property
     def _server(self) -> Server:
         system = self.system
         try:
-            engine = open_engine(system.address, system.timeout, create=self._create, **self.kind.connect_arguments)
+            engine = open_engine(
+                system.address, system.timeout, create=self._create, lets_go=self._source, **self.kind.connect_arguments
+            )
         except ImportError as error:
             package = f"'ismstream[{system.dialect}]'" if system.dialect in _DIALECTS else "its package"
             raise Misconfigured(f"{self.name}: the driver cannot be loaded: {error}", f"Install {package}.") from error
         except (SQLAlchemyError, ValueError) as error:
             raise Misconfigured(f"{self.name}: {error}", "Correct the system's URL.") from error
         errors: tuple[Any, ...] = (engine.dialect.loaded_dbapi.Error, *self.kind.other_errors)
-        return Server(self.name, system.timeout, self._writing, engine, errors, whole=self._whole)
+        return Server(
+            self.name,
+            system.timeout,
+            self._writing,
+            engine,
+            errors,
+            whole=self._source and not system.accept_row_security,
+        )
 
     @property
     def is_missing(self) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ismstream.columns import ColumnType
 from ismstream.databases import postgresql_types
 from ismstream.databases.schema import Column, Index, Query, Table
-from ismstream.databases.session import Session, spellings
+from ismstream.databases.session import Session, Ties, spellings
 from ismstream.errors import BadRow, Misconfigured
 from ismstream.sqltext import PARAM
 
@@ -42,6 +42,17 @@ _DEFINITION = f"""
 select md5(string_agg(concat_ws(' ', attname, atttypid, atttypmod), ',' order by attnum))
     || (select count(*) from pg_rewrite where ev_class = attrelid) || row_security_active(attrelid)
 from pg_attribute where attrelid = {PARAM}::regclass and attnum > 0 and not attisdropped group by attrelid
+"""
+_STATE = f"""
+select concat_ws(' ', attrelid, pg_relation_filenode(attrelid), seqrelid, seqcache),
+    case when seqincrement > 0 and has_sequence_privilege(seqrelid, 'select, usage')
+    then coalesce(pg_sequence_last_value(seqrelid), -9223372036854775807) end
+from pg_attribute left join lateral (
+    select refobjid from pg_attrdef d join pg_depend on classid = 'pg_attrdef'::regclass and objid = d.oid
+    join pg_sequence on seqrelid = refobjid where adrelid = attrelid and adnum = attnum union all
+    select objid from pg_depend where refclassid = 'pg_class'::regclass and refobjid = attrelid
+    and refobjsubid = attnum and classid = 'pg_class'::regclass and deptype = 'i' limit 1) s (id) on true
+left join pg_sequence on seqrelid = id where attrelid = {PARAM}::regclass and attname = {PARAM}
 """
 
 
@@ -80,6 +91,10 @@ class PostgresCatalog(Session, ABC):
     def definition(self, table: Table) -> object:
         return self.value(_DEFINITION, table.sql)
 
+    def table_state(self, table: Table, column: str) -> tuple[str | None, int | None]:
+        found = self.rows(_STATE, table.sql, column)
+        return found[0] if found else (None, None)
+
     def cannot_create(self, name: str) -> str | None:
         schema, bare = spellings(name)[0]
         if len(bare.encode()) > _NAME_BYTES:
@@ -114,6 +129,14 @@ class PostgresCatalog(Session, ABC):
                 table.sql,
             )
         )
+
+    def ties(self, table: Table) -> Ties:
+        # Both ends of a foreign key have triggers of the server's own.
+        family = f"select {PARAM}::regclass union select relid from pg_partition_tree({PARAM})"
+        own = self.value(
+            f"select bool_and(tgisinternal) from pg_trigger where tgrelid in ({family})", table.sql, table.sql
+        )
+        return "code" if table.rewritten or own is False else "keys" if own else "none"
 
     def _bare(self, oid: int) -> str:
         """A type without its domain, whose size would make a cast cut text."""

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import Any, ClassVar, Literal, Self, TypeVar, cast
 
 import pyarrow as pa
 from sqlalchemy import Engine, inspect
@@ -17,6 +17,7 @@ from ismstream.sqltext import PARAM
 
 T = TypeVar("T")
 Chunk = tuple[pa.Table, bool]  # and whether more may follow
+Ties = Literal["none", "keys", "code"]
 _CATALOG_SECONDS = 60
 
 
@@ -303,6 +304,10 @@ class Session(ABC):
     def definition(self, table: Table) -> object:  # noqa: B027
         """What `table.definition` would be now."""
 
+    def table_state(self, table: Table, column: str) -> tuple[str | None, int | None]:
+        """A text that changes when the table is truncated or replaced, and the last number drawn for a column."""
+        return None, None
+
     def cannot_create(self, name: str) -> str | None:
         """What is missing for a table of this name to be made."""
         return None
@@ -310,6 +315,14 @@ class Session(ABC):
     def reacts(self, table: Table) -> bool:
         """Whether writing a row can depend on other rows in a way that `indexes` does not show."""
         return True
+
+    def ties(self, table: Table) -> Ties:
+        """How writing to it can depend on another table: by foreign keys alone, or by triggers, rules or views."""
+        return "code"
+
+    def bound(self, column: Column, *, compared: bool) -> str:
+        """SQL for a parameter that is stored in a column, or compared with it."""
+        return PARAM
 
     def read(self, relation: Relation, rest: str, *parameters: object, limit: int | None, budget: int) -> Chunk:
         """Select all columns. Stops once it has `budget` bytes, and says whether it did."""

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from ismstream.columns import ColumnType, Kind, from_values, make_table
 from ismstream.databases.schema import Column, Index, Query, Relation, Table
-from ismstream.databases.session import Chunk, Server, Session, UnreadableRow, stream
+from ismstream.databases.session import Chunk, Server, Session, Ties, UnreadableRow, stream
 from ismstream.databases.text import as_text
 from ismstream.errors import BadRow, Duplicate, IsmError, Misconfigured, NoSuchTable, Unavailable
 from ismstream.sqltext import PARAM
@@ -98,6 +98,18 @@ class SqliteSession(Session):
                 column, from_declaration(native), nullable, is_rowid or default is not None, hidden > 0
             )
         return Table(name, self.quote(bare_name), schema, bare_name, columns)
+
+    def table_state(self, table: Table, column: str) -> tuple[str | None, int | None]:
+        found = self.rows(f"select rootpage, sql from sqlite_master where name = {PARAM}", table.bare_name)
+        [(page, definition)], counter = found or [(0, "")], None
+        if "autoincrement" in definition.lower() and table.columns[column].has_default:
+            counter = self.value(f"select seq from sqlite_sequence where name = {PARAM}", table.bare_name) or 0
+        return f"{self._pooled.info['file']} {page}", counter
+
+    def ties(self, table: Table) -> Ties:
+        """Its foreign keys are not enforced."""
+        triggers = f"select 1 from sqlite_master where type = 'trigger' and tbl_name = {PARAM} collate nocase"
+        return "code" if self.rows(triggers, table.bare_name) else "none"
 
     def indexes(self, table: Table) -> list[Index]:
         def names(sql: str, of: str) -> tuple[str, ...]:

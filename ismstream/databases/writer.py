@@ -91,14 +91,19 @@ class Writer:
             yield operation, [row for _, row in run]
 
     def value(self, name: str) -> str:
-        return self.destination.functions.get(name, PARAM)
+        return self.destination.functions.get(name) or self.session.bound(self.table.columns[name], compared=False)
+
+    def has_key(self, alias: str = "") -> str:
+        bound = {name: self.session.bound(self.table.columns[name], compared=True) for name in self.key}
+        tests = {name: self.destination.functions.get(name, value) for name, value in bound.items()}
+        return " and ".join(f"{alias}{self.session.quote(name)} = {value}" for name, value in tests.items())
 
     def parameters(self, names: Sequence[str], rows: list[Row]) -> list[list[Any]]:
         places = [self.given[name] for name in names for _ in range(self.value(name).count(PARAM))]
         return [[row[at] for at in places] for row in rows]
 
-    def equations(self, names: Sequence[str], separator: str) -> str:
-        return separator.join(f"{self.session.quote(name)} = {self.value(name)}" for name in names)
+    def settings(self, names: Sequence[str]) -> str:
+        return ", ".join(f"{self.session.quote(name)} = {self.value(name)}" for name in names)
 
     def load(self) -> None:
         """Insert all rows as they are, by the fastest way that the database has."""
@@ -127,19 +132,19 @@ class Writer:
                 self.insert([row])
 
     def exist(self, rows: list[Row]) -> bool:
-        sql = f"select count(*) from {self.table.sql} where {self.equations(self.key, ' and ')}"
+        sql = f"select count(*) from {self.table.sql} where {self.has_key()}"
         return all(self.session.value(sql, *key) for key in self.parameters(self.key, rows))
 
     def update(self, rows: list[Row]) -> bool:
         """Returns whether every row had a match."""
-        sql = f"update {self.table.sql} set {self.equations(self.changed, ', ')}"
-        sql += f" where {self.equations(self.key, ' and ')}"
+        sql = f"update {self.table.sql} set {self.settings(self.changed)}"
+        sql += f" where {self.has_key()}"
         counts = [self.session.execute(sql, *values) for values in self.parameters([*self.changed, *self.key], rows)]
         # Some drivers count only the rows that changed, and some count none.
         return self.exist([row for row, count in zip(rows, counts, strict=True) if count < 1])
 
     def delete(self, rows: list[Row]) -> None:
-        sql = f"delete from {self.table.sql} where {self.equations(self.key, ' and ')}"
+        sql = f"delete from {self.table.sql} where {self.has_key()}"
         self.session.execute_many(sql, self.parameters(self.key, rows))
 
     def on_conflict(self, *, update: bool) -> str:

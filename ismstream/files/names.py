@@ -12,6 +12,10 @@ from ismstream.parameters import Parameters, fill
 
 _FORBIDDEN = re.compile(r"[\x00-\x1f\x7f\\]")
 _TIMES = ("PROC_START_TIME", "PROC_END_TIME", "PREV_PROC_START_TIME", "PREV_PROC_END_TIME")
+_FORMS = {
+    **{suffix: suffix for suffix in ("csv", "tsv", "json", "xml", "avro", "parquet", "xlsx", "zip")},
+    **dict.fromkeys(("jsonl", "ndjson"), "json"),
+}
 _LONGEST = 255  # on any common file system
 
 
@@ -46,3 +50,9 @@ def temp_path(store: Store, path: str, tag: str) -> str:
     if store.system.temp_directory:
         return posixpath.join(store.address.directory, store.system.temp_directory, f"ismstream-{tag}.tmp")
     return posixpath.join(posixpath.dirname(path), f".ismstream-{tag}.tmp")
+
+
+def promised_form(name: str) -> tuple[str | None, bool]:
+    """The format that a name's suffix stands for, if it is a well-known one, and whether it is gzipped."""
+    suffix = name.lower().removesuffix(".gz").rpartition(".")[2]
+    return _FORMS.get(suffix), name.lower().endswith(".gz")

@@ -57,7 +57,7 @@ class Delivered:
                 if applied and self._sink in (entry.replay_for or [self._sink]):
                     spans.append(Span(view, entry.after, entry.upto, entry.void, entry))
                 continue
-            if not reached and (joined or entry.after):
+            if not reached and (joined or entry.after > 0):
                 self.unseen.append(f"the sink began after serial {entry.after}, so earlier rows are not compared")
             # What lies between two entries was in blocks that are pruned, and those were applied.
             before = Span(view, min(reached.get(entry.period, entry.after), entry.after), entry.after)
@@ -67,7 +67,18 @@ class Delivered:
                     spans[-1] = replace(spans[-1], upto=span.upto)
                 elif span.after < span.upto:
                     spans.append(span)
-        return spans
+        return self._up_to_checkpoint(spans)
+
+    def _up_to_checkpoint(self, spans: list[Span]) -> list[Span]:
+        """After a restore of the state database, the target has blocks that the ledger lacks."""
+        checkpoint, position = self._checkpoint, self._task.position
+        entry = self._state.ledger.get(self._task.id, checkpoint.block)
+        is_known = entry.is_marked_by(checkpoint.bounds) if entry else checkpoint.block <= self._task.last_block
+        if is_known or checkpoint.serial is None or position is None:
+            return spans
+        view = self._source.view(position.period, position.date)
+        after = min((span.after for span in spans if span.view == view), default=position.serial)
+        return [*(span for span in spans if span.view != view), Span(view, after, checkpoint.serial)]
 
     def _visible(self, spans: list[Span]) -> list[Span]:
         position = self._task.position
@@ -75,7 +86,7 @@ class Delivered:
             return spans
         self.unseen.append("the source is emptied at each reset, so only its present rows are compared")
         current = [span for span in spans if span.view.period >= position.period - position.rewinding]
-        restarts = [at for at, span in enumerate(current) if span.after == 0 and span.entry is None]
+        restarts = [at for at, span in enumerate(current) if span.after <= 0 and span.entry is None]
         return current[restarts[-1] :] if restarts else []
 
     def batches(self) -> Iterator[tuple[Span, Batch]]:

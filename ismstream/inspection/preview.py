@@ -19,6 +19,7 @@ from ismstream.handlers import Period
 from ismstream.processors.routing import Router
 from ismstream.producers.batch import Batch
 from ismstream.producers.periods import Periods
+from ismstream.producers.poller import begun, first_position
 from ismstream.producers.source import Source, View
 from ismstream.records import fit_records
 from ismstream.routed import Routed
@@ -50,6 +51,8 @@ def preview(
     project: Project, service: str, sinks: list[str], count: int, after: int | None, request: Request | None = None
 ) -> Iterator[Preview]:
     router, config = Router(project.services[service], project.folder), project.services[service]
+    if config.kind != "batch" and request not in (None, Request()):
+        raise WrongCall(f"{service} follows a serial, so it takes neither --source-file nor --param", "Leave that out.")
     with closing(Databases()) as databases:
         if config.kind == "batch":
             starts = _of_job(project, service, databases, len(sinks), count, after or 0, request or Request())
@@ -95,10 +98,11 @@ def _of_source(
 
 
 def _next_place(state: State, source: Source, sink: str) -> tuple[View, int]:
-    task, config = state.existing_tasks().get(source.name), source.config
+    task = state.existing_tasks().get(source.name)
     if task is None or task.position is None:
-        view = source.view(1, config.start_date or Periods(source, wall_clock).today())
-        return view, (source.highest(view) or 0) if config.start_after == "latest" else config.start_after
+        position = first_position(source, Periods(source, wall_clock))
+        view = source.view(position.period, position.date)
+        return view, begun(source, view, position).serial
     for entry in state.ledger.entries(task.id, task.applied([sink])[0] + 1, task.last_block):
         if entry.row_count and entry.late is None and not entry.void:
             return View(entry.period, entry.date, entry.table), entry.after

@@ -1,6 +1,7 @@
 """`ismstream verify`: compares the mapped source with each table target, up to the target's checkpoint."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from ismstream.errors import WrongCall
 from ismstream.expressions import Evaluator
 from ismstream.handlers import Period
 from ismstream.inspection.comparison import Comparison, Difference
+from ismstream.inspection.coverage import Uncovered, outside_blocks
 from ismstream.inspection.delivered import Delivered, Span
 from ismstream.processors.routing import Router
 from ismstream.producers.batch import Batch
@@ -41,6 +43,17 @@ class Verdict:
     dead_letters: int = 0
     differences: list[Difference] = field(default_factory=list)
     unseen: list[str] = field(default_factory=list)
+    uncovered: list[Uncovered] = field(default_factory=list)
+    columns_left_out: list[str] = field(default_factory=list)
+    error: str | None = None  # on which the service has stopped
+
+    @property
+    def absent(self) -> int:
+        return sum(some.rows for some in self.uncovered if some.absent)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.differs or bool(self.absent or self.error)
 
     @property
     def differs(self) -> bool:
@@ -56,15 +69,25 @@ def verify(project: Project, service: str, sinks: list[str], limit: int) -> Iter
     with State(project.settings) as state, closing(Databases()) as databases:
         if service not in state.existing_tasks():
             raise WrongCall(f"{service} has never run", "Start it with `ismstream run`.")
+        source = Source(service, project, databases)
         for sink in sinks:
             targets = table_targets(project, service, [sink], databases)
             member = targets[0].members[sink] if targets else None
             if isinstance(member, TableSink):
-                source = Source(service, project, databases)
-                yield _Verifier(project, state, source, targets[0], member, limit).run()
+                verifier = _Verifier(project, state, source, targets[0], member, limit)
+                verdict, block = verifier.run(), verifier.block
             else:
                 way = "to a topic" if project.services[service].sinks[sink].topic else "files"
-                yield Verdict(sink, unseen=[f"it writes {'by a statement' if member else way}"])
+                verdict = Verdict(sink, unseen=[f"it writes {'by a statement' if member else way}"])
+                [block] = state.tasks.get(service).applied([sink])
+            task = state.tasks.get(service)
+            verdict.uncovered = [
+                some for some in (*verdict.uncovered, *outside_blocks(source, state, task, sink, block)) if some.rows
+            ]
+            verdict.error = next((problem.message for problem in task.problems.values() if problem.failed), None)
+            if source.database.system.accept_row_security:
+                verdict.unseen.append("accept_row_security is set, so rows that a policy hides are not counted")
+            yield verdict
 
 
 @dataclass
@@ -90,6 +113,8 @@ class _Verifier:
         self._router = Router(project.services[source.name], project.folder)
         self._subjects: dict[str, _Subject] = {}
         self._verdict = Verdict(sink.name)
+        self._passed: Counter[str] = Counter()  # rows that were not for the sink, by the reason
+        self.block = 0
 
     def _table_name(self, span: Span) -> str:
         return self._sink.table_name(Period(self._source.name, span.view.date, span.view.period), span.view.table)
@@ -116,6 +141,8 @@ class _Verifier:
         if any(span.given_up for span in delivered.spans):
             verdict.unseen.append("the rows of blocks that were given up are not compared")
         verdict.compared, verdict.dead_letters = True, delivered.left_out
+        self._passed["kept as dead letters"] = delivered.left_out
+        verdict.uncovered = [Uncovered(rows, reason, False) for reason, rows in self._passed.items()]
         verdict.unseen = list(dict.fromkeys([*delivered.unseen, *verdict.unseen]))
         return verdict
 
@@ -128,7 +155,7 @@ class _Verifier:
             if checkpoint is None or sink.name not in task.sinks:
                 return None
             check_owner(task, service, self._target, sink.name, checkpoint)
-            self._verdict.serial = checkpoint.serial
+            self._verdict.serial, self.block = checkpoint.serial, checkpoint.block
             delivered = Delivered(self._source, self._state, task, sink.name, checkpoint)
             for name in dict.fromkeys(map(self._table_name, delivered.spans)):
                 table = catalog.table(name) if sink.fixed_name else catalog.find_table(name)
@@ -155,9 +182,12 @@ class _Verifier:
         routed = Routed(source, {sink.name: route})
         rows, positions = routed.rows(sink.name), routed.positions(sink.name)
         operations = routed.operations(sink.name, sink.config.operation.name)
+        self._passed["that the sink's `where` or handler does not take"] += routed.unmatched()
+        self._passed["that were skipped"] += (len(batch) - routed.unmatched()) * span.given_up
         # A column that the source has gained since the last block is not the target's fault.
         new = sink.new_columns(rows, subject.destination.table)
         self._verdict.unseen += [f"the table has no column {name}" for name in new if not subject.columns]
+        self._verdict.columns_left_out += [name for name in new if name not in self._verdict.columns_left_out]
         rows = rows.drop_columns(new)
         fitted, rejected = sink.fitted(subject.destination, rows, operations)
         if not subject.columns:
@@ -199,6 +229,7 @@ class _Verifier:
                 why = "the database spells its values in its own way"
             if why and column.name not in subject.destination.key:
                 self._verdict.unseen.append(f"the column {column.name} is not compared: {why}")
+                self._verdict.columns_left_out += [column.name] * (column.name not in self._verdict.columns_left_out)
                 continue
             subject.columns.append(column.name)
             if serial == (

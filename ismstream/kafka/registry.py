@@ -4,6 +4,7 @@ from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 from confluent_kafka.schema_registry.common._httpx_compat import httpx  # It has a choice of two packages.
 from confluent_kafka.schema_registry.error import SchemaRegistryError
 
+from ismstream.certificates import strictness
 from ismstream.config.project import Registry
 from ismstream.errors import Misconfigured, Unavailable
 from ismstream.kafka.cluster import REQUEST_SECONDS
@@ -22,7 +23,9 @@ class Schemas:
         try:
             return int(self._client.register_schema(subject, Schema(schema, type_)))
         except httpx.HTTPError as error:
-            raise Unavailable(f"the schema registry does not answer: {type(error).__name__}") from None
+            raise Unavailable(
+                f"the schema registry does not answer: {type(error).__name__}", strictness(error)
+            ) from None
         except SchemaRegistryError as error:
             cause = f"the schema registry refuses the subject {subject}: {error.error_message[:500]}"
             if error.http_status_code >= 500 or error.http_status_code in (408, 429):

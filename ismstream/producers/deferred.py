@@ -17,7 +17,7 @@ from ismstream.producers.role import ProducerRole
 from ismstream.producers.source import Source
 from ismstream.producers.unread import Unread
 from ismstream.roles import SIGN_OF_LIFE, TICK, Context, Worker
-from ismstream.state.records import MAPPING, SOURCE, Entry, Task
+from ismstream.state.records import MAPPING, SOURCE, Entry, Task, lane_origin
 
 log = logging.getLogger("ismstream")
 _PRUNE_SECONDS = 600
@@ -68,8 +68,7 @@ class ServiceProducer(Worker):
         elif time.monotonic() < self._due and self.current.resend_next is None and not self.current.replay_wanted:
             self.sleep(self._due - time.monotonic())
             return
-        # Nothing is read before a sink has found its target free of another task's checkpoint.
-        if not any(sink.seen_at for sink in self.current.sinks.values()):
+        if not self._may_read(self.current):
             self.stop.wait(TICK)
             return
         task = self._latest(self._poller)
@@ -92,6 +91,12 @@ class ServiceProducer(Worker):
             return
         self.reporter.fine()
         self._tidy(self._poller, task)
+
+    def _may_read(self, task: Task) -> bool:
+        """Nothing is read before the sinks have found their targets free of another task's checkpoint."""
+        seen = {sink for sink, at in task.sinks.items() if at.seen_at}
+        tried = (lane[0] in seen or lane_origin(lane) in task.problems for lane in self.service.lanes)
+        return bool(seen) and (task.last_block > 0 or all(tried))
 
     def _latest(self, poller: Poller) -> Task:
         """While nothing is amiss, the task as it was a moment ago will do, and saves three queries a block."""

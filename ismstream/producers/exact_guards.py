@@ -15,6 +15,10 @@ from ismstream.producers.source import Source, View
 from ismstream.sqltext import PARAM
 
 _UNKNOWN_TABLE = "the table behind the serial is not known; name it in guard.table"
+_OTHERS_WRITE = {
+    **dict.fromkeys(("read_only", "innodb_read_only", "wsrep_on", "slave_running"), "ON"),
+    "group_replication_single_primary_mode": "OFF",
+}
 
 
 def choose_guard(source: Source, view: View, clock: Clock) -> Guard:
@@ -155,13 +159,13 @@ class MySqlGuard(ExactGuard):
             table.bare_name,
             column,
         )
-        signs = "('read_only', 'wsrep_on', 'Slave_running')"
+        names = ", ".join(f"'{name}'" for name in _OTHERS_WRITE)
         if any(
-            value == "ON"
+            _OTHERS_WRITE[name.lower()] == value
             for kind in ("variables", "status")
-            for _, value in session.rows(f"show global {kind} where variable_name in {signs}")
+            for name, value in session.rows(f"show global {kind} where variable_name in ({names})")
         ):
-            return "the server is a replica or a Galera node, which cannot see the other servers' writers"
+            return "the server is a replica or one of several primaries, and cannot see the other servers' writers"
         if "auto_increment" not in str(extra).lower():
             return f"{table.bare_name}.{column} is not AUTO_INCREMENT, so its values come from the application"
         self.guarantee = f"exact. A gap is held while an open transaction has a row of {table.bare_name} in it"

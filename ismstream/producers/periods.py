@@ -97,11 +97,15 @@ class Periods:
     def day_by_day(self) -> bool:
         return self.reset.by_date or (self.reset.next_date or ("next_day" if self._dated else "today")) == "next_day"
 
+    def start(self, period: int, day: date) -> Position:
+        config = self._source.config
+        return Position(period, day, 0, at_start=not (config.given("start_after") or config.auto_serial))
+
     def following(self, position: Position, view: View) -> Position:
         day = position.date + _DAY if self.day_by_day else max(position.date, self.system_date())
         same_date = day == position.date or not self._source.filters_by_date
         if not same_date or self._source.view(position.period + 1, day).table != view.table:
-            return Position(position.period + 1, day, 0)
+            return self.start(position.period + 1, day)
         # The next period shares this one's rows, so going back to 0 now would deliver them again.
         keeps_counting = self.reset.by_date and self._source.table_changes
         rewinding = position.serial > 0 and not keeps_counting

@@ -11,12 +11,13 @@ from ismstream.clock import Clock, wall_clock
 from ismstream.errors import Misconfigured, NoSuchTable, Superseded
 from ismstream.handlers import load_handler
 from ismstream.producers.batch import Batch, in_gaps
+from ismstream.producers.continuity import Continuity
 from ismstream.producers.exact_guards import choose_guard
 from ismstream.producers.guard import Guard, listed, still_open
 from ismstream.producers.numbering import Numbering
 from ismstream.producers.periods import Periods
 from ismstream.producers.replay import batch_of, one_block
-from ismstream.producers.source import Source, View
+from ismstream.producers.source import BEFORE_ALL, Source, View
 from ismstream.producers.witnesses import WITNESSES, is_emptied, witnesses_in, witnesses_now
 from ismstream.state.records import Entry, Gap, Position, Task
 from ismstream.state.store import State
@@ -62,9 +63,11 @@ class Poller:
         self._busy_since: float | None = None
         self._refetched = False
         self._has_watches = self._watches
+        self._continuity = Continuity(source, self.periods, state.ledger, task.id)
         self._generation = 0
         self._noted: dict[str, Any] = {}
-        origin = f"{self._config.start_after} {self._config.start_date}"
+        start = self._config.start_after if self._config.given("start_after") else None
+        origin = f"{start} {self._config.start_date}"
         if task.position is None or (task.last_block == 0 and task.origin != origin):
             self._move(first_position(source, self.periods), origin=origin)
         else:
@@ -127,15 +130,19 @@ class Poller:
         return self.position.ended or reached
 
     def _follow(self, today: date) -> Poll:
+        if self.position.at_start:
+            self._amend(begun(self.source, self.view, self.position))
         guard, after = self.guard, self.position.serial
         final = self.periods.final_serial(self.view)
         over = self._is_over(today, final)
         numbered = guard.fill(after, self._check_lease) if isinstance(guard, Numbering) and not over else 0
         horizon, batch = guard.horizon, self.source.fetch(self.view, after)
+        if self._is_replaced(has_rows=bool(batch)):
+            return Poll(again=True)
         # Checked after the fetch, which is void if the table was emptied and refilled before it.
         if self.position.rewinding and self._old_rows_are_gone():
             log.info("%s: the source has begun again, and so does the serial", self.source.name)
-            self._move(Position(self.position.period, self.position.date, 0))
+            self._move(self.periods.start(self.position.period, self.position.date))
             return Poll(again=True)
         if over and self.periods.following(self.position, self.view).rewinding and self._old_rows_are_gone():
             return self._close()
@@ -156,6 +163,21 @@ class Poller:
             unfinished = numbered == self._config.fetch_count or self._is_over(today, final)
             return replace(outcome, again=outcome.again or unfinished)
         return self._finish(today) if over else self._without_rows(today)
+
+    def _amend(self, position: Position) -> None:
+        if position != self.position:
+            self.state.ledger.amend(self.task.id, self._owner, self.last_block, position)
+            self.position = position
+
+    def _is_replaced(self, *, has_rows: bool) -> bool:
+        """Whether another table with the same rows has taken the name. Its writers need a guard of their own."""
+        before = self.position.seen
+        self._amend(self._continuity.look(self.view, self.position, has_rows=has_rows))
+        if not before or not self.position.seen or before["storage"] == self.position.seen["storage"]:
+            return False
+        self.source.forget()
+        self._guard, self._closing_writers = None, None
+        return True
 
     def _check_lease(self) -> None:
         task = self.state.tasks.get(self.source.name)
@@ -184,6 +206,7 @@ class Poller:
         if self.periods.reset.when != "none":
             # A marker can look the same in every period, so it is a witness only for want of another.
             witnesses = (*witnesses, *witnesses_in(data))[-WITNESSES:] or witnesses_in(batch)
+        position = replace(position, at_start=False)
         withheld = len(batch) - len(data) if self.periods.reset.withholds_marker else 0
         moved = replace(position, serial=batch.serials[-1], ended=position.ended or bool(markers), witnesses=witnesses)
         sent = data if withheld else batch
@@ -238,6 +261,7 @@ class Poller:
 
     def _close(self) -> Poll:
         serial, following = self.position.serial, self.periods.following(self.position, self.view)
+        following = self._continuity.closing(self.view, self.position, following)
         has_own_rows = following.serial == 0 and (self.source.filters_by_date or self.source.table_changes)
         shares_view = self.source.view(following.period, following.date).table == self.view.table and (
             following.date == self.position.date or not self.source.filters_by_date
@@ -278,9 +302,7 @@ class Poller:
         """While the period lasts, a row that differs was updated, and must not later pass for a new one."""
         now = witnesses_now(self.source, self.view, self.position)
         if now != self.position.witnesses and all(digest for _, digest in now):
-            position = replace(self.position, witnesses=now)
-            self.state.ledger.amend(self.task.id, self._owner, self.last_block, position)
-            self.position = position
+            self._amend(replace(self.position, witnesses=now))
 
     def _old_rows_are_gone(self) -> bool:
         return is_emptied(self.source, self.view, self.position)
@@ -342,4 +364,12 @@ def first_position(source: Source, periods: Periods) -> Position:
         if not source.is_still_to_come(view, error):
             raise
         serial, witnesses = 0 if start == "latest" else start, ()
-    return Position(1, day, serial, witnesses=witnesses)
+    return (
+        Position(1, day, serial, witnesses=witnesses) if source.config.given("start_after") else periods.start(1, day)
+    )
+
+
+def begun(source: Source, view: View, position: Position) -> Position:
+    """Moved below any rows whose serials are not above 0, unless the start was chosen."""
+    low = source.serials(view, BEFORE_ALL, position.serial, 1) if position.at_start else []
+    return replace(position, serial=low[0] - 1) if low else position

@@ -21,6 +21,8 @@ from ismstream.producers.batch import Batch
 from ismstream.sqltext import PARAM
 
 BLOCK_BUDGET = 8 * 2**20
+BEFORE_ALL = -(2**63)
+_LOWEST_START = -(10**9)  # what #STARTSEQ# is then
 _SCAN_ROWS = 50_000
 _SERIAL_KINDS = ("integer", "decimal", "text", "any")
 
@@ -49,7 +51,10 @@ class Reading:
         return serial if self.width is None else str(serial).zfill(self.width)
 
     def where(self, upto: int | None = None, among: Sequence[int] = ()) -> tuple[str, list[object]]:
-        tests = {f"{self.key} > {PARAM}": self.after, f"{self.key} <= {PARAM}": upto}
+        tests = {
+            f"{self.key} > {PARAM}": None if self.after == BEFORE_ALL else self.after,
+            f"{self.key} <= {PARAM}": upto,
+        }
         conditions = [test for test, serial in tests.items() if serial is not None] or [f"{self.key} is not null"]
         conditions += [f"{self.key} in ({', '.join([PARAM] * len(among))})"] if among else []
         serials = [serial for serial in tests.values() if serial is not None]
@@ -85,11 +90,16 @@ class Source:
         self._limit = config.fetch_count
         self._tables: dict[str, Table] = {}
         self._is_text = False
+        self._lowest_start = 0
         self._widths: dict[View, int] = {}
         self._empty: tuple[View, Reading, Batch] | None = None  # the last read, if it found no row
 
     def view(self, period: int, day: date) -> View:
         return View(period, day, self._table_in(Period(self.name, day, period)))
+
+    def forget(self) -> None:
+        """Look the table up again, since another may have taken its name."""
+        self._tables, self._widths, self._empty = {}, {}, None
 
     def is_still_to_come(self, view: View, error: NoSuchTable) -> bool:
         """Whether the missing table is the period's own, and not some other that a query names."""
@@ -130,9 +140,11 @@ class Source:
     def _start(self, view: View, after: int | None) -> tuple[object, int | None]:
         """#STARTSEQ#, and the width at which text serials can be compared as text, which an index can serve."""
         if not self._is_text:
-            return after or 0, None
+            return self._lowest_start if after == BEFORE_ALL else after or 0, None
         width = self._widths.get(view)
         # Near the end of the width a longer serial may follow, which as text would sort too low.
+        if width and after == BEFORE_ALL:
+            return "0" * abs(width), abs(width)
         if width and (after or 0) >= 0 and (width < 0 or (after or 0) < 9 * 10 ** (width - 1)):
             return str(after or 0).zfill(abs(width)), abs(width)
         return "0", None
@@ -169,6 +181,11 @@ class Source:
             self.dialect == "sqlite" and serial.type.kind != "any" and not turns_text_into_numbers(serial.type)
         )
         self._is_text, width = serial.type.kind == "text" or stored_as_text, 0
+        if self._query and not self._is_text:
+            with suppress(BadRow, Misconfigured):  # A query may compute with #STARTSEQ#, or cast it.
+                probe = self._describe(session, view, _LOWEST_START).select("1", "where 1 = 0")
+                session.rows(probe.sql, *probe.parameters)
+                self._lowest_start = _LOWEST_START
         if self._is_text:
             name = session.quote(serial.name)
             query = self._describe(session, view, "0").select(f"min({name}), max({name})")
@@ -275,9 +292,9 @@ class Source:
             found = reading.first_keys(limit, upto)
         return [read_serial(serial) for (serial,) in found]
 
-    def highest(self, view: View, after: int | None = None) -> int | None:
+    def highest(self, view: View, after: int | None = None, upto: int | None = None) -> int | None:
         with self.open(view, after) as reading:
-            found = reading.first_keys(1, direction="desc")
+            found = reading.first_keys(1, upto, "desc")
         return read_serial(found[0][0]) if found else None
 
     def count(self, view: View, after: int, limit: int, upto: int | None = None) -> int | None:

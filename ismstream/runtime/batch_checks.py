@@ -11,6 +11,7 @@ from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.errors import NoSuchTable
 from ismstream.handlers import Period, load_handler
+from ismstream.parameters import NoValue
 from ismstream.runtime.sink_checks import Notes, SinkCheck
 from ismstream.runtime.task_checks import check_task
 from ismstream.sinks.plan import decider_first, table_targets
@@ -48,6 +49,8 @@ class BatchCheck:
     def _forgiving(self, notes: Callable[[], Notes]) -> Notes:
         try:
             yield from notes()
+        except NoValue as error:
+            yield "ok", f"it is not tried: {error.cause}"
         except NoSuchTable as error:
             if not self._service.pre_tasks:
                 raise

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from ismstream.clock import wall_clock
 from ismstream.columns import make_table
+from ismstream.config.loader import unread_files
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.databases.schema import Table
@@ -27,6 +28,7 @@ from ismstream.runtime.task_checks import check_task
 from ismstream.sinks.plan import decider_first, table_targets
 from ismstream.sinks.table import TableTarget
 from ismstream.sqltext import PARAM
+from ismstream.state.identity import check_identity
 from ismstream.state.records import Task
 from ismstream.state.store import State
 
@@ -74,15 +76,32 @@ def check_project(project: Project) -> Iterator[Result]:
 
     yield from _run(None, "kafka", kafka)
     yield from _run(None, "state", state)
+    yield from (Result(None, "topics", "warning", text) for text in unread_files(project.folder))
     if not project.services:
         yield Result(None, "topics", "warning", "there is no service. Add a topic config such as topics/orders.yaml")
     with closing(Databases()) as databases:
         for name, service in project.services.items():
+            if not service.enabled:
+                yield Result(name, "service", "warning", "it has enabled: false, so it does not run")
+            if name in tasks:
+                yield from _run(name, "task", partial(_task, project, tasks[name]))
             if service.kind == "deferred":
                 yield from _ServiceCheck(project, name, tasks.get(name), databases).results()
                 continue
             for subject, notes in BatchCheck(project, name, tasks.get(name), databases).subjects():
                 yield from _run(name, subject, notes)
+
+
+def _task(project: Project, task: Task) -> Notes:
+    with State(project.settings) as state:
+        check_identity(project, state, task)
+    start = project.services[task.service].source.start_after
+    if (
+        task.last_block
+        and task.position
+        and (task.origin or "").partition(" ")[0] not in (str(start), "None" * (not start))
+    ):
+        yield "warning", "start_after has no effect, since the task has begun. `ismstream task set-serial` moves it"
 
 
 class _ServiceCheck:
@@ -204,13 +223,25 @@ class _ServiceCheck:
     def _index(self, view: View, table: Table, column: str) -> Notes:
         dated = table.column(self._service.source.date_column or "")
         with self._reader.database.session() as session:
-            keys = [index.columns for index in session.indexes(table)]
+            indexes = session.indexes(table)
+            keys = [index.columns for index in indexes]
             if not has_serial_index(self._reader, view):
                 wanted = session.names([dated.name, column] if dated else [column])
                 statement = f"create index {session.quote(f'{table.bare_name[:50]}_serial')} on {table.sql} ({wanted});"
                 yield (
                     "warning",
                     f"{table.bare_name}.{column} has no index, so every fetch scans the table. Run: {statement}",
+                )
+            shared = next((key for key in indexes if key.primary and column in key.columns), None)
+            others = set(shared.columns if shared else ()) - {column, dated and dated.name}
+            if (
+                others
+                and not table.columns[column].numbered
+                and (column,) not in [one.columns for one in indexes if one.unique]
+            ):
+                yield (
+                    "warning",
+                    f"{column} is only a part of the primary key, so a later row with a delivered serial is missed",
                 )
             if session.dialect == "sqlite" and (column,) in keys and table.columns[column].has_default:
                 ddl = session.value(f"select sql from sqlite_master where name = {PARAM}", table.bare_name)

@@ -19,8 +19,10 @@ from ismstream.producers.poller import first_position
 from ismstream.producers.source import Source
 from ismstream.runtime.clusters import configured_cluster, reached_cluster
 from ismstream.runtime.effects import Effect, effect_of
+from ismstream.runtime.refill import prepare_refill
 from ismstream.sinks.settling import shut_out
 from ismstream.state.audit import Deed
+from ismstream.state.identity import check_not_copied, identity_of
 from ismstream.state.pausing import Move
 from ismstream.state.records import PAUSE, Position, ResendMode, Task
 from ismstream.state.store import State
@@ -44,8 +46,9 @@ class Operator:
         """A service can be paused and given a serial before its first run."""
         if self._name not in self._state.existing_tasks():
             self._state.database.migrate()
-            self._state.tasks.start(self._name, self._service.sinks)
-        return self._state.tasks.get(self._name)
+            self._state.tasks.start(self._name, self._service.destinations)
+        check_not_copied(self._project, task := self._state.tasks.get(self._name))
+        return task
 
     def _deed(self, action: str, detail: str = "") -> Deed:
         return Deed(self._caller, self._name, action, detail)
@@ -60,6 +63,12 @@ class Operator:
     def resume(self) -> str:
         self._state.pausing.go_on(self._task(), self._deed("resume"), anew=False)
         return f"{self._name} is resumed"
+
+    def adopt(self) -> str:
+        task = self._state.tasks.get(self._name)
+        self._state.control.adopt(task, identity_of(self._project, self._name))
+        self._state.audit.record(self._deed("adopt"))
+        return f"{self._name} goes on {f'after {_place(task.position)}' if task.position else 'as it is'}"
 
     def pause(self, patience: float) -> str:
         self._state.pausing.pause(self._task(), self._deed("pause"))
@@ -159,6 +168,8 @@ class Operator:
     def resend(self, mode: ResendMode, refill: str | None = None) -> str:
         self._project.sinks(self._name, [refill] if refill else None)
         task = self._task()
+        if refill:
+            prepare_refill(self._project, self._state, task, refill)
         first = self._state.control.resend(task, self._service.sinks, mode, refill)
         pending = (
             f"blocks {first} to {task.last_block} are sent again" if first <= task.last_block else "no block is pending"

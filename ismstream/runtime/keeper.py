@@ -102,7 +102,7 @@ class Keeper:
     def _begin(self, names: list[str]) -> dict[str, Task]:
         state = self._context.state
         for name in names:
-            state.tasks.start(name, self._reloader.project.services[name].sinks)
+            state.tasks.start(name, self._reloader.project.services[name].destinations)
         for name, task in state.tasks.all().items():
             if name in names and task.has_failed(*task.problems):
                 log.info("%s: it had stopped on an error, and is tried again", name)
@@ -116,7 +116,9 @@ class Keeper:
         if orders is self._kept and time.monotonic() < self._topics_due:
             return
         carried = {
-            name: one for name, one in orders.project.services.items() if not one.is_direct and name in orders.revisions
+            name: one
+            for name, one in orders.project.services.items()
+            if one.enabled and not one.is_direct and name in orders.revisions
         }
         usable = {name: one for name, one in carried.items() if name in tasks and not tasks[name].has_failed(CONFIG)}
         changed = {name for name, service in usable.items() if self._ensured.get(name) != service}

@@ -16,6 +16,7 @@ from ismstream.sinks.checkpoints import CheckpointTable
 from ismstream.sinks.commit import xid_prefix
 from ismstream.sinks.settling import shut_out
 from ismstream.state.audit import Deed
+from ismstream.state.identity import check_not_copied
 from ismstream.state.journal import Journal
 from ismstream.state.records import Task
 from ismstream.state.store import State
@@ -27,6 +28,7 @@ def removable(project: Project, state: State, name: str) -> Task:
     """A run needs a moment to let go of a service whose file has just been taken out."""
     deadline = time.monotonic() + (0 if project.has_topic_config(name) else _LETTING_GO_SECONDS)
     while (task := state.existing_tasks().get(name)) is not None:
+        check_not_copied(project, task)
         if not is_attended(task):
             return task
         if time.monotonic() >= deadline:
@@ -35,13 +37,16 @@ def removable(project: Project, state: State, name: str) -> Task:
     raise WrongCall(f"the state database knows no service {name}")
 
 
+def has_kafka(project: Project) -> bool:
+    return project.settings.kafka is not None or (project.home / "kafka").exists()
+
+
 def remove_service(project: Project, state: State, name: str, caller: str) -> Iterator[str]:
     """The task goes last, so that a removal that was cut short can be repeated."""
     task, settings = removable(project, state, name), project.settings
-    has_kafka = settings.kafka is not None or (project.home / "kafka").exists()
     with (
         closing(Databases(writing=True)) as databases,
-        reached_cluster(project) if has_kafka else nullcontext() as cluster,
+        reached_cluster(project) if has_kafka(project) else nullcontext() as cluster,
     ):
         systems = [system for system in settings.systems if not settings.is_store(system)]
         used = {system for system, _ in task.plan or ()}
@@ -52,18 +57,22 @@ def remove_service(project: Project, state: State, name: str, caller: str) -> It
                 shut_out(project, state, name, databases, cluster)
         if doubt := _in_doubt(project, state, task, databases):
             raise Diverged(f"a block is in doubt in {doubt}", "Put the service's file back, and remove it again.")
+        is_shared = False
         for system in systems:
             try:
                 with databases.get(system, settings.database(system)).session() as session:
-                    count = CheckpointTable(settings.database(system).checkpoint_table, settings.prefix, name).remove(
-                        session
-                    )
+                    table = CheckpointTable(settings.database(system).checkpoint_table, settings.prefix, name)
+                    count = table.remove(session, task.id)
+                    is_shared |= bool(table.read(session))
                 yield from [f"deleted its checkpoints in {system}"] if count else []
             except IsmError as error:
                 if system in used:
                     raise
                 yield f"did not look for checkpoints in {system}: {error.cause}"
-        yield from _clear_kafka(cluster, task) if cluster else ()
+        if is_shared:
+            yield f"kept the checkpoints of another project's {name}"
+        # On a cluster that both may use, the topics have the same names too.
+        yield from clear_kafka(cluster, task) if cluster and not (is_shared and settings.kafka) else ()
     state.control.remove(task)
     state.audit.record(Deed(caller, name, "service remove"))
     yield "deleted its task, ledger, dead letters and jobs"
@@ -83,7 +92,7 @@ def _in_doubt(project: Project, state: State, task: Task, databases: Databases) 
     return None
 
 
-def _clear_kafka(cluster: Cluster, task: Task) -> Iterator[str]:
+def clear_kafka(cluster: Cluster, task: Task) -> Iterator[str]:
     topics, own = Topics(cluster), re.escape(f"{cluster.prefix}.{task.service}.")
     topics.brokers()
     names = [

@@ -117,9 +117,20 @@ def _tables(system: System, names: Sequence[str], serial: str | None) -> Iterato
             named = table.column(serial) if serial else None
             if serial and names and named is None:
                 raise WrongCall(f"{name} has no column {serial}; it has {', '.join(table.columns)}")
+            key = next((index.columns for index in session.indexes(table) if index.primary), ())
+            unique = [index.columns for index in session.indexes(table) if index.unique]
+            if named and named.name in key and not named.numbered and (named.name,) not in unique:
+                raise WrongCall(
+                    f"{name}.{named.name} is only a part of its primary key, so rows could be missed",
+                    "Name a column that grows with every row, or add one and let `auto_serial` fill it.",
+                )
             yield table, named.name if named else None, _integer_key(session, table)
 
 
 def _integer_key(session: Session, table: Table) -> str | None:
     key = next((index.columns for index in session.indexes(table) if index.primary), ())
-    return key[0] if len(key) == 1 and table.columns[key[0]].type.kind == "integer" else None
+    if len(key) != 1:
+        return None
+    type_ = table.columns[key[0]].type
+    is_whole = type_.kind == "decimal" and (type_.scale == 0 or (type_.dialect, type_.scale) == ("oracle", None))
+    return key[0] if type_.kind == "integer" or is_whole else None

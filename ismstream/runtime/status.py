@@ -9,7 +9,7 @@ from ismstream.config.service import Service
 from ismstream.state.records import CONFIG, MAPPING, PAUSE, SOURCE, Problem, Progress, Task, lane_origin, sinks_of
 from ismstream.state.store import State
 
-ServiceState = Literal["new", "running", "retrying", "paused", "failed", "aborted", "offline"]
+ServiceState = Literal["new", "running", "retrying", "paused", "failed", "aborted", "offline", "disabled"]
 _RATE_SECONDS = 10  # after which a sink that has said nothing has no rate
 
 
@@ -61,6 +61,8 @@ def project_status(project: Project, state: State | None = None) -> list[Service
         status = ServiceStatus(name, sinks=[SinkStatus(sink) for sink in sinks])
         if task is not None:
             status = replace(_status(task, sinks, backlogs.get(task.id)), dead_letters=letters.get(task.id, 0))
+        if service and not service.enabled:
+            status = replace(status, state="disabled")
         workers = service.workers if service else 1  # Each reports its own share.
         rate = status.rows_per_second and status.rows_per_second * workers
         kind = service.kind if service else "deferred"
@@ -128,7 +130,7 @@ def _working_sinks(task: Task, service: Service) -> list[str]:
 
 def is_delivered(task: Task, service: Service) -> bool:
     """Whether every sink that has not failed has every recorded block that can still reach it, and its post tasks."""
-    if service.is_direct or task.mode != "running":
+    if service.is_direct or task.mode != "running" or not service.enabled:
         return True
     last = task.last_block
     if task.has_failed(SOURCE):  # Nothing is sent again.
@@ -142,6 +144,8 @@ def is_delivered(task: Task, service: Service) -> bool:
 def is_settled(task: Task, service: Service, started: float, since: float) -> bool:
     """Whether nothing more will move: the targets were opened after `started`, the source drained after `since`."""
     sinks = _working_sinks(task, service)
+    if not service.enabled:
+        return True
     if task.mode != "running":
         return task.mode != "pausing" or task.has_failed(PAUSE, CONFIG)
     if task.has_jobs and not task.has_failed(CONFIG, SOURCE):

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 
 from filelock import FileLock, Timeout
 
+from ismstream.config.loader import unread_files
 from ismstream.config.project import Project
 from ismstream.errors import WrongCall
 from ismstream.roles import Orders
@@ -101,6 +102,10 @@ class Supervisor:
 
     def run(self, finish: Callable[[], bool] = lambda: False) -> bool:
         """Run until a signal, or until `finish` holds and all is delivered. Returns whether all went well."""
+        for warning in unread_files(self._project.folder):
+            log.warning("%s", warning)
+        for name in (name for name, service in self._project.services.items() if not service.enabled):
+            log.warning("%s: it has enabled: false, so it does not run", name)
         with self._running(), stop_signals() as signals:
             while not signals:
                 self._tend()

@@ -10,7 +10,7 @@ from ismstream.errors import BadRow, Misconfigured
 from ismstream.sinks.target import Checkpoint, Checkpoints, Mark
 from ismstream.sqltext import PARAM
 
-FORMAT = 1
+FORMAT = 2
 _NAME, _NUMBER, _TEXT = ColumnType("text", 100), ColumnType("integer", 64), ColumnType("text")
 KEY = ("project", "service", "job", "sink")
 _VALUES = {
@@ -91,11 +91,20 @@ class CheckpointTable:
                 f"update {self._table.sql} set {self._equal(session, ['sink'])} {row}", sink, *self._key, former
             )
 
-    def remove(self, session: Session) -> int:
+    def remove(self, session: Session, task: str) -> int:
+        """Another project may have a service of this name, whose rows stay."""
         if not self.exists(session):
             return 0
         assert self._table is not None
-        return session.execute(f"delete from {self._table.sql} where {self._equal(session, KEY[:3])}", *self._key)
+        own = self._equal(session, [*KEY[:3], "task"])
+        return session.execute(f"delete from {self._table.sql} where {own}", *self._key, task)
+
+    def hand_over(self, session: Session, task: str, service: str) -> None:
+        """Give a task's rows to the service's new name."""
+        if self.exists(session):
+            assert self._table is not None
+            setting, own = self._equal(session, ["service"]), self._equal(session, [*KEY[:3], "task"])
+            session.execute(f"update {self._table.sql} set {setting} where {own}", service, *self._key, task)
 
     def write(self, session: Session, checkpoints: Checkpoints) -> None:
         """Replace rows that this transaction has locked."""

@@ -90,6 +90,8 @@ class Courier:
         with self._journal.changing(settled=file.temp if file else None) as page:
             if held.on(page):
                 page.checkpoint = asdict(replace(held.checkpoint, epoch=page.checkpoint["epoch"]))
+                if file and file.if_exists == "append":
+                    page.appended = {"path": file.path, "size": file.final_size}
                 page.held = page.data = None
 
     def _publish(self, file: Staged, data: bytes | None, *, again: bool) -> None:

@@ -132,6 +132,8 @@ class FileTarget(Target):
             now.file = now.file and self._member.place(now.file, now.data)
             if now.file and now.file.offset and now.file.path != self._ends_whole and self._is_next():
                 self._member.check_ending(now.file)
+                if self._project.services[self._service].kind == "deferred" and (page := self._journal.read()):
+                    self._member.check_is_new(now.file, now.data, page.appended)
                 self._ends_whole = now.file.path
         except Misconfigured:
             page = self._journal.read()

@@ -1,17 +1,19 @@
 """A sink that writes files: what each block's file holds, what it is called, and whether it may be written."""
 
 import posixpath
+import shlex
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 
 from ismstream.config.format import Format
 from ismstream.config.project import Project
-from ismstream.errors import Misconfigured
+from ismstream.errors import Misconfigured, WrongTask
 from ismstream.files.formats.choice import file_writer
 from ismstream.files.formats.writer import Content, FileWriter
 from ismstream.files.names import fill_name, locate, temp_path
@@ -167,4 +169,19 @@ class FileSink:
                 raise Misconfigured(
                     f"{file.path} ends in the middle of a record, so no rows can be appended",
                     "End its last record, or move it away, so that a new file begins.",
+                )
+
+    def check_is_new(self, file: Staged, data: bytes, appended: dict[str, Any] | None) -> None:
+        """The checkpoint is in the state database, so only the file can show that this has gone back."""
+        start = appended["size"] if appended and appended["path"] == file.path else file.head
+        if start >= file.offset:
+            return
+        with self.site.use(file.server) as store, suppress(FileNotFoundError, PermissionError):
+            rows = data[file.head :][: file.offset - start]
+            if rows and store.part(file.path, start, len(rows)) == rows:
+                raise WrongTask(
+                    f"{file.path} already has the next rows of the sink {self.name}, from byte {start:,} on: the "
+                    "state database was lost, or restored from a backup",
+                    f"Restore a newer one. Or begin a new task after the file's last row, as docs/guarantees.md "
+                    f"describes. Or cut the file back with `truncate -s {start} {shlex.quote(file.path)}`, and resume.",
                 )

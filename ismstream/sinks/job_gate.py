@@ -39,6 +39,10 @@ class JobGate:
         """A block that some sink has already is only being caught up with."""
         if parcel.block is None or parcel.block.replay_for or parcel.number <= self._furthest:
             return
-        outputs = {"sinks": staged_outputs(parcel, rendered, parcel.sinks), "dead_letters": len(parcel.rejects.new)}
+        outputs = {
+            "sinks": staged_outputs(parcel, rendered, parcel.sinks),
+            "dead_letters": len(parcel.rejects.new),
+            "unmatched": parcel.routed.unmatched(),
+        }
         self._state.job_blocks.let_pass(self._task.id, parcel.entry, self._epoch, outputs)
         reach(Point.JOB_PASSED)

@@ -130,7 +130,7 @@ class Lane(Worker):
                 self.stop.set()
 
     def _open(self) -> Coordinator:
-        self.state.tasks.start(self.task.service, self.service.sinks)
+        self.state.tasks.start(self.task.service, self.service.destinations)
         task = self.state.tasks.get(self.task.service)
         opening = Opening(self.project, self.state, task, self._sinks, self._databases, self.context.cluster)
         last = self._job_gate or (self._post_tasks if self.service.block_tasks else None)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ismstream.config.project import Project
 from ismstream.config.service import is_sink
 from ismstream.databases.pool import Databases
-from ismstream.errors import Diverged, Misconfigured
+from ismstream.errors import Diverged, Misconfigured, WrongTask
 from ismstream.kafka.cluster import Cluster
 from ismstream.sinks.commit import Coordinator, Finale
 from ismstream.sinks.file import FileTarget
@@ -63,11 +63,12 @@ def decider_first(targets: Sequence[Target]) -> list[Target]:
 
 def check_owner(task: Task | None, service: str, target: Target, sink: str, checkpoint: Checkpoint) -> None:
     if task is None or checkpoint.task != task.id:
-        raise Diverged(
+        raise WrongTask(
             f"{target.name} holds the checkpoint of another task for {service}, sink {sink}, at serial "
             f"{checkpoint.serial}: the state database was lost or replaced, or two projects share a prefix",
-            f"Restore the state database. Or set start_after: {checkpoint.serial or 0} and delete the rows with "
-            f"service = '{service}' from the target's checkpoint table.",
+            f"Give each project its own `prefix`, or restore the state database. Or, once all targets stand there, "
+            f"set start_after: {checkpoint.serial or 0} and delete the rows with service = '{service}' from the "
+            "target's checkpoint table.",
         )
 
 
@@ -194,11 +195,13 @@ class Opening:
         for sink, checkpoint in checkpoints.items():
             entry = self._state.ledger.get(task.id, checkpoint.block)
             unknown = entry is None and checkpoint.block > last_block
-            if unknown or (entry is not None and checkpoint.bounds not in ("", entry.bounds)):
-                raise Diverged(
+            if unknown or (entry is not None and not entry.is_marked_by(checkpoint.bounds)):
+                raise WrongTask(
                     f"the sink {sink} has applied a block {checkpoint.block}, up to serial {checkpoint.serial}, that "
-                    "the ledger does not have: the state database is older than the target",
-                    "Restore a newer one, or begin a new task as docs/guarantees.md describes.",
+                    "the ledger does not have: the state database is older than the target, or a copy of the project "
+                    "writes there too. Dead letters that were made since a backup are gone with it",
+                    f"Restore a newer one. Or let `ismstream verify {task.service}` list the rows that the target "
+                    "lacks, and begin a new task as docs/guarantees.md describes.",
                 )
         progress = {sink: Progress(checkpoints[sink].block, checkpoints[sink].serial) for sink in self._sinks}
         # The task was read before the checkpoints, so only a target that has gone back can be behind it.

@@ -1,5 +1,6 @@
 """The sink role: a worker for each lane of each service, or several in parallel mode."""
 
+import threading
 from collections import defaultdict
 
 from ismstream.config.project import Project
@@ -7,6 +8,7 @@ from ismstream.databases.pool import Databases
 from ismstream.roles import Context, Worker, run_workers
 from ismstream.sinks.gate import Gate
 from ismstream.sinks.lane import Lane, Resting
+from ismstream.sinks.restores import watch_targets
 from ismstream.sinks.settling import Settler
 from ismstream.state.records import PAUSE, Task, lane_origin
 
@@ -35,4 +37,5 @@ def run_sinks(context: Context) -> None:
         sinks = next(lane for lane in project.services[task.service].lanes if lane_origin(lane) == origin)
         return Lane(context, task, project, sinks, number, databases, gates[task.service], resting)
 
+    threading.Thread(target=watch_targets, args=[context, databases], name="restores", daemon=True).start()
     run_workers(context, shifts, make)

@@ -6,16 +6,19 @@ from ismstream.kafka.cluster import Cluster
 from ismstream.roles import TICK, Context, Worker
 from ismstream.sinks.plan import Opening
 from ismstream.sinks.rejects import Letterbox
+from ismstream.state.identity import check_not_copied
 from ismstream.state.records import PAUSE, Task
+from ismstream.state.sink_names import former_names
 from ismstream.state.store import State
 
 
 def shut_out(project: Project, state: State, name: str, databases: Databases, cluster: Cluster) -> int:
     """Returns the last block that any sink has."""
     service, furthest = project.services[name], 0
-    state.tasks.start(name, service.sinks)
+    state.tasks.start(name, service.destinations)
     for lane in service.lanes:
-        task = state.tasks.get(name)
+        check_not_copied(project, task := state.tasks.get(name))
+        former_names({sink: at.destination for sink, at in task.sinks.items()}, service.destinations)
         opening = Opening(project, state, task, lane, databases, cluster)
         coordinator, checkpoints = opening.open(Letterbox(state.letters, task, service.commit), to_pause=True)
         coordinator.close()

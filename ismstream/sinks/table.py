@@ -7,10 +7,11 @@ from functools import cached_property
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.databases.session import Session
+from ismstream.errors import WrongCall
 from ismstream.parameters import Parameters
 from ismstream.sinks.checkpoints import CheckpointTable
 from ismstream.sinks.error_table import ErrorTable
-from ismstream.sinks.load import Load
+from ismstream.sinks.load import Load, stage_all
 from ismstream.sinks.rejects import Notice
 from ismstream.sinks.statement_sink import StatementSink
 from ismstream.sinks.table_sink import TableSink
@@ -85,6 +86,21 @@ class TableTarget(Target):
             self._checkpoints.rename(session, former, sink)
             session.commit()
 
+    def rewind(self, sink: str, emptied: str) -> None:
+        """Take a sink's checkpoint back to the start, provided that its table has no rows."""
+        with self.database.session() as session:
+            table = session.find_table(emptied)
+            session.begin()
+            checkpoint = self._checkpoints.read(session, [sink])[sink]
+            if table and (any_row := session.describe_table(table).select("1", limit=1)) and session.rows(any_row.sql):
+                raise WrongCall(f"{emptied} in {self.name} has rows, which a refill would repeat", "Empty it first.")
+            self._checkpoints.write(session, {sink: Checkpoint(checkpoint.task, epoch=checkpoint.epoch + 1)})
+            session.commit()
+
+    def hand_over(self, task: str, service: str) -> None:
+        with self.database.session() as session:
+            self._checkpoints.hand_over(session, task, service)
+
     def fence(self, at_least: int) -> Checkpoints:
         with self.database.session() as session:
             session.begin()
@@ -127,16 +143,14 @@ class TableTarget(Target):
             self.transaction.check_at_once()
         if parcel.rejects.lenient:
             self.transaction.savepoint(_SAVEPOINT)
-        for load in loads:
-            load.stage(self.transaction, parcel.rejects, sift=sift)
+        stage_all(loads, self.transaction, parcel.rejects, sift=sift)
 
     def restage(self, rendered: Rendered) -> bool:
         parcel, loads = rendered
         if not any(load.is_stale(parcel.rejects) for load in loads):
             return False
         self.transaction.rollback_to(_SAVEPOINT)
-        for load in loads:
-            load.stage(self.transaction, parcel.rejects, sift=True)
+        stage_all(loads, self.transaction, parcel.rejects, sift=True)
         return True
 
     def outputs(self, rendered: Rendered) -> dict[str, Parameters]:

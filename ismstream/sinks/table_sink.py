@@ -13,10 +13,11 @@ from ismstream.config.project import Project
 from ismstream.databases.fit import Rejection, fit, target_columns
 from ismstream.databases.pool import Database
 from ismstream.databases.schema import Table
-from ismstream.databases.session import Session
+from ismstream.databases.session import Session, Ties
 from ismstream.databases.writer import Destination
 from ismstream.errors import Misconfigured, Unavailable
 from ismstream.handlers import Period, table_namer
+from ismstream.parameters import used_in
 from ismstream.sinks.load import Load
 from ismstream.sinks.target import Parcel
 
@@ -33,13 +34,15 @@ class TableSink:
         self._namer = table_namer(self.config.table, self.config.table_handler, project.folder)
         self._ignores_all = project.settings.ignore_duplicates
         self._known: tuple[float, list[str], Destination] | None = None
+        self._has_company = sum(sink.writes_table for sink in project.services[service].sinks.values()) > 1
+        self._ties: Ties = "none"
         self._ignored: list[str] = []
 
     @property
     def fixed_name(self) -> str | None:
         """The table's name, if it is the same in every period."""
         name = self.config.table
-        return None if name is None or "{" in name or "#TABLE_NAME#" in name else name
+        return None if name is None or "{" in name or used_in(name) else name
 
     @property
     def duplicates_ignored_by(self) -> list[Operation]:
@@ -112,7 +115,10 @@ class TableSink:
             elif new and new != self._ignored and self.config.new_columns == "ignore":
                 log.warning("%s: %s has no %s, which is ignored", self._service, name, ", ".join(new))
                 self._ignored = new
-            destination = self.destination(session, table)
+            destination, self._ties = (
+                self.destination(session, table),
+                session.ties(table) if self._has_company else "none",
+            )
         self._known = (time.monotonic() + _TABLE_SECONDS, rows.column_names, destination)
         return destination
 
@@ -147,6 +153,8 @@ class TableSink:
 
         def write(session: Session, some: pa.Table, theirs: Sequence[Operation]) -> None:
             self.database.writer(session, destination, some).write(theirs)
+
+        def confirm(session: Session) -> None:
             # Only now is the table locked. A column that was narrowed meanwhile would have rounded in silence.
             if session.definition(destination.table) != destination.table.definition:
                 self._known = None
@@ -160,4 +168,15 @@ class TableSink:
             return not destination.reacts or any(writer.exist(writer.cells()) for writer in writers)
 
         positions, place = parcel.routed.positions(self.name), destination.table.name
-        return Load(self.name, place, fitted, operations, positions, write, self.duplicates_ignored_by, repeats)
+        return Load(
+            self.name,
+            place,
+            fitted,
+            operations,
+            positions,
+            write,
+            self.duplicates_ignored_by,
+            repeats,
+            self._ties,
+            confirm,
+        )

@@ -1,8 +1,9 @@
 """An operator's repairs, as changes to the state database that the workers follow."""
 
 from collections.abc import Collection
+from typing import Any
 
-from sqlalchemy import Connection, delete, select, update
+from sqlalchemy import Connection, delete, null, select, update
 
 from ismstream.errors import WrongCall
 from ismstream.state.database import StateDatabase
@@ -19,15 +20,41 @@ class Control:
         with self._database.writing() as connection:
             lift_problems(connection, task)
 
+    def identify(self, task: Task, identity: dict[str, Any], *, anew: bool = False) -> None:
+        """With `anew`, it begins again at start_after, and its earlier blocks no longer describe the source."""
+        with self._database.writing() as connection:
+            own = tasks.c.id == task.id
+            if connection.scalar(select(tasks.c.identity).where(own).with_for_update()) != task.identity:
+                return  # Another worker was first.
+            connection.execute(update(tasks).where(own).values(identity=identity))
+            if anew:
+                connection.execute(update(tasks).where(own).values(position=null()))
+                connection.execute(update(progress).filter_by(task=task.id).values(joined_after=task.last_block))
+                connection.execute(update(ledger).filter_by(task=task.id).values(recheck_at=None))
+
+    def adopt(self, task: Task, identity: dict[str, Any]) -> None:
+        """Go on at the same position, with the source as it is now."""
+        with self._database.writing() as connection:
+            own = tasks.c.id == task.id
+            position = connection.scalar(select(tasks.c.position).where(own).with_for_update())
+            unseen = position and {**position, "seen": None, "closed": None}
+            connection.execute(update(tasks).where(own).values(identity=identity, position=unseen))
+            lift_problems(connection, task)
+
+    def rename(self, task: Task, service: str, unused: Task | None) -> None:
+        """It takes the place of a task that has never begun, under a revision that a `run` sees as newer."""
+        revision = max(task.revision, unused.revision if unused else 0) + 1
+        with self._database.writing() as connection:
+            if unused:
+                _remove(connection, unused)
+            renamed = {"service": service, "revision": revision}
+            connection.execute(update(tasks).filter_by(id=task.id).values(renamed))
+            connection.execute(update(jobs).filter_by(task=task.id).values(service=service))
+
     def remove(self, task: Task) -> None:
         """Forget the task, and all that belongs to it but the audit trail."""
         with self._database.writing() as connection:
-            connection.execute(
-                delete(job_steps).where(job_steps.c.job.in_(select(jobs.c.number).filter_by(task=task.id)))
-            )
-            for table in (table for table in metadata.sorted_tables if "task" in table.c):
-                connection.execute(delete(table).filter_by(task=task.id))
-            connection.execute(delete(tasks).filter_by(id=task.id))
+            _remove(connection, task)
 
     def resend(self, task: Task, sinks: Collection[str], mode: ResendMode, refill: str | None = None) -> int:
         """Send again all that some sink lacks, and let a sink that is behind the others catch up alone.
@@ -59,6 +86,13 @@ class Control:
                 update(ledger).where(ledger.c.task == task.id, ledger.c.number == number).values(void=True)
             )
             lift_problems(connection, task)
+
+
+def _remove(connection: Connection, task: Task) -> None:
+    connection.execute(delete(job_steps).where(job_steps.c.job.in_(select(jobs.c.number).filter_by(task=task.id))))
+    for table in (table for table in metadata.sorted_tables if "task" in table.c):
+        connection.execute(delete(table).filter_by(task=task.id))
+    connection.execute(delete(tasks).filter_by(id=task.id))
 
 
 def lift_problems(connection: Connection, task: Task) -> None:

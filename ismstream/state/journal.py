@@ -17,6 +17,7 @@ class Page:
     checkpoint: dict[str, Any]
     held: dict[str, Any] | None = None  # the one block that is prepared or decided, and not yet whole
     data: bytes | None = None  # its bytes, where the server cannot keep them under another name
+    appended: dict[str, Any] | None = None  # the path and the size of the file after the last append
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class TempFile:
     block: int
 
 
-_PAGE = (file_sinks.c.checkpoint, file_sinks.c.held, file_sinks.c.data)
+_PAGE = (file_sinks.c.checkpoint, file_sinks.c.held, file_sinks.c.data, file_sinks.c.appended)
 
 
 class Journal:

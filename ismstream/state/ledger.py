@@ -63,6 +63,16 @@ class Ledger:
             yield from page
             first = page[-1].number + 1
 
+    def first_of(self, task: str, period: int) -> int:
+        with self._database.reading() as connection:
+            return int(connection.scalar(select(func.min(ledger.c.number)).filter_by(task=task, period=period)) or 0)
+
+    def is_whole(self, task: str, last_block: int) -> bool:
+        """Whether none of the blocks up to this one has been pruned."""
+        query = select(func.count()).where(ledger.c.task == task, ledger.c.number <= last_block)
+        with self._database.reading() as connection:
+            return connection.scalar(query) == last_block
+
     def append(
         self,
         task: str,

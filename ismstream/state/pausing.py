@@ -35,7 +35,9 @@ class Move:
         serial = standing.serial if self.serial is None else self.serial
         # A table that is still to be emptied stays so.
         ended = standing.ended and (day, serial) == (standing.date, standing.serial)
-        return replace(standing, period=period, date=day, serial=serial, ended=ended)
+        return replace(
+            standing, period=period, date=day, serial=serial, ended=ended, at_start=False, seen=None, closed=None
+        )
 
 
 def _standing(connection: Connection, task: str, applied: int, position: Position) -> Position:
@@ -143,6 +145,8 @@ def _move(connection: Connection, task: Row[Any], move: Move, furthest: int) -> 
     unknown = dict.fromkeys(("unread", "unread_since", "idle_at"))
     kept = None if move.then == "aborted" else moved.to_json()
     _change(connection, task.id, mode=move.then, position=kept, last_block=record.number, **unknown)
+    if task.identity:  # The position is the operator's choice, for whatever the source is now.
+        _change(connection, task.id, identity={"state": task.identity["state"]})
 
 
 def _void(connection: Connection, task: str, furthest: int, standing: Position) -> None:

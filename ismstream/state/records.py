@@ -39,6 +39,9 @@ class Position:
     # Where a reset keeps the table: the serial goes back to 0 once the last rows read are gone from it.
     rewinding: bool = False
     witnesses: tuple[tuple[int, str], ...] = ()  # Serial and digest of those rows.
+    at_start: bool = False  # Nobody has chosen the serial, so rows at or below it are still to be delivered.
+    seen: dict[str, Any] | None = None  # the rows behind it, as `continuity.py` last found them
+    closed: dict[str, Any] | None = None  # the same for the period before, until this one has rows
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "date": self.date.isoformat()}
@@ -88,8 +91,12 @@ class Entry:
 
     @property
     def bounds(self) -> str:
-        """Kept in the checkpoint, where it shows up a ledger that was restored from a backup."""
-        return f"{self.period}:{self.after}:{self.upto}"
+        """Kept in the checkpoint, where it shows up a ledger that was restored from a backup or copied."""
+        return f"{self.period}:{self.after}:{self.upto}@{self.fetched_at!r}"
+
+    def is_marked_by(self, bounds: str) -> bool:
+        """A checkpoint of format 1 lacks the time."""
+        return bounds in ("", self.bounds, self.bounds.partition("@")[0])
 
 
 @dataclass(frozen=True)
@@ -104,6 +111,7 @@ class Progress:
     former: str | None = None  # The name that it had before.
     joined_after: int = 0  # The last block from before the sink was added.
     rate: float | None = None  # rows a second, lately
+    destination: str | None = None  # by which it is known again under another name
 
 
 @dataclass(frozen=True)
@@ -162,6 +170,7 @@ class Task:
     settled_block: int | None  # While it is paused, the last block that any sink has.
     unread_since: float | None  # when the oldest unread row was first seen
     unread_is_estimate: bool | None
+    identity: dict[str, Any] | None  # see `identity.py`
     now: float
     outbox_from: int | None  # The first block whose post tasks are still to run.
     has_jobs: bool  # that have not ended

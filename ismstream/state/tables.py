@@ -20,7 +20,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-VERSION = "3"
+VERSION = "4"
 VERSION_TABLE = "ismstream_version"
 
 
@@ -74,6 +74,7 @@ tasks = Table(
     Column("settled_block", BigInteger),
     Column("unread_since", Double),
     Column("unread_is_estimate", Boolean),
+    Column("identity", JSON(none_as_null=True)),
     UniqueConstraint("project", "service"),
 )
 
@@ -126,6 +127,7 @@ progress = Table(
     Column("former", Text),
     _count("joined_after"),
     Column("rate", Double),
+    Column("destination", Text),
 )
 
 problems = Table(
@@ -171,6 +173,7 @@ file_sinks = Table(
     Column("checkpoint", JSON, nullable=False),
     Column("held", JSON(none_as_null=True)),
     Column("data", LargeBinary),
+    Column("appended", JSON(none_as_null=True)),
 )
 
 temp_files = Table(

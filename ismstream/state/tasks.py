@@ -7,10 +7,11 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, func, insert, or_, select, update
 
-from ismstream.errors import IsmError, Superseded
+from ismstream.errors import IsmError, Superseded, WrongTask
 from ismstream.state.database import StateDatabase
 from ismstream.state.records import OPEN, Plan, Position, Problem, Progress, Task
-from ismstream.state.tables import jobs, ledger, letters, outbox, problems, progress, tasks
+from ismstream.state.sink_names import former_names, rename_sink
+from ismstream.state.tables import jobs, outbox, problems, progress, tasks
 
 LEASE_SECONDS = 10
 # Built once: making a statement costs more than running it.
@@ -59,8 +60,8 @@ class Tasks:
             for one, where in ((False, chosen), (True, [*chosen, tasks.c.service == bindparam("service")]))
         }
 
-    def start(self, service: str, sinks: Collection[str]) -> None:
-        """Give a service its task if it has none, and fix where each new sink begins.
+    def start(self, service: str, sinks: Mapping[str, str]) -> None:
+        """Give a service its task if it has none, and fix where each new sink begins. `sinks` has their destinations.
 
         That is where the furthest sink stands now, even if the new one's target is down for a while.
         """
@@ -69,22 +70,27 @@ class Tasks:
             connection.execute(self._database.insert(tasks).on_conflict_do_nothing(), {"id": uuid.uuid4().hex, **names})
             task = connection.scalar(select(tasks.c.id).filter_by(**names).with_for_update())
             known = {row.sink: row for row in connection.execute(select(progress).where(progress.c.task == task))}
-            new, gone = (
-                [sink for sink in sinks if sink not in known],
-                [sink for sink in known if sink not in sinks],
-            )
-            former = gone[0] if len(new) == len(gone) == 1 else None
-            model = known[former] if former else max(known.values(), key=lambda row: row.block, default=None)
-            start = {"block": model.block, "serial": model.serial} if model else {}
-            joined = 0 if model is None else model.joined_after if former else model.block
-            for sink in new:
-                connection.execute(
-                    insert(progress).values(task=task, sink=sink, former=former, joined_after=joined, **start)
-                )
-            if former:
-                _rename_in_letters(connection, str(task), former, new[0])
-                _rename_in_outbox(connection, str(task), former, new[0])
-            if gone:
+            try:
+                formers = former_names({sink: row.destination for sink, row in known.items()}, sinks)
+            except WrongTask:  # The workers stop on it, and name it.
+                return
+            furthest = max(known.values(), key=lambda row: row.block, default=None)
+            for sink, destination in sinks.items():
+                own = {"task": task, "sink": sink}
+                if sink in formers:
+                    row = known[formers[sink]]
+                    # Its checkpoint may still be under the name that it had before that.
+                    former = row.sink if row.seen_at else row.former or row.sink
+                    start = {"block": row.block, "serial": row.serial, "joined_after": row.joined_after}
+                    connection.execute(insert(progress).values(**own, **start, former=former, destination=destination))
+                    rename_sink(connection, str(task), row.sink, sink)
+                elif sink not in known:
+                    block, serial = (furthest.block, furthest.serial) if furthest else (0, None)
+                    start = {"block": block, "serial": serial, "joined_after": block}
+                    connection.execute(insert(progress).values(**own, **start, destination=destination))
+                elif known[sink].destination != destination:
+                    connection.execute(update(progress).filter_by(**own).values(destination=destination))
+            if gone := known.keys() - sinks.keys():
                 connection.execute(delete(progress).where(progress.c.task == task, progress.c.sink.in_(gone)))
 
     def all(self) -> dict[str, Task]:
@@ -189,22 +195,6 @@ class Tasks:
             connection.execute(
                 delete(problems).where(problems.c.task == task, problems.c.origin == origin, ~problems.c.failed)
             )
-
-
-def _rename_in_letters(connection: Connection, task: str, former: str, sink: str) -> None:
-    connection.execute(update(letters).where(letters.c.task == task, letters.c.sink == former).values(sink=sink))
-    for key, names in ((letters.c.id, letters.c.sinks), (ledger.c.number, ledger.c.replay_for)):
-        own = key.table.c.task == task
-        for number, sinks in connection.execute(select(key, names).where(own, names.is_not(None))).all():
-            renamed = [sink if name == former else name for name in sinks]
-            connection.execute(update(key.table).where(own, key == number).values({names: renamed}))
-
-
-def _rename_in_outbox(connection: Connection, task: str, former: str, sink: str) -> None:
-    for row in connection.execute(select(outbox).filter_by(task=task)).all():
-        outputs = {sink if name == former else name: output for name, output in row.job["outputs"].items()}
-        own = update(outbox).filter_by(task=task, block=row.block, lane=row.lane)
-        connection.execute(own.values(job={**row.job, "outputs": outputs}))
 
 
 def change_owned(

@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
+from ismstream.certificates import strictness
 from ismstream.config.task import PostTask
 from ismstream.errors import Misconfigured, Unavailable
 from ismstream.handlers import load_handler
@@ -87,7 +88,7 @@ def call_http(task: PostTask, parameters: Parameters, message: Message) -> None:
         with httpx.stream(task.method.upper(), url, headers=headers, content=body, timeout=task.timeout) as answer:
             status = answer.status_code
     except httpx.TransportError as error:
-        raise Unavailable(f"{url.host} does not answer: {error or type(error).__name__}") from None
+        raise Unavailable(f"{url.host} does not answer: {error or type(error).__name__}", strictness(error)) from None
     if status >= 500 or status in (408, 425, 429):
         raise Unavailable(f"{url.host} answers with status {status}")
     if not 200 <= status < 300:

@@ -17,7 +17,7 @@ def run_sql(task: PostTask, parameters: Parameters, session: Session) -> None:
         name for name in sqltext.placeholders(statement, session.dialect) & sqltext.SPLICED if not values.get(name)
     ]:
         raise Misconfigured(f"#{lacking[0]}# has no value", "It needs a source or a sink that names its table.")
-    sql, bound = sqltext.bind(statement, session.dialect, values)
+    sql, bound = sqltext.bind(statement, session.dialect, values, lists=True)
     # MySQL lets a procedure end its caller's transaction, and says nothing.
     watched = task.in_commit and session.dialect == "mysql"
     if watched:

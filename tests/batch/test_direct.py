@@ -2,11 +2,11 @@ import hashlib
 import os
 import random
 import stat
-import threading
 import time
 
 import pytest
 
+from ismstream.batch.attempt import Attempt
 from ismstream.errors import WrongCall
 from ismstream.faults import Point
 from tests.servers import until
@@ -166,19 +166,23 @@ def test_ascii_mode_changes_line_ends_and_passes_the_size_check(depot, place):
     assert target.files() == {"a": b"one\ntwo\n" * 100_000}
 
 
-def test_an_upload_that_pauses_is_waited_for(depot, ends):
+def test_an_upload_that_pauses_is_waited_for(depot, ends, monkeypatch):
     source, target = ends
-    depot.service(source={"file": "a", "settle": "1s"})
-    id_ = depot.request()
+    depot.service(source={"file": "a", "settle": "1h"})
     put(source, a=b"half")
+    waits, pause = [], Attempt.pause
 
-    def finish():
-        until(lambda: "waiting until" in (depot.status(id_).doing or ""))
-        put(source, a=b"half and the rest")
+    def wait(attempt, seconds=0):
+        """The upload goes on during the first wait, and no wait takes time."""
+        if seconds > 60:
+            if not waits:
+                put(source, a=b"half and the rest")
+            waits.append(seconds)
+        pause(attempt, 0 if seconds > 60 else seconds)
 
-    threading.Thread(target=finish).start()
-    depot.ended(id_)
-    assert target.files() == {"a": b"half and the rest"}
+    monkeypatch.setattr(Attempt, "pause", wait)
+    depot.run()
+    assert (target.files(), len(waits)) == ({"a": b"half and the rest"}, 2)
 
 
 @pytest.mark.parametrize("kind", ["pyftpdlib", "openssh"])

@@ -89,6 +89,7 @@ def test_check_finds_what_would_stop_a_sink(local_rig, db, scratch, sink, expect
     assert expected in results(local_rig, "error")
 
 
+@pytest.mark.parametrize("server_db", ["postgresql", "mysql", "mysql8"], indirect=True)
 def test_a_refused_sign_in_and_a_closed_port_show_no_password(local_rig, server_db):
     refused = server_db.url_at(server_db.server.port, "nobody:hunter2")
     local_rig.systems(source=refused, target={"url": server_db.url_at(free_port()), "password": "hunter2"})

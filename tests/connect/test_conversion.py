@@ -116,6 +116,8 @@ def test_a_converted_pair_goes_on_after_the_offset(rig, scratch):
         )
         (rig.folder / f"{name}.json").write_text(json.dumps(own | link))
     rig.cli("from-connect", rig.folder / "source.json", rig.folder / "sink.json", "--offset", 6)
+    [file] = rig.folder.glob("topics/*")  # db.timezone is not carried over, and these rows have no times.
+    file.write_text(file.read_text().replace("enabled: false", ""))
     rig.deliver()
     assert target.orders("copy") == source.orders()[6:]
 
@@ -131,3 +133,12 @@ def test_a_name_that_the_locale_cannot_print_is_escaped(local_rig, tmp_path):
     local_rig.forks = False
     local_rig.environment["PYTHONIOENCODING"] = "ascii"
     assert "Zo\\xeb" in local_rig.cli("from-connect", file, "--dry-run")
+
+
+@pytest.mark.parametrize("kind", [None, "MaskField$Value", "ReplaceField$Value"])
+def test_a_service_that_would_publish_hidden_columns_is_not_enabled(tmp_path, monkeypatch, kind):
+    source = {key: value for key, value in SOURCE.items() if key != "db.timezone"}
+    hiding = {"transforms": "t", "transforms.t.type": kind, "transforms.t.exclude": "card"}
+    report = converted(tmp_path, source | (hiding if kind else {}))
+    monkeypatch.setenv("SHOP_PASSWORD", "x")
+    assert load_project(tmp_path).services["orders"].enabled == (kind is None) == ("enabled: false" not in report)

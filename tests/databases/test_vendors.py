@@ -133,7 +133,7 @@ def test_values_are_read_with_all_their_digits(kind, native, selected, given, va
 )
 def test_an_upsert_is_a_merge_for_each_row(kind, sql):
     recorder = Recorder(kind)
-    destination = Destination(table_of(kind, k="char(1)", v="char(1)"), ("k",))
+    destination = Destination(table_of(kind, k="varchar(1)", v="char(1)"), ("k",))
     recorder.session.begin()
     MergeWriter(recorder.session, destination, rows_of(k=["a", "a"], v=["1", "2"])).write(["upsert"] * 2)
     assert recorder.sent == [(sql, "a", "1", "a", "1"), (sql, "a", "2", "a", "2")]
@@ -186,7 +186,7 @@ def test_a_created_table(kind, sql):
     ("kind", "sql"),
     [
         (ORACLE, ["savepoint s", "rollback to savepoint s"]),
-        (MSSQL, ["save transaction s", "rollback transaction s"]),
+        (MSSQL, ["if @@trancount = 0 select top (1) 1 from sys.objects; save transaction s", "rollback transaction s"]),
         (DB2, ["savepoint s on rollback retain cursors", "rollback to savepoint s", "release savepoint s"]),
         (INFORMIX, ["savepoint s", "rollback to savepoint s", "release savepoint s"]),
     ],
@@ -260,9 +260,9 @@ def test_oracle_is_told_of_floats_and_long_values():
         (
             ORACLE,
             [[("KO16MSWIN949",)], [
-                ("A", "number", None, Decimal(0), 0, 22, "N", 9, "NO"),
-                ("B", "varchar2", None, None, 5, 10, "Y", None, "NO"),
-                ("C", "timestamp(3) with time zone", None, 3, 0, 13, "Y", None, "YES"),
+                ("A", "number", None, Decimal(0), 0, 22, "N", 9, "NO", "NO"),
+                ("B", "varchar2", None, None, 5, 10, "Y", None, "NO", "YES"),
+                ("C", "timestamp(3) with time zone", None, 3, 0, 13, "Y", None, "YES", "NO"),
             ]],
             [("decimal", 38, 0, "", False, True, False), ("text", 5, None, "cp949", True, False, False),
              ("timestamptz", None, 3, "", True, False, True)],
@@ -342,6 +342,12 @@ def ibm_error(name, state, code):
         (MSSQL, odbc_error("08S01", 10054), Unavailable),
         (MSSQL, odbc_error("28000", 18456), Misconfigured),
         (MSSQL, odbc_error("23000", 544), Misconfigured),
+        *((MSSQL, odbc_error("42000", number), Unavailable) for number in (615, 926, 4060, 4221, 49918, 49920)),
+        (MSSQL, odbc_error("42000", 51234), BadRow),
+        (INFORMIX, ibm_error("ISAM error: -107", "IX000", -271), Unavailable),
+        (INFORMIX, ibm_error("ISAM error: -100", "IX000", -346), Duplicate),
+        (INFORMIX, ibm_error("ISAM error: -150", "IX000", -240), BadRow),
+        (INFORMIX, ibm_error("", "IX000", -271), Unavailable),
         (DB2, ibm_error("SQL0803N", "23505", -803), Duplicate),
         (DB2, ibm_error("SQL0438N", "75001", -438), BadRow),
         (DB2, ibm_error("SQL0204N", "42704", -204), NoSuchTable),

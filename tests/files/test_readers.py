@@ -149,7 +149,7 @@ WHOLE = "H|20240131|2\nD|1|1.50\nD|2|2.25\nT|0002|3.75\n\n"
         (WHOLE.replace("0002", "3"), "the trailer: field 2 is '3', and the records make it '2'"),
         (WHOLE.replace("3.75", "3.70"), "field 3 is '3.70', and the sum of amount is '3.75'"),
         (WHOLE.replace("|2\n", "|9\n"), "the header: field 3 is '9'"),
-        (WHOLE.partition("T")[0], "the trailer: field 1 is 'D'"),
+        (WHOLE.partition("T")[0], "the trailer: it is missing"),
         (WHOLE.replace("D|2", "X|2"), "record 2: field 1 is 'X' and not 'D'"),
         ("H|20240131|0\n", "the trailer: it is missing"),
         ("", "the header: it is missing"),

@@ -71,7 +71,7 @@ def test_it_says_what_it_cannot_see(direct, scratch):
     run.copy()
     text = run.rig.cli("verify", "orders")
     for part in (
-        "copy: equal; 3 rows",
+        "copy: the same apart from at, which was not compared; 3 rows",
         "began after serial 2",
         "at is not compared",
         "no key",

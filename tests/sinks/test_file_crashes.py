@@ -8,6 +8,7 @@ import pytest
 
 from ismstream.errors import Diverged, Unavailable
 from ismstream.faults import Point
+from ismstream.sinks.courier import Courier
 from tests.receiver import Watcher, copy_until_killed, filed, take_away
 
 MODES = ["fail", "overwrite", "append"]
@@ -157,3 +158,16 @@ def test_parallel_workers_are_exactly_once_under_kills(rig, scratch, place, leve
         rig.fired(point)
         rig.applied(source.count("orders"))
     assert filed(out) == source.orders()
+
+
+@pytest.mark.parametrize("when", ["once", "always"])
+def test_550_for_the_temporary_files_size_does_not_count_as_published(direct, scratch, place, monkeypatch, when):
+    folder, finish = place("pyftpdlib"), Courier.finish
+
+    def after_the_decision(*arguments, **options):
+        (folder.folder / f"size-fails-{when}").touch()
+        finish(*arguments, **options)
+
+    monkeypatch.setattr(Courier, "finish", after_the_decision)
+    direct(scratch().make_orders(2), folder, sinks={"out": {"file": "#JOB_ORDER#.csv"}}).copy()
+    assert [name for name in folder.names() if not name.startswith("size-fails")] == ["1.csv"]

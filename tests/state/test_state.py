@@ -25,7 +25,7 @@ def store(request, scratch):
 def state(store):
     with State(Settings(state=store.url)) as opened:
         opened.database.migrate()
-        opened.tasks.start("orders", ["copy"])
+        opened.tasks.start("orders", {"copy": "a"})
         yield opened
 
 
@@ -54,7 +54,7 @@ def test_a_later_format_is_refused(state, store):
 def test_projects_with_different_prefixes_share_a_database(state, store):
     with State(Settings(state=store.url, prefix="other")) as other:
         assert other.tasks.all() == {}
-        other.tasks.start("orders", ["copy"])
+        other.tasks.start("orders", {"copy": "a"})
         assert other.tasks.get("orders").id != state.tasks.get("orders").id
 
 
@@ -105,9 +105,9 @@ def test_only_an_operator_lifts_a_failure_and_an_old_worker_cannot_renew_it(stat
 def test_a_new_sinks_start_is_fixed_when_it_is_first_configured(state):
     task = state.tasks.get("orders").id
     state.tasks.report_progress(task, {"copy": Progress(5, 50)})
-    state.tasks.start("orders", ["copy", "new"])
+    state.tasks.start("orders", {"copy": "a", "new": "b"})
     state.tasks.report_progress(task, {"copy": Progress(9, 90)})
-    state.tasks.start("orders", ["copy", "new"])
+    state.tasks.start("orders", {"copy": "a", "new": "b"})
     assert state.tasks.get("orders").applied(["copy", "new"]) == [9, 5]
 
 

@@ -108,9 +108,12 @@ class DbapiSession(Session):
             self.run(cursor, self.driver_sql(sql), parameters)
             yield cursor
 
+    def fetched(self, cursor: Any) -> Iterator[Any]:
+        return iter(cursor.fetchone, None)
+
     def rows(self, sql: str, *parameters: object) -> list[tuple[Any, ...]]:
         with self.cursor(sql, parameters) as cursor:
-            return list(map(tuple, iter(cursor.fetchone, None)))
+            return list(map(tuple, self.fetched(cursor)))
 
     def execute_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
         with self._statement() as cursor:
@@ -169,7 +172,7 @@ class DbapiSession(Session):
         selected = ", ".join(self.as_selected(self.quote(column.name), column.type) for column in relation.columns)
         query = relation.select(selected, rest, *parameters, limit=limit)
         with self.cursor(query.sql, query.parameters) as cursor:
-            for values, more in stream(iter(cursor.fetchone, None), len(relation.columns), budget):
+            for values, more in stream(self.fetched(cursor), len(relation.columns), budget):
                 columns = zip(relation.columns, values, strict=True)
                 yield make_table((c.name, c.type, from_driver(column, c)) for c, column in columns), more
 

@@ -1,7 +1,7 @@
 """What Db2 and Informix share: IBM's driver, ibm_db, which speaks DRDA to both."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import URL
@@ -44,6 +44,14 @@ class IbmSession(VendorSession):
         # The driver's executemany goes on after a refused row, and then reports every error as one text.
         for row in rows:
             self.run(cursor, sql, row)
+
+    def fetched(self, cursor: Any) -> Iterator[Any]:
+        try:
+            yield from super().fetched(cursor)
+        except Exception as error:
+            if type(error) is not Exception:  # The driver gives a class only to the errors of an execute.
+                raise
+            raise importlib.import_module("ibm_db_dbi")._get_exception(error) from None
 
     def described(self, entry: Any) -> ColumnType:
         _, names, _, _, digits, scale, *_ = entry

@@ -17,12 +17,13 @@ from ismstream.errors import BadRow, Duplicate, IsmError, Misconfigured, NoSuchT
 from ismstream.sqltext import PARAM
 
 _CODES: dict[int, type[IsmError]] = {
-    **dict.fromkeys((239, 268), Duplicate),
+    **dict.fromkeys((100, 239, 268), Duplicate),
     **dict.fromkeys((391, 530, 691, 692, 703, 746, 1213, 1214, 1215, 1226, 1279), BadRow),
-    **dict.fromkeys((107, 113, 131, 143, 154, 213, 243, 244, 245, 246, 263, 458, 710), Unavailable),
+    **dict.fromkeys((107, 113, 131, 134, 136, 143, 144, 154, 213, 243, 244, 245, 246, 263, 458, 710), Unavailable),
     206: NoSuchTable,
     30082: Misconfigured,
 }
+_COULD_NOT_WRITE = (240, 271, 346)
 _TYPE_NAMES = {
     0: "char", 1: "smallint", 2: "integer", 3: "float", 4: "smallfloat", 5: "decimal", 6: "integer", 7: "date",
     8: "decimal", 10: "datetime", 11: "byte", 12: "text", 13: "varchar", 14: "interval", 15: "nchar",
@@ -81,6 +82,10 @@ class InformixSession(IbmSession):
     @classmethod
     def own_class(cls, error: Exception, text: str) -> type[IsmError] | None:
         code = re.search(r"SQLCODE=-(\d+)", text)
+        if code and int(code[1]) in _COULD_NOT_WRITE:
+            # Only the ISAM code tells a lock from a refused row. Without one, no row is blamed.
+            isam = re.search(r"ISAM\D{0,20}(\d+)", text, re.IGNORECASE)
+            return _CODES.get(int(isam[1]), BadRow) if isam else Unavailable
         return _CODES.get(int(code[1])) if code else None
 
     def settings(self) -> list[str]:

@@ -16,11 +16,14 @@ from ismstream.sqltext import PARAM
 
 _NUMBERS: dict[int, type[IsmError]] = {
     **dict.fromkeys((2601, 2627), Duplicate),
-    **dict.fromkeys((220, 242, 515, 547, 550, 2628, 8115, 8152, 50000), BadRow),
+    **dict.fromkeys((220, 242, 515, 547, 550, 2628, 8115, 8152), BadRow),
     **dict.fromkeys((596, 701, 922, 942, 976, 1101, 1105, 1204, 1205, 1222, 3906, 3960, 6005, 9002), Unavailable),
-    **dict.fromkeys((10928, 10929, 40197, 40501, 40613), Unavailable),  # Azure's
+    **dict.fromkeys(
+        (615, 926, 4060, 4221, 10928, 10929, 40197, 40501, 40613, 49918, 49919, 49920), Unavailable
+    ),  # Azure's
     544: Misconfigured,  # a value for an identity column, which no row could have
 }
+_FIRST_THROWN = 50000  # by a trigger
 _UNICODE = ("nchar", "nvarchar", "ntext", "xml")
 _DESCRIBE = (
     "select name, system_type_name, is_nullable, cast(collationproperty(collation_name, 'CodePage') as int), "
@@ -68,7 +71,8 @@ class SqlServerSession(VendorSession):
     @classmethod
     def own_class(cls, error: Exception, text: str) -> type[IsmError] | None:
         numbers = map(int, re.findall(r"\((\d+)\)(?= \(SQL|;|$)", text))
-        return next((_NUMBERS[number] for number in numbers if number in _NUMBERS), None)
+        kinds = (BadRow if number >= _FIRST_THROWN else _NUMBERS.get(number) for number in numbers)
+        return next(filter(None, kinds), None)
 
     def configure(self) -> None:
         self._driver.timeout = math.ceil(self.server.timeout)
@@ -95,7 +99,8 @@ class SqlServerSession(VendorSession):
                 pass
 
     def savepoint(self, name: str) -> None:
-        self.execute(f"save transaction {name}")
+        # It needs a transaction, which the driver's mode opens only at a statement that reads a table.
+        self.execute(f"if @@trancount = 0 select top (1) 1 from sys.objects; save transaction {name}")
 
     def rollback_to(self, name: str) -> None:
         self.execute(f"rollback transaction {name}")

@@ -9,9 +9,11 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from ismstream.columns import ColumnType, Kind
+from ismstream.databases.convert import is_padded
 from ismstream.databases.others.values import Refusals, too_many_digits, where
 from ismstream.databases.others.vendor import VendorSession
-from ismstream.databases.schema import Column
+from ismstream.databases.schema import Column, Table
+from ismstream.databases.session import spellings
 from ismstream.errors import BadRow, Duplicate, IsmError, Misconfigured, NoSuchTable, Unavailable
 from ismstream.sqltext import PARAM
 
@@ -126,6 +128,28 @@ class OracleSession(VendorSession):
         # The zone follows the fraction in the session's format, so the fraction must be there.
         return [value and re.sub(r"(:\d\d)(?=[+-])", r"\1.0", value) for value in values]
 
+    def bound(self, column: Column, *, compared: bool) -> str:
+        if column.type.native.endswith("local time zone"):  # Text would be read in the session's zone, without its own.
+            return f"to_timestamp_tz({PARAM}, '{_MOMENT}.FFTZH:TZM')"
+        if compared and is_padded(column.type):  # A bound text is a VARCHAR2, whose comparison counts the padding.
+            is_national = column.type.native.startswith("n")
+            return f"cast({PARAM} as {column.type.native if is_national else f'char({column.type.size:d} char)'})"
+        return PARAM
+
+    def find_table(self, name: str) -> Table | None:
+        if table := super().find_table(name):
+            return table
+        schema, bare = spellings(name)[0]
+        owners = f"upper({PARAM})" if schema else "sys_context('userenv', 'current_schema'), 'PUBLIC'"
+        found = self.rows(
+            "select table_owner, table_name from all_synonyms where db_link is null "
+            f"and synonym_name in ({PARAM}, upper({PARAM})) and owner in ({owners}) "
+            "order by decode(owner, 'PUBLIC', 1, 0)",
+            *(bare, bare, *[schema] * bool(schema)),
+        )
+        table = self.load_table(name, *found[0]) if found else None
+        return table if table and table.columns else None
+
     def release(self, name: str) -> None:
         """Oracle has no such statement; a savepoint replaces an earlier one of its name."""
 
@@ -176,10 +200,11 @@ class OracleSession(VendorSession):
 
     def columns(self, schema: str, table: str) -> Iterator[Column]:
         charset = self.value("select value from nls_database_parameters where parameter = 'NLS_CHARACTERSET'")
-        for name, base, digits, scale, characters, length, nullable, default, virtual in self.rows(
+        for name, base, digits, scale, characters, length, nullable, default, virtual, hidden in self.rows(
             "select column_name, lower(data_type), data_precision, data_scale, char_length, data_length, nullable, "
-            f"default_length, virtual_column from all_tab_cols where owner = {PARAM} and table_name = {PARAM} "
-            "and hidden_column = 'NO' order by column_id",
+            f"default_length, virtual_column, hidden_column from all_tab_cols "
+            f"where owner = {PARAM} and table_name = {PARAM} "
+            "and user_generated = 'YES' order by column_id, internal_column_id",
             schema,
             table,
         ):
@@ -188,7 +213,7 @@ class OracleSession(VendorSession):
                 _number(base, digits, scale) if base in ("number", "float") else f"{base}({size})" if size else base
             )
             type_ = self.parse(native, _ENCODINGS.get(charset, "ascii"))
-            yield Column(name, type_, nullable == "Y", bool(default), virtual == "YES")
+            yield Column(name, type_, nullable == "Y", bool(default), virtual == "YES", hidden=hidden == "YES")
 
     def described(self, entry: Any) -> ColumnType:
         base = entry.type_code.name.removeprefix("DB_TYPE_").lower()

@@ -109,9 +109,8 @@ class MergeWriter(Writer):
     session: VendorSession
 
     def _merge(self, rows: list[Row], changed: Sequence[str]) -> None:
-        match = " and ".join(f"t.{self.session.quote(name)} = {self.value(name)}" for name in self.key)
-        sql = f"{self.session.merge_head.format(table=self.table.sql)} on ({match})"
-        sql += f" when matched then update set {self.equations(changed, ', ')}" if changed else ""
+        sql = f"{self.session.merge_head.format(table=self.table.sql)} on ({self.has_key('t.')})"
+        sql += f" when matched then update set {self.settings(changed)}" if changed else ""
         sql += f" when not matched then insert ({self.session.names(self.written)})"
         sql += f" values ({', '.join(map(self.value, self.written))}){self.session.merge_tail}"
         self.session.execute_many(sql, self.parameters([*self.key, *changed, *self.written], rows))

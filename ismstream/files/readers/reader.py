@@ -5,7 +5,7 @@ import io
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, cast
 from zoneinfo import ZoneInfo
@@ -15,6 +15,7 @@ import pyarrow as pa
 from ismstream.columns import PROBLEM, RECORD, numbered, shown
 from ismstream.config.format import SourceFormat
 from ismstream.errors import BadRow
+from ismstream.parameters import Parameters
 
 MAX_COLUMNS = 4096
 _CORRECT = "Correct the file, or the source's format."
@@ -35,6 +36,7 @@ class Surroundings:
     zone: ZoneInfo = ZoneInfo("UTC")  # noqa: RUF009
     folder: Path = Path()
     known_names: Callable[[], Collection[str]] = tuple  # that a header is likely to hold
+    parameters: Parameters = field(default_factory=dict)  # that a header or a trailer must show
 
 
 class _Stream(io.RawIOBase):

@@ -143,5 +143,5 @@ def by_handler(file: IO[bytes], name: str, encoding: str, surroundings: Surround
             yield pa.array(some, pa.string())
     except IsmError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise Damaged(f"from here on, the splitter {name} raised {type(error).__name__}: {error}") from error

@@ -14,13 +14,16 @@ import pyarrow.compute as pc
 from ismstream.columns import positions_of, shown
 from ismstream.config.format import FileField, SourceFormat
 from ismstream.errors import Misconfigured
-from ismstream.files.formats.cells import added, column_named, total
+from ismstream.files.formats.cells import added, cells, column_named, total
 from ismstream.files.readers.reader import Damaged, FileReader, Surroundings, check_names, too_large
 from ismstream.files.readers.splitting import by_handler, decoded
-from ismstream.files.readers.values import table_of
+from ismstream.files.readers.values import TEXT, table_of
 from ismstream.parameters import fill, used_in
 
 _HEADER, _TRAILER = "the header", "the trailer"
+# The file's writer cannot have known these.
+_OF_THIS_JOB = ("JOB_ID", "PROC_START_TIME", "PREV_PROC_START_TIME", "PREV_PROC_END_TIME", "TGT_TABLE_NAME")
+_XML = re.compile(r"\s*<(\?xml|!--|!DOCTYPE|[A-Za-z_][\w:.-]*(\s+[\w:.-]+=|>\s*(<|$)))")
 _SEND_AGAIN = "The file may be cut short or damaged. Have it sent again, or correct the source's format."
 
 
@@ -56,6 +59,8 @@ class FieldReader(FileReader):
             batches = self.records(decoded(file, layout.encoding))
         while (records := _next(batches, len(held))) is not None:
             check_sizes(records, self.surroundings.record_limit)
+            if header is None and len(records) and _XML.match(records[0].as_py()):
+                raise Damaged("it is XML, which cannot be read as rows", "Convert it in a pre task.", place="line 1")
             if header is None and (first := pc.index(self._are_empty(records), False).as_py()) >= 0:
                 header, records = records[first].as_py(), records[first + 1 :]
                 self._begin(str(header))
@@ -114,8 +119,8 @@ class FieldReader(FileReader):
 
     def _rows(self, records: pa.Array) -> pa.Table:
         fields, columns = self._fields, {}
-        cells = self.cells(records, fields) if len(records) else [records] * len(fields)
-        for number, (field, texts) in enumerate(zip(fields, cells, strict=True), 1):
+        split = self.cells(records, fields) if len(records) else [records] * len(fields)
+        for number, (field, texts) in enumerate(zip(fields, split, strict=True), 1):
             if field.is_column:
                 columns[str(field.name)] = texts
                 continue
@@ -135,19 +140,36 @@ class FieldReader(FileReader):
         return rows
 
     def _check_group(self, place: str, record: str, fields: Sequence[FileField], *, ended: bool) -> None:
+        def wrong(cause: str, *, of_form: bool) -> Damaged:
+            if of_form and place == _TRAILER and self._is_record(record):
+                cause = f"it is missing, and the file ends with the record {shown(record)}"
+            return Damaged(cause, _SEND_AGAIN, place=place)
+
         try:
-            texts = [cells[0].as_py() for cells in self.cells(pa.array([record]), fields)]
+            texts = [one[0].as_py() for one in self.cells(pa.array([record]), fields)]
         except Damaged as error:
-            raise Damaged(error.cause, _SEND_AGAIN, place=place) from None
+            raise wrong(error.cause, of_form=True) from None
+        given = {name: value for name, value in self.surroundings.parameters.items() if value is not None}
+        known = {name: value for name, value in given.items() if name not in _OF_THIS_JOB} | {"DATA_COUNT": self.count}
         for number, (field, text) in enumerate(zip(fields, texts, strict=True), 1):
             used = used_in(field.value or "")
-            if field.is_column or used - {"DATA_COUNT"} or (field.is_total and not ended):
+            if field.is_column or used - known.keys() or (field.is_total and not ended):
                 continue
-            expected = f"{self._sums[field.sum]:f}" if field.sum else fill(str(field.value), {"DATA_COUNT": self.count})
+            expected = f"{self._sums[field.sum]:f}" if field.sum else fill(str(field.value), known)
+            if field.format and used:
+                spelled = cells(field, TEXT, pa.array([expected]), self.surroundings.zone, {})
+                expected = spelled[0].as_py() or expected
             if not _is_same(field, text, expected):
-                meaning = f"the sum of {field.sum} is" if field.sum else "the records make it" if used else "not"
+                meaning = f"the sum of {field.sum} is" if field.sum else f"{field.value} is" if used else "not"
+                meaning = "the records make it" if "DATA_COUNT" in used else meaning
                 cause = f"field {field.name or number} is {shown(text)}, and {meaning} {shown(expected)}"
-                raise Damaged(cause, _SEND_AGAIN, place=place)
+                raise wrong(cause, of_form=not (used or field.sum))
+
+    def _is_record(self, record: str) -> bool:
+        with suppress(Damaged):
+            pairs = zip(self._fields, self.cells(pa.array([record]), self._fields), strict=True)
+            return all(field.is_column or _is_same(field, texts[0].as_py(), str(field.value)) for field, texts in pairs)
+        return False
 
 
 def _next(batches: Iterator[pa.Array], held: int) -> pa.Array | None:

@@ -113,9 +113,24 @@ class FtpStore(Store):
                     return self._ftp.size(self._full(path))
                 except ftplib.error_perm as reply:
                     if not is_denial(reply):
-                        return None
+                        return self._size_after_550(path)
                     self._has_size = False
             return self._listed_size(*posixpath.split(self._full(path)))
+
+    def _size_after_550(self, path: str) -> int | None:
+        """A server also answers so for a file that it cannot or may not look at, so a second command must agree."""
+        try:
+            if not self._can_rename_from(path) or self.has_directory(path):
+                return None
+        except ftplib.error_perm:  # Without renames there is no temporary file whose absence would prove anything.
+            return None
+        with suppress(ftplib.error_perm):
+            return self._ftp.size(self._full(path))
+        if (listed := self._listed_size(*posixpath.split(self._full(path)))) is not None:
+            return listed
+        if not self._can_rename_from(path):  # It has been taken away meanwhile.
+            return None
+        raise PermissionError(f"the server has {path}, and does not give its size. Set check_size: false")
 
     def _listed_size(self, directory: str, name: str) -> int | None:
         if not self.has_directory(directory):

@@ -8,11 +8,12 @@ import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ismstream.certificates import strictness
 from ismstream.config.stores import Address, StoreSystem
 from ismstream.errors import Misconfigured
 
 _FULL = re.compile(r"^552|no space|disk full|quota|not enough space|read-only file system", re.IGNORECASE)
-_DENIED = re.compile(r"^50[024]|permission|privileg|denied|not allowed|forbidden", re.IGNORECASE)
+_DENIED = re.compile(r"^50[024]|permission|privileg|denied|not allowed|not permitted|forbidden", re.IGNORECASE)
 
 
 def is_denial(reply: ftplib.error_perm) -> bool:
@@ -53,7 +54,8 @@ class Client(ftplib.FTP_TLS):
         except ssl.SSLCertVerificationError as error:
             raise Misconfigured(
                 f"the certificate of {address} is not accepted: {error.verify_message}",
-                "Set ca_file to the certificate that signed it, and use the host name that it gives.",
+                strictness(error)
+                or "Set ca_file to the certificate that signed it, and use the host name that it gives.",
             ) from error
         except ftplib.error_perm as error:
             reply = str(error).replace(address.password, "***") if address.password else error

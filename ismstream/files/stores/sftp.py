@@ -8,7 +8,7 @@ from pathlib import Path
 
 import paramiko
 from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
-from paramiko.sftp import CMD_EXTENDED
+from paramiko.sftp import CMD_CLOSE, CMD_EXTENDED, CMD_OPENDIR, CMD_READDIR
 
 from ismstream.config.stores import Address, StoreSystem
 from ismstream.errors import Misconfigured
@@ -31,12 +31,29 @@ class _Unknown(paramiko.MissingHostKeyPolicy):
         raise Misconfigured(f"the host key of {hostname} is unknown: {key.get_name()} {key.fingerprint}", _TRUST)
 
 
+def _load_known_hosts(client: paramiko.SSHClient, named: str | None) -> None:
+    """paramiko stumbles over @cert-authority and @revoked. It cannot check a certificate, so those need the key."""
+    file = Path(named or "~/.ssh/known_hosts").expanduser()
+    lines = [line.split() for line in file.read_text("latin-1").splitlines()] if named or file.exists() else []
+    revoked = {tuple(words[2:4]) for words in lines if words[:1] == ["@revoked"]}
+    for words in lines:
+        is_plain = words and not words[0].startswith(("#", "@")) and tuple(words[1:3]) not in revoked
+        if is_plain and (entry := HostKeyEntry.from_line(" ".join(words))) and entry.key:
+            for host in entry.hostnames or ():
+                client.get_host_keys().add(host, entry.key.get_name(), entry.key)
+
+
+def _is_lacking(error: OSError) -> bool:
+    """Whether the server does not have an operation, or forbids it."""
+    return isinstance(error, PermissionError) or "support" in str(error).lower()
+
+
 def _trust(client: paramiko.SSHClient, system: StoreSystem, address: Address) -> None:
     client.set_missing_host_key_policy(_Unknown())
     host = address.host if address.port in (None, 22) else f"[{address.host}]:{address.port}"
     try:
         if system.known_hosts or not system.host_key:
-            client.load_system_host_keys(system.known_hosts)
+            _load_known_hosts(client, system.known_hosts)
         if system.host_key:
             entry = HostKeyEntry.from_line(f"{host} {system.host_key.strip()}")
             if entry is None or entry.key is None:
@@ -122,7 +139,7 @@ class SftpStore(Store):
         try:
             self._sftp._request(CMD_EXTENDED, "fsync@openssh.com", file.handle)  # type: ignore[attr-defined]
         except OSError as error:
-            if "support" not in str(error).lower():
+            if not _is_lacking(error):
                 raise
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
@@ -133,14 +150,29 @@ class SftpStore(Store):
         self.write_from(path, offset, [data])
 
     def write_from(self, path: str, offset: int, chunks: Iterable[bytes]) -> None:
-        with ssh_errors(), self._sftp.open(path, "r+b", 0) as file:
-            file.seek(offset)
-            self._fill(file, chunks)
+        try:
+            with ssh_errors(), self._sftp.open(path, "r+b", 0) as file:
+                file.seek(offset)
+                self._fill(file, chunks)
+        except OSError as error:
+            if "support" not in str(error).lower():
+                raise
+            raise PermissionError("the server cannot write into a file, as an object store cannot") from error
 
     def names(self, directory: str) -> list[str]:
+        """paramiko's own listing ends at a name that is not UTF-8."""
+        request, names = self._sftp._request, []  # type: ignore[attr-defined]
         with ssh_errors():
-            found = self._sftp.listdir_attr(directory or ".")
-        return [one.filename for one in found if not stat.S_ISDIR(one.st_mode or 0)]
+            handle = request(CMD_OPENDIR, directory or ".")[1].get_binary()
+            with suppress(EOFError):
+                while True:
+                    page = request(CMD_READDIR, handle)[1]
+                    for _ in range(page.get_int()):
+                        name, _ = page.get_binary(), page.get_binary()
+                        if not stat.S_ISDIR(paramiko.SFTPAttributes._from_msg(page).st_mode or 0):  # type: ignore[attr-defined]
+                            names.append(name.decode(errors="surrogateescape"))
+            request(CMD_CLOSE, handle)
+        return names
 
     def modified(self, path: str) -> float | None:
         with ssh_errors():
@@ -151,11 +183,18 @@ class SftpStore(Store):
             try:
                 self._sftp.posix_rename(path, new)
             except OSError as error:
-                if "support" not in str(error).lower():
+                if not _is_lacking(error):
                     raise
-                self._sftp.stat(path)
-                self.remove(new)  # The protocol's own rename does not replace a file.
-                self._sftp.rename(path, new)
+                self._rename_plainly(path, new)
+
+    def _rename_plainly(self, path: str, new: str) -> None:
+        try:
+            self._sftp.rename(path, new)
+        except OSError as error:
+            if _is_lacking(error) or not (self.exists(path) and self.exists(new)):
+                raise
+            self.remove(new)  # The protocol's own rename does not replace a file.
+            self._sftp.rename(path, new)
 
     def remove(self, path: str) -> None:
         with ssh_errors(), suppress(FileNotFoundError):

@@ -1,0 +1,42 @@
+"""Notices that a database target was restored from a backup while no block was due."""
+
+import logging
+from contextlib import suppress
+
+from ismstream.config.project import Project
+from ismstream.databases.pool import Databases
+from ismstream.errors import IsmError
+from ismstream.roles import Context
+from ismstream.sinks.plan import table_targets
+from ismstream.state.records import Task
+
+log = logging.getLogger("ismstream")
+_SECONDS = 5.0
+_PAUSE = 0.2  # after each service, so that hundreds of them cost no more than a few
+
+
+def has_gone_back(project: Project, task: Task, databases: Databases) -> bool:
+    """The task must have been read first, since a checkpoint is ahead of what was reported of it."""
+    reported = {sink: at.block for sink, at in task.sinks.items() if at.seen_at and at.block}
+    sinks = [sink for sink in project.services[task.service].sinks if sink in reported]
+    for target in table_targets(project, task.service, sinks, databases):
+        found = target.checkpoints()
+        if any(sink not in found or found[sink].block < reported[sink] for sink in target.sinks):
+            return True
+    return False
+
+
+def watch_targets(context: Context, databases: Databases) -> None:
+    """Has the workers of such a service begin again, with the recovery that sorts it out."""
+    while not context.stop.wait(_SECONDS):
+        for name in list(context.services):
+            task = context.tasks.get(name)
+            project = task and context.project_for(task)
+            if not (task and project) or task.problems or task.catch_up or task.mode != "running":
+                continue
+            with suppress(IsmError):  # A server that is down shows as soon as there is a row for it.
+                if has_gone_back(project, task, databases) and context.state.tasks.get(name).revision == task.revision:
+                    log.warning("%s: a target's checkpoint has gone back", name)
+                    context.state.control.resume(task)
+            if context.stop.wait(_PAUSE):
+                return
