@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks import flights
 from benchmarks.bench import FINGERPRINT, NAMES, compare, peak
-from ismstream.batch.desk import Desk
+from ismstream.jobs.requests import Desk
 from ismstream.state.jobs import Request
 from ismstream.state.store import State
 from tests.file_servers import Place, Vsftpd

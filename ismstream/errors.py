@@ -1,51 +1,25 @@
-"""Expected failures. The type of an error decides how a worker reacts to it."""
+"""The errors that handlers, stores, sources and targets raise. This import path is public."""
 
+from ismstream.model.errors import (
+    BadRow,
+    Diverged,
+    Duplicate,
+    IsmError,
+    Misconfigured,
+    NoSuchTable,
+    Superseded,
+    Unavailable,
+    WrongCall,
+)
 
-class IsmError(Exception):
-    """A failure that is shown as its cause and its remedy, never as a traceback."""
-
-    def __init__(self, cause: str, remedy: str = "", *, block: int | None = None) -> None:
-        super().__init__(cause)
-        self.cause = cause
-        self.remedy = remedy
-        self.block = block
-
-    def __str__(self) -> str:
-        where = "" if self.block is None else f"block {self.block}: "
-        return where + (f"{self.cause.rstrip('.!')}. {self.remedy}" if self.remedy else self.cause)
-
-
-class Unavailable(IsmError):
-    """A server cannot do the work now. The worker retries, forever and visibly."""
-
-
-class Superseded(IsmError):
-    """Another worker has moved on. This one drops what it holds and looks again."""
-
-
-class Misconfigured(IsmError):
-    """The configuration does not suit the servers. The service stops."""
-
-
-class NoSuchTable(Misconfigured):
-    """A table is missing, which is normal for a dated table whose day has not begun."""
-
-
-class BadRow(IsmError):
-    """A row cannot be stored as it is."""
-
-
-class Duplicate(BadRow):
-    """A row repeats a unique value."""
-
-
-class Diverged(IsmError):
-    """The source, the ledger and a checkpoint disagree. The service stops until an operator decides."""
-
-
-class WrongTask(Diverged):
-    """The task is not the one that its configuration or its targets belong to. All sinks of the service stop."""
-
-
-class WrongCall(IsmError):
-    """A command or a configuration file is wrong, and nothing was started."""
+__all__ = [
+    "BadRow",
+    "Diverged",
+    "Duplicate",
+    "IsmError",
+    "Misconfigured",
+    "NoSuchTable",
+    "Superseded",
+    "Unavailable",
+    "WrongCall",
+]

@@ -6,7 +6,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from ismstream.runtime.broker import free_port
+from ismstream.supervisor.broker import free_port
 from soak.shop import END, FIRST_DAY
 from tests.file_servers import Place
 from tests.proxy import Proxy
@@ -19,7 +19,7 @@ _COPY = "day integer, seq bigint, note text"
 # In place of the product's own protocol, the decider stores its checkpoint after its rows, as Kafka Connect does.
 _NO_CHECKPOINT = """
 import time
-from ismstream.sinks.table import TableTarget
+from ismstream.sinks.table.target import TableTarget
 
 claim, commit = TableTarget.claim, TableTarget.commit
 

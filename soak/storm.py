@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import psutil
 
-from ismstream.faults import Point
+from ismstream.model.faults import Point
 
 _POINTS = [
     *(Point.BEFORE_LEDGER, Point.AFTER_LEDGER, Point.AFTER_PUBLISH, Point.MAPPED, Point.ROUTED, Point.DECIDER_STAGED),

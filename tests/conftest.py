@@ -10,7 +10,7 @@ from functools import cache
 import pytest
 from hypothesis import HealthCheck, settings
 
-from ismstream.clock import wall_clock
+from ismstream.model.clock import wall_clock
 from tests.direct import Direct
 from tests.file_servers import OpenSsh, Place, Pyftpdlib, Vsftpd
 from tests.proxy import Proxy

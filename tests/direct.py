@@ -3,22 +3,22 @@
 from contextlib import closing
 from datetime import datetime
 
-from ismstream.block import Block, unpack
-from ismstream.clock import wall_clock
 from ismstream.databases.pool import Databases
-from ismstream.inspection.verify import verify
+from ismstream.model.block import Block, unpack
+from ismstream.model.clock import wall_clock
+from ismstream.operations.verify.verifier import verify
 from ismstream.processors.routing import Router
-from ismstream.producers.poller import Poller
 from ismstream.producers.publisher import make_block
-from ismstream.producers.source import Source
-from ismstream.runtime.clusters import configured_cluster
-from ismstream.sinks.plan import Opening
+from ismstream.producers.sources.serial.reader import Source
+from ismstream.producers.sources.serial.source import Poller
+from ismstream.sinks.bad_rows import Letterbox
+from ismstream.sinks.commit.startup import Opening
 from ismstream.sinks.post_tasks import PostTasks
-from ismstream.sinks.rejects import Letterbox
 from ismstream.sinks.target import make_parcel, tokens_in
 from ismstream.state.identity import confirm_identity
 from ismstream.state.records import Progress
 from ismstream.state.store import State
+from ismstream.supervisor.clusters import configured_cluster
 from ismstream.tasks.runner import TaskRunner
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import trustme
 
-from ismstream.runtime.broker import free_port
+from ismstream.supervisor.broker import free_port
 from tests.servers import Process, Server, program
 
 PASSWORD = "s3cret-word"

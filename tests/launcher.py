@@ -11,16 +11,26 @@ import setproctitle
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
-        *("tests.launcher", "ismstream.cli.main", "ismstream.runtime.job_run", "ismstream.runtime.checks"),
-        *("ismstream.runtime.producers", "ismstream.processors.role", "ismstream.sinks.role", "paramiko"),
-        *("ismstream.console.server", "ismstream.inspection.verify", "ismstream.cli.progress", "alembic.command"),
+        *(
+            "tests.launcher",
+            "ismstream.cli.main",
+            "ismstream.operations.job_wait",
+            "ismstream.operations.check.project",
+        ),
+        *("ismstream.supervisor.producer_role", "ismstream.processors.role", "ismstream.sinks.role", "paramiko"),
+        *(
+            "ismstream.console.server",
+            "ismstream.operations.verify.verifier",
+            "ismstream.cli.progress",
+            "alembic.command",
+        ),
     ]
 )
 
 
 def _main(arguments, environment, output, errors):
-    from ismstream import faults
     from ismstream.cli.main import main
+    from ismstream.model import faults
 
     setproctitle.getproctitle()  # It finds its room by the first environment.
     for descriptor, file in ((1, output), (2, errors)):

@@ -9,8 +9,8 @@ import threading
 import traceback
 from contextlib import suppress
 
-from ismstream import faults
-from ismstream.errors import Superseded
+from ismstream.model import faults
+from ismstream.model.errors import Superseded
 
 
 def rows_in(data):

@@ -9,8 +9,8 @@ import httpx
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from ismstream.runtime.broker import free_port
-from ismstream.runtime.jars import download
+from ismstream.supervisor.broker import free_port
+from ismstream.supervisor.jars import download
 from tests.servers import Process, Server, program
 
 _ARCHIVE = "io/apicurio/apicurio-registry-app/2.3.1.Final/apicurio-registry-app-2.3.1.Final-all.tar.gz"

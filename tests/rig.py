@@ -16,10 +16,10 @@ import psutil
 from ruamel.yaml import YAML
 
 from ismstream.config.loader import load_project
-from ismstream.runtime.broker import free_port
-from ismstream.runtime.control import Operator
-from ismstream.runtime.status import project_status
+from ismstream.operations.control import Operator
+from ismstream.operations.status import project_status
 from ismstream.state.store import State
+from ismstream.supervisor.broker import free_port
 from tests.launcher import Forked
 from tests.servers import is_alive, until
 

@@ -17,8 +17,8 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
 from ismstream.kafka.cluster import Cluster
 from ismstream.kafka.topics import Topics
-from ismstream.runtime.broker import Broker, free_port
-from ismstream.runtime.jars import KAFKA_VERSION
+from ismstream.supervisor.broker import Broker, free_port
+from ismstream.supervisor.jars import KAFKA_VERSION
 
 LEFT_OUT = "needs micromamba to install "
 

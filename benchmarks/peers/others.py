@@ -19,8 +19,8 @@ from platformdirs import user_cache_path
 
 from benchmarks.bench import Stopwatch
 from ismstream.kafka.topics import Topics
-from ismstream.runtime.broker import free_port
-from ismstream.runtime.jars import KAFKA_VERSION
+from ismstream.supervisor.broker import free_port
+from ismstream.supervisor.jars import KAFKA_VERSION
 from tests.servers import program, until
 
 DEBEZIUM = "3.6.0.Final"

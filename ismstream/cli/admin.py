@@ -14,7 +14,7 @@ service_app = typer.Typer(help="Rename or retire a service.", no_args_is_help=Tr
 @service_app.command()
 def remove(context: typer.Context, service: ServiceName, yes: Yes = False) -> None:
     """Delete a retired service's topics, state and checkpoints. The rows that it delivered stay."""
-    from ismstream.runtime.removal import removable, remove_service
+    from ismstream.operations.removal import removable, remove_service
     from ismstream.state.store import State
 
     project = project_of(context)
@@ -28,7 +28,7 @@ def remove(context: typer.Context, service: ServiceName, yes: Yes = False) -> No
 @service_app.command()
 def rename(context: typer.Context, old: ServiceName, new: ServiceName) -> None:
     """After a topic config was renamed: let the new name go on where the old one was."""
-    from ismstream.runtime.renaming import rename_service
+    from ismstream.operations.renaming import rename_service
     from ismstream.state.store import State
 
     project = project_of(context)
@@ -39,7 +39,7 @@ def rename(context: typer.Context, old: ServiceName, new: ServiceName) -> None:
 
 def ddl(context: typer.Context, services: Services = None) -> None:
     """Print the tables and grants that an administrator must provide."""
-    from ismstream.runtime.ddl import ddl
+    from ismstream.operations.ddl import ddl
 
     print(printable("\n".join(ddl(project_of(context, services, whole=True)))))
 
@@ -60,9 +60,9 @@ def from_connect(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the files, and write none.")] = False,
 ) -> None:
     """Turn Kafka Connect JDBC connectors into topic configs, and list what could not be carried over."""
-    from ismstream.connect.connectors import read_connectors, read_offsets
-    from ismstream.connect.conversion import convert
-    from ismstream.connect.output import write_project
+    from ismstream.operations.connect.connectors import read_connectors, read_offsets
+    from ismstream.operations.connect.conversion import convert
+    from ismstream.operations.connect.output import write_project
 
     conversion = convert([one for file in files for one in read_connectors(file)], read_offsets(offset))
     print(printable("\n".join(write_project(folder_of(context), conversion, dry_run=dry_run))))

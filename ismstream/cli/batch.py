@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ismstream.cli.common import AsJson, ServiceName, Services, caller, print_json, print_table, printable, project_of
-from ismstream.errors import WrongCall
+from ismstream.model.errors import WrongCall
 
 if TYPE_CHECKING:
-    from ismstream.batch.desk import Desk, JobStatus
     from ismstream.cli.remote import RemoteDesk
+    from ismstream.jobs.requests import Desk, JobStatus
 
     AnyDesk = Desk | RemoteDesk
 
@@ -35,7 +35,7 @@ NoWait = Annotated[bool, typer.Option("--no-wait", help="Leave the job to `ismst
 
 
 def pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
-    from ismstream.parameters import read_pairs
+    from ismstream.model.parameters import read_pairs
 
     try:
         return read_pairs(texts or ())
@@ -51,8 +51,8 @@ def _desk(context: typer.Context, door: Door) -> Iterator[tuple["AnyDesk", Calla
 
         yield (remote := RemoteDesk(door[0], door[1])), remote.see_through
         return
-    from ismstream.batch.desk import Desk
-    from ismstream.runtime.job_run import see_through
+    from ismstream.jobs.requests import Desk
+    from ismstream.operations.job_wait import see_through
     from ismstream.state.store import State
 
     project = project_of(context)
@@ -184,6 +184,6 @@ def show(
 
 def agent(context: typer.Context) -> None:
     """Relay files between this config's systems for a server that has the token. Needs no Kafka and no database."""
-    from ismstream.batch.agent import run_agent
+    from ismstream.jobs.agent import run_agent
 
     run_agent(project_of(context))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ismstream.errors import WrongCall
+from ismstream.model.errors import WrongCall
 
 if TYPE_CHECKING:
     from ismstream.config.project import Project

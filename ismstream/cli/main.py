@@ -13,10 +13,11 @@ from typing import Annotated
 
 import typer
 
-from ismstream.cli import admin, batch, letters, reports, rows, task
+from ismstream.cli import admin, batch, reports, rows, task
+from ismstream.cli import dead_letters as letters
 from ismstream.cli.common import Services, folder_of, printable, project_of
-from ismstream.errors import IsmError, WrongCall
-from ismstream.runtime.logs import LOG_FORMAT, set_up_logging
+from ismstream.model.errors import IsmError, WrongCall
+from ismstream.worker.logs import LOG_FORMAT, set_up_logging
 
 app = typer.Typer(
     help="Move rows from a table to other databases through Kafka, exactly once and in serial order.",
@@ -64,7 +65,7 @@ def demo(
 ) -> None:
     """Run a sample project with a live writer, in a scratch folder."""
     from ismstream.config.values import read_duration
-    from ismstream.runtime.demo import run_demo
+    from ismstream.supervisor.demo import run_demo
 
     try:
         seconds = None if duration is None else read_duration(duration)
@@ -84,7 +85,7 @@ def init(
     serial: Annotated[str | None, typer.Option(help="The serial column, if not the primary key.")] = None,
 ) -> None:
     """Write a starter project: a copy of the source's tables, or without URLs a SQLite sample."""
-    from ismstream.runtime.starter import write_starter
+    from ismstream.operations.new_project import write_starter
 
     folder = folder_of(context)
     print(printable("\n".join(write_starter(folder, source, target, tables or [], serial))))
@@ -110,7 +111,7 @@ def run(
     ] = None,
 ) -> None:
     """Create the topics and run the services. Ctrl-C or SIGTERM drains and stops."""
-    from ismstream.runtime.supervisor import Supervisor
+    from ismstream.supervisor.supervisor import Supervisor
 
     os.environ[LOG_FORMAT] = log_format or LogFormat.text
     set_up_logging("run")
@@ -147,8 +148,8 @@ def broker(
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="A free one by default.")] = None,
 ) -> None:
     """Run the local Kafka alone. A `run` in the same folder uses it."""
-    from ismstream.runtime.broker import Broker
-    from ismstream.runtime.supervisor import stop_signals
+    from ismstream.supervisor.broker import Broker
+    from ismstream.supervisor.supervisor import stop_signals
 
     kafka = Broker(folder_of(context).resolve() / ".ismstream" / "kafka", port)
     if running := kafka.claim():

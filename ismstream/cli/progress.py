@@ -11,8 +11,8 @@ from rich.filesize import decimal
 from rich.live import Live
 from rich.text import Text
 
-from ismstream.batch.desk import JobStatus
 from ismstream.cli.common import printable
+from ismstream.jobs.requests import JobStatus
 
 _LINE_SECONDS = 5
 

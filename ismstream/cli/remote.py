@@ -12,11 +12,11 @@ from urllib.parse import quote
 import httpx
 from pydantic import TypeAdapter
 
-from ismstream.batch.desk import JobStatus, new_id
-from ismstream.certificates import strictness
-from ismstream.errors import IsmError, Unavailable, WrongCall
-from ismstream.runtime.supervisor import stop_signals
+from ismstream.jobs.requests import JobStatus, new_id
+from ismstream.model.certificates import strictness
+from ismstream.model.errors import IsmError, Unavailable, WrongCall
 from ismstream.state.jobs import Request
+from ismstream.supervisor.supervisor import stop_signals
 
 _PATIENCE = 300  # for a console that restarts while a job runs
 _status = TypeAdapter(JobStatus).validate_python

@@ -11,10 +11,10 @@ from rich.table import Table
 from rich.text import Text
 
 from ismstream.cli.common import AsJson, Services, print_json, print_table, printable, project_of
-from ismstream.errors import IsmError
+from ismstream.model.errors import IsmError
 
 if TYPE_CHECKING:
-    from ismstream.runtime.status import ServiceStatus
+    from ismstream.operations.status import ServiceStatus
 
 _COLOURS = {
     "ok": "green",
@@ -35,7 +35,7 @@ def _word(word: str) -> Text:
 
 def check(context: typer.Context, services: Services = None, as_json: AsJson = False) -> None:
     """Try the configuration, the connections and the preconditions. Changes nothing."""
-    from ismstream.runtime.checks import check_project
+    from ismstream.operations.check.project import check_project
 
     results, console = [], Console(soft_wrap=True)
     for result in check_project(project_of(context, services, whole=True)):
@@ -55,7 +55,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Show it anew every two seconds, until Ctrl-C.")] = False,
 ) -> None:
     """Show each service's state, serial and lag."""
-    from ismstream.runtime.status import project_status
+    from ismstream.operations.status import project_status
 
     project, console = project_of(context, services), Console()
     if not watch:

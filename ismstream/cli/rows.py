@@ -10,7 +10,7 @@ from ismstream.cli.batch import Params, SourceFile, pairs
 from ismstream.cli.common import AsJson, ServiceName, print_json, print_table, printable, project_of
 
 if TYPE_CHECKING:
-    from ismstream.inspection.verify import Verdict
+    from ismstream.operations.verify.verifier import Verdict
 
 Sinks = Annotated[list[str] | None, typer.Option("--sink", metavar="SINK", help="Only this one; repeatable.")]
 
@@ -26,7 +26,7 @@ def preview(
     as_json: AsJson = False,
 ) -> None:
     """Show the next rows as each sink would get them. Changes nothing."""
-    from ismstream.inspection import preview
+    from ismstream.operations import preview
     from ismstream.state.jobs import Request
 
     project = project_of(context, [service])
@@ -65,7 +65,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Compare the mapped source with each table target. Exits 1 if they differ or rows are absent."""
-    from ismstream.inspection import verify
+    from ismstream.operations.verify import verifier as verify
 
     project, verdicts = project_of(context), []
     for verdict in verify.verify(project, service, project.sinks(service, sinks), limit):
@@ -115,8 +115,8 @@ def tail(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each row.")] = False,
 ) -> None:
     """Print the last blocks on a service's topic as rows."""
-    from ismstream.columns import as_dicts
-    from ismstream.inspection import tail
+    from ismstream.model.columns import as_dicts
+    from ismstream.operations import tail
 
     project = project_of(context, [service])
     project.sinks(service, [sink] if sink else None)

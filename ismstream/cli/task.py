@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ismstream.cli.common import ServiceName, Yes, caller, confirm, printable, project_of
-from ismstream.errors import WrongCall
+from ismstream.model.errors import WrongCall
 
 if TYPE_CHECKING:
     from datetime import date
 
-    from ismstream.runtime.control import Change, Operator
+    from ismstream.operations.control import Change, Operator
 
 app = typer.Typer(help="Control and repair a service's task.", no_args_is_help=True)
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show what it would do.")]
@@ -21,7 +21,7 @@ _PATIENCE = 60
 
 @contextmanager
 def _operator(context: typer.Context, service: str, *, has_run: bool = False) -> Iterator["Operator"]:
-    from ismstream.runtime.control import Operator
+    from ismstream.operations.control import Operator
     from ismstream.state.store import State
 
     project = project_of(context, [service])
@@ -105,7 +105,7 @@ def set_date(
     dry_run: DryRun = False,
 ) -> None:
     """While paused: go on with this business date, at the same serial."""
-    from ismstream.dates import read_date
+    from ismstream.model.dates import read_date
 
     try:
         read = read_date(day)

@@ -7,15 +7,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from ismstream.columns import RECORD
 from ismstream.config.format import Format, SourceFormat
 from ismstream.config.service import Service
 from ismstream.config.sink import Sink
 from ismstream.config.source import Source
 from ismstream.config.task import PostTask
 from ismstream.config.values import AnyCase, Duration, HandlerName, Identifier, Section, Text
-from ismstream.dates import patterns_in
-from ismstream.parameters import as_one_text, check_own_name
+from ismstream.model.columns import RECORD
+from ismstream.model.dates import patterns_in
+from ismstream.model.parameters import as_one_text, check_own_name
 
 _OF_DEFERRED = (
     "serial", "start_after", "interval", "busy_interval", "guard", "reset", "start_date", "date_column", "date_format",

@@ -2,7 +2,6 @@
 
 import stat
 
-from ismstream import sqltext
 from ismstream.config.batch import BatchService, JobTask
 from ismstream.config.project import Settings
 from ismstream.config.rules import (
@@ -13,8 +12,9 @@ from ismstream.config.rules import (
     check_store,
     check_task_system,
 )
-from ismstream.errors import Misconfigured
-from ismstream.parameters import OF_JOB
+from ismstream.model import sqltext
+from ismstream.model.errors import Misconfigured
+from ismstream.model.parameters import OF_JOB
 
 
 def check_batch(service: BatchService, settings: Settings) -> Findings:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
 from ismstream.config.values import AnyCase, Encoding, HandlerName, Section, Text, TimePattern
-from ismstream.dates import Pattern
-from ismstream.parameters import used_in
+from ismstream.model.dates import Pattern
+from ismstream.model.parameters import used_in
 
 _TEXT = ("encoding", "record_delimiter", "fields", "header", "trailer", "compression")
 _SETTINGS = {

@@ -14,7 +14,7 @@ from ismstream.config.rules import Findings, check_service, check_shared_files
 from ismstream.config.service import Service
 from ismstream.config.source import Source
 from ismstream.config.values import Identifier
-from ismstream.errors import WrongCall
+from ismstream.model.errors import WrongCall
 
 PROJECT_FILE = "ismstream.yaml"
 

@@ -15,7 +15,7 @@ from ismstream.config.console import Console
 from ismstream.config.service import Parallel, Service
 from ismstream.config.stores import StoreSystem
 from ismstream.config.values import Duration, Identifier, Section, Text, switch
-from ismstream.errors import WrongCall
+from ismstream.model.errors import WrongCall
 
 DEFAULT_STATE = "sqlite:///.ismstream/state.db"
 _DRIVERS = {

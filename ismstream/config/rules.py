@@ -3,7 +3,6 @@
 import stat
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from ismstream import sqltext
 from ismstream.config.document import Place
 from ismstream.config.format import Format
 from ismstream.config.project import Settings
@@ -11,8 +10,9 @@ from ismstream.config.service import Service
 from ismstream.config.sink import Sink
 from ismstream.config.source import Source
 from ismstream.config.task import PostTask
-from ismstream.errors import Misconfigured
-from ismstream.parameters import OF_JOB, OF_TASK, check_known, used_in
+from ismstream.model import sqltext
+from ismstream.model.errors import Misconfigured
+from ismstream.model.parameters import OF_JOB, OF_TASK, check_known, used_in
 
 _NEED_EARLIER_ROWS = {"update", "update_ignore", "delete"}
 _AFTERWARDS = "Set afterwards: true, and it runs after the commit, at least once"

@@ -10,7 +10,7 @@ from ismstream.config.sink import Sink
 from ismstream.config.source import Source
 from ismstream.config.task import PostTask
 from ismstream.config.values import AnyCase, Duration, HandlerName, Identifier, Section, Share, switch
-from ismstream.errors import BadRow
+from ismstream.model.errors import BadRow
 
 SHARE_ROWS = 100  # A share of bad rows is taken over at least this many rows.
 

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
-from ismstream.columns import Operation, match_name
 from ismstream.config.format import Format
 from ismstream.config.stores import Permissions, StoreSystem, TransferMode
 from ismstream.config.values import (
@@ -18,8 +17,9 @@ from ismstream.config.values import (
     TimePattern,
     TopicName,
 )
-from ismstream.errors import Misconfigured
-from ismstream.parameters import OF_BLOCK, check_known, used_in
+from ismstream.model.columns import Operation, match_name
+from ismstream.model.errors import Misconfigured
+from ismstream.model.parameters import OF_BLOCK, check_known, used_in
 
 # YAML reads a bare `null` as nothing; in SQL it is a value.
 Expression = Annotated[Text, BeforeValidator(lambda value: "NULL" if value is None else value)]

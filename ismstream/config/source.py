@@ -16,7 +16,7 @@ from ismstream.config.values import (
     Text,
     Zone,
 )
-from ismstream.dates import has_date
+from ismstream.model.dates import has_date
 
 
 class Guard(Section):

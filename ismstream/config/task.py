@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, SecretStr, model_validator
 
 from ismstream.config.values import AnyCase, Duration, Encoding, FilePattern, HandlerName, Section, Text, TopicName
-from ismstream.parameters import OF_TASK, check_known, used_in
+from ismstream.model.parameters import OF_TASK, check_known, used_in
 
 _MESSAGE = ("message", "message_handler")
 _SETTINGS = {

@@ -8,8 +8,8 @@ from zoneinfo import available_timezones
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
 
-from ismstream.columns import match_name
-from ismstream.dates import Pattern, fill_date, format_date, patterns_in, read_date
+from ismstream.model.columns import match_name
+from ismstream.model.dates import Pattern, fill_date, format_date, patterns_in, read_date
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1, "kb": 2**10, "mb": 2**20, "kib": 2**10, "mib": 2**20}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from ismstream.errors import WrongCall
+from ismstream.model.errors import WrongCall
 
 
 def as_yaml(content: object, *, with_variables: bool = False) -> str:

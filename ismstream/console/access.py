@@ -10,7 +10,7 @@ from aiohttp import web
 from pydantic import SecretStr
 
 from ismstream.config.console import Console
-from ismstream.listening import bearer_of, is_same_token
+from ismstream.worker.http import bearer_of, is_same_token
 
 Right = Literal["write", "read"]
 SESSION_SECONDS = 12 * 3600

@@ -8,21 +8,21 @@ from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from ismstream.batch.desk import Desk, JobStatus
 from ismstream.config.project import Project
 from ismstream.config.values import Day
 from ismstream.console.detail import Details, ServiceDetail
-from ismstream.errors import WrongCall
-from ismstream.inspection.letters import DeadLetters, ShownLetter
-from ismstream.parameters import check_own_name, read_pairs
-from ismstream.roles import Context
-from ismstream.runtime.control import Change, Operator, StillPausing
-from ismstream.runtime.effects import Effect
-from ismstream.runtime.status import ServiceStatus, project_status
+from ismstream.jobs.requests import Desk, JobStatus
+from ismstream.model.errors import WrongCall
+from ismstream.model.parameters import check_own_name, read_pairs
+from ismstream.operations.control import Change, Operator, StillPausing
+from ismstream.operations.dead_letters import DeadLetters, ShownLetter
+from ismstream.operations.effects import Effect
+from ismstream.operations.status import ServiceStatus, project_status
 from ismstream.state.audit import AuditEntry
 from ismstream.state.jobs import Request
 from ismstream.state.records import ResendMode
 from ismstream.state.store import State
+from ismstream.worker.threads import Context
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 _PATIENCE = 5  # for a pause to settle, before the answer says that it has not

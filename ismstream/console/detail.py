@@ -7,17 +7,17 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ismstream.clock import iso_time
 from ismstream.config.service import Service
 from ismstream.config.sink import Sink
 from ismstream.console.watch import Sample, Watch
 from ismstream.databases.pool import Databases
-from ismstream.errors import IsmError
-from ismstream.roles import Context
-from ismstream.runtime.status import ServiceStatus, project_status
-from ismstream.sinks.commit import xid_prefix
+from ismstream.model.clock import iso_time
+from ismstream.model.errors import IsmError
+from ismstream.operations.status import ServiceStatus, project_status
+from ismstream.sinks.commit.coordinator import xid_prefix
 from ismstream.state.journal import Journal
 from ismstream.state.records import Entry, Task
+from ismstream.worker.threads import Context
 
 _RECENT = 12
 _FRESH_SECONDS = 1.5

@@ -12,10 +12,10 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from ismstream.console.watch import Watch
-from ismstream.errors import IsmError
-from ismstream.metrics import HEARTBEAT
-from ismstream.roles import Context
-from ismstream.runtime.status import ServiceState, ServiceStatus, project_status
+from ismstream.model.errors import IsmError
+from ismstream.operations.status import ServiceState, ServiceStatus, project_status
+from ismstream.worker.metrics import HEARTBEAT
+from ismstream.worker.threads import Context
 
 _SILENCE_SECONDS = 30
 _GAUGES: dict[str, tuple[str, Callable[[ServiceStatus], float | None]]] = {

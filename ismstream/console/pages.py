@@ -13,7 +13,7 @@ from markupsafe import Markup
 from ismstream.console import api
 from ismstream.console.api import Arguments, Call, Limit, Listing
 from ismstream.console.watch import Sample, Watch
-from ismstream.runtime.status import ServiceStatus
+from ismstream.operations.status import ServiceStatus
 
 Page = Callable[[Call, Watch], tuple[str, dict[str, Any]]]
 _URGENCY = ("failed", "retrying", "offline", "aborted", "paused", "running", "new", "disabled")

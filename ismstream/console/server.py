@@ -24,9 +24,9 @@ from ismstream.console.monitoring import Health, Monitoring
 from ismstream.console.openapi import openapi
 from ismstream.console.pages import PAGES, POLICY, Page, render
 from ismstream.console.watch import Watch
-from ismstream.errors import IsmError, Unavailable
-from ismstream.listening import tls_context
-from ismstream.roles import TICK, Context
+from ismstream.model.errors import IsmError, Unavailable
+from ismstream.worker.http import tls_context
+from ismstream.worker.threads import TICK, Context
 
 log = logging.getLogger("ismstream")
 MAX_REQUEST = 2**16

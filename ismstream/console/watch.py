@@ -6,9 +6,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ismstream.errors import IsmError
-from ismstream.roles import Context
-from ismstream.runtime.status import ServiceStatus, project_status
+from ismstream.model.errors import IsmError
+from ismstream.operations.status import ServiceStatus, project_status
+from ismstream.worker.threads import Context
 
 _SECONDS = 5
 _SAMPLES = 120

@@ -10,21 +10,21 @@ from sqlalchemy.dialects import registry
 from sqlalchemy.exc import SQLAlchemyError
 
 from ismstream.config.project import System
-from ismstream.databases.mysql import MySqlSession
-from ismstream.databases.mysql_writer import MySqlWriter
-from ismstream.databases.others.db2 import Db2Session
-from ismstream.databases.others.informix import InformixSession
-from ismstream.databases.others.mssql import SqlServerSession
-from ismstream.databases.others.oracle import OracleSession
-from ismstream.databases.others.plain import PlainSession
-from ismstream.databases.others.vendor import MergeWriter
-from ismstream.databases.postgresql import PostgresSession
-from ismstream.databases.postgresql_writer import PostgresWriter
+from ismstream.databases.engines import open_engine
+from ismstream.databases.generic.plain import PlainSession
+from ismstream.databases.mysql.session import MySqlSession
+from ismstream.databases.mysql.writer import MySqlWriter
+from ismstream.databases.postgresql.session import PostgresSession
+from ismstream.databases.postgresql.writer import PostgresWriter
 from ismstream.databases.session import Server, Session
-from ismstream.databases.sqlite import SqliteSession
+from ismstream.databases.sqlite.session import SqliteSession
+from ismstream.databases.vendors.db2 import Db2Session
+from ismstream.databases.vendors.informix import InformixSession
+from ismstream.databases.vendors.mssql import SqlServerSession
+from ismstream.databases.vendors.oracle import OracleSession
+from ismstream.databases.vendors.vendor import MergeWriter
 from ismstream.databases.writer import SqliteWriter, Writer
-from ismstream.engines import open_engine
-from ismstream.errors import Misconfigured
+from ismstream.model.errors import Misconfigured
 
 _DIALECTS: dict[str, tuple[type[Session], type[Writer]]] = {
     "postgresql": (PostgresSession, PostgresWriter),
@@ -36,7 +36,7 @@ _DIALECTS: dict[str, tuple[type[Session], type[Writer]]] = {
     "informix": (InformixSession, MergeWriter),
 }
 for _backend in ("db2", "informix"):
-    registry.register(f"{_backend}.ibm_db_dbi", "ismstream.databases.others.ibm", "IbmDialect")
+    registry.register(f"{_backend}.ibm_db_dbi", "ismstream.databases.vendors.ibm", "IbmDialect")
 # The pool logs a traceback when it closes a broken connection; the session reports the cause itself.
 logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)
 

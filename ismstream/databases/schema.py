@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ismstream.columns import ColumnType, match_name
+from ismstream.model.columns import ColumnType, match_name
 
 PAGING = "select {what} from {rest} limit {limit}"
 

@@ -10,10 +10,10 @@ from typing import Any, ClassVar, Literal, Self, TypeVar, cast
 import pyarrow as pa
 from sqlalchemy import Engine, inspect
 
-from ismstream.columns import ColumnType, match_name, to_values
 from ismstream.databases.schema import PAGING, Column, Index, Query, Relation, Table, with_unique_names
-from ismstream.errors import BadRow, IsmError, Misconfigured, NoSuchTable, Unavailable
-from ismstream.sqltext import PARAM
+from ismstream.model.columns import ColumnType, match_name, to_values
+from ismstream.model.errors import BadRow, IsmError, Misconfigured, NoSuchTable, Unavailable
+from ismstream.model.sqltext import PARAM
 
 T = TypeVar("T")
 Chunk = tuple[pa.Table, bool]  # and whether more may follow

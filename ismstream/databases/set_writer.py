@@ -8,12 +8,12 @@ from functools import cached_property
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.columns import MIXED, Operation, columns_of, to_values
-from ismstream.databases.convert import plain_text
 from ismstream.databases.schema import Query
+from ismstream.databases.values.convert import plain_text
 from ismstream.databases.writer import Row, Step, Writer
-from ismstream.errors import BadRow
-from ismstream.sqltext import PARAM
+from ismstream.model.columns import MIXED, Operation, columns_of, to_values
+from ismstream.model.errors import BadRow
+from ismstream.model.sqltext import PARAM
 
 _ONE_SPELLING = ("integer", "uuid")  # kinds whose values are equal only if their text is
 

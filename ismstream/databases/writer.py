@@ -8,11 +8,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from ismstream.columns import Operation, columns_of
 from ismstream.databases.schema import Index, Table
 from ismstream.databases.session import Session
-from ismstream.errors import BadRow
-from ismstream.sqltext import PARAM
+from ismstream.model.columns import Operation, columns_of
+from ismstream.model.errors import BadRow
+from ismstream.model.sqltext import PARAM
 
 Row = Any  # whatever a writer's `cells` gives for a row
 Step = tuple[Operation, list[Row]]

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable
 from datetime import datetime
 
-from ismstream.dates import Pattern, fill_moment
-from ismstream.errors import Misconfigured
 from ismstream.files.stores.store import Store
-from ismstream.parameters import Parameters, fill
+from ismstream.model.dates import Pattern, fill_moment
+from ismstream.model.errors import Misconfigured
+from ismstream.model.parameters import Parameters, fill
 
 _FORBIDDEN = re.compile(r"[\x00-\x1f\x7f\\]")
 _TIMES = ("PROC_START_TIME", "PROC_END_TIME", "PREV_PROC_START_TIME", "PREV_PROC_END_TIME")

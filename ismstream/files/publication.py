@@ -4,9 +4,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ismstream.errors import Diverged, Misconfigured
-from ismstream.faults import Point, reach
 from ismstream.files.stores.store import Store
+from ismstream.model.errors import Diverged, Misconfigured
+from ismstream.model.faults import Point, reach
 
 _PIECE = 32 * 2**20
 

@@ -8,8 +8,8 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 from confluent_kafka.admin import AdminClient
 
-from ismstream.errors import IsmError, Misconfigured, Unavailable
-from ismstream.hashing import short_hash
+from ismstream.model.errors import IsmError, Misconfigured, Unavailable
+from ismstream.model.hashing import short_hash
 
 MAX_MESSAGE = 101 * 2**20  # above any topic's limit
 SESSION_SECONDS = 10

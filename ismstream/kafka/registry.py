@@ -4,10 +4,10 @@ from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 from confluent_kafka.schema_registry.common._httpx_compat import httpx  # It has a choice of two packages.
 from confluent_kafka.schema_registry.error import SchemaRegistryError
 
-from ismstream.certificates import strictness
 from ismstream.config.project import Registry
-from ismstream.errors import Misconfigured, Unavailable
 from ismstream.kafka.cluster import REQUEST_SECONDS
+from ismstream.model.certificates import strictness
+from ismstream.model.errors import Misconfigured, Unavailable
 
 
 class Schemas:

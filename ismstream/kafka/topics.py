@@ -16,8 +16,8 @@ from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 from confluent_kafka.cimpl import NewPartitions, NewTopic
 
 from ismstream.config.service import Service
-from ismstream.errors import IsmError, Misconfigured
 from ismstream.kafka.cluster import REQUEST_SECONDS, Cluster, translate
+from ismstream.model.errors import IsmError, Misconfigured
 
 T = TypeVar("T")
 _DEFAULT_LIMIT = 1_048_588  # Kafka's own max.message.bytes

@@ -5,8 +5,8 @@ from contextlib import closing, contextmanager, suppress
 
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
-from ismstream.errors import IsmError, Superseded, Unavailable
 from ismstream.kafka.cluster import REQUEST_SECONDS, Cluster, translate
+from ismstream.model.errors import IsmError, Superseded, Unavailable
 
 _TIMEOUT = 30
 _FENCED = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH)

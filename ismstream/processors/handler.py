@@ -5,10 +5,10 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.arrow_types import typed_array
-from ismstream.columns import ColumnType, columns_of, make_table, serials_in
-from ismstream.errors import BadRow, Misconfigured
-from ismstream.handlers import load_handler
+from ismstream.model.arrow_types import typed_array
+from ismstream.model.columns import ColumnType, columns_of, make_table, serials_in
+from ismstream.model.errors import BadRow, Misconfigured
+from ismstream.model.handlers import load_handler
 
 
 class MappingHandler:

@@ -8,14 +8,23 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.columns import RECORD, ColumnType, columns_of, make_table, match_name, positions_of, shown, to_values
 from ismstream.config.sink import Sink
-from ismstream.date_formats import convert_dates
-from ismstream.dates import Pattern
-from ismstream.errors import Misconfigured
-from ismstream.expressions import Evaluator, Expression
+from ismstream.model.columns import (
+    RECORD,
+    ColumnType,
+    columns_of,
+    make_table,
+    match_name,
+    positions_of,
+    shown,
+    to_values,
+)
+from ismstream.model.date_formats import convert_dates
+from ismstream.model.dates import Pattern
+from ismstream.model.errors import Misconfigured
+from ismstream.model.expressions import Evaluator, Expression
+from ismstream.model.routed import Route
 from ismstream.processors.handler import MappingHandler
-from ismstream.routed import Route
 
 Columns = dict[str, tuple[ColumnType, pa.Array]]
 

@@ -13,15 +13,15 @@ from typing import Any
 from aiokafka import errors as kafka_errors
 from faust.exceptions import ProducerSendError
 
-from ismstream import faults
-from ismstream.block import Block, NotABlock
 from ismstream.config.project import Project
-from ismstream.errors import IsmError, Misconfigured, Unavailable
-from ismstream.metrics import beat, count_block
+from ismstream.model import faults
+from ismstream.model.block import Block, NotABlock
+from ismstream.model.errors import IsmError, Misconfigured, Unavailable
 from ismstream.processors.overrides import App, make_app
 from ismstream.processors.routing import Router
-from ismstream.roles import TICK, Context, Reporter, keep_trying
 from ismstream.state.records import CONFIG, MAPPING, Task
+from ismstream.worker.metrics import beat, count_block
+from ismstream.worker.threads import TICK, Context, Reporter, keep_trying
 
 log = logging.getLogger("ismstream")
 _STUCK_SECONDS = 60

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from ismstream.block import Block, pack, unpack
-from ismstream.columns import PROBLEM, RECORD, positions_of, row_label, serials_in
 from ismstream.config.service import Service
-from ismstream.errors import BadRow
-from ismstream.expressions import Evaluator
-from ismstream.halving import bad_rows
+from ismstream.model.bisect_rows import bad_rows
+from ismstream.model.block import Block, pack, unpack
+from ismstream.model.columns import PROBLEM, RECORD, positions_of, row_label, serials_in
+from ismstream.model.errors import BadRow
+from ismstream.model.expressions import Evaluator
+from ismstream.model.routed import Route, pack_routed
 from ismstream.processors.mapping import Mapping
-from ismstream.routed import Route, pack_routed
 
 
 class Router:

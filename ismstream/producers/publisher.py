@@ -5,13 +5,13 @@ from concurrent.futures import Future
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from ismstream.block import Block, pack
-from ismstream.columns import RECORD
-from ismstream.errors import Misconfigured, Unavailable
 from ismstream.kafka.cluster import translate
-from ismstream.producers.batch import Batch
-from ismstream.roles import Worker
+from ismstream.model.block import Block, pack
+from ismstream.model.columns import RECORD
+from ismstream.model.errors import Misconfigured, Unavailable
+from ismstream.producers.row_set import Batch
 from ismstream.state.records import Entry, Task
+from ismstream.worker.threads import Worker
 
 WINDOW = 100  # blocks that may be in Kafka ahead of the fastest sink
 _SILENCE_SECONDS = 3

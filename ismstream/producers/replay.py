@@ -5,8 +5,8 @@ from itertools import islice
 
 import pyarrow as pa
 
-from ismstream.letter_rows import row_of
-from ismstream.producers.batch import Batch
+from ismstream.producers.row_set import Batch
+from ismstream.state.dead_letter_rows import row_of
 from ismstream.state.records import Letter
 
 

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Callable
 
-from ismstream.block import Block
-from ismstream.producers.archive import Archive
+from ismstream.model.block import Block
 from ismstream.producers.publisher import Publisher
-from ismstream.roles import Worker
+from ismstream.producers.topic_copies import Archive
 from ismstream.state.records import Entry, Task
+from ismstream.worker.threads import Worker
 
 log = logging.getLogger("ismstream")
 

@@ -14,10 +14,10 @@ from confluent_kafka import KafkaException, Producer
 
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
-from ismstream.errors import Unavailable
-from ismstream.roles import TICK, Context, Worker, run_workers
+from ismstream.model.errors import Unavailable
 from ismstream.state.records import SOURCE, Task
 from ismstream.state.tasks import LEASE_SECONDS
+from ismstream.worker.threads import TICK, Context, Worker, run_workers
 
 log = logging.getLogger("ismstream")
 

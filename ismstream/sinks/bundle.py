@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ismstream.config.service import Service
-from ismstream.routed import Route, Routed
-from ismstream.sinks.rejects import Letterbox, Rejects
+from ismstream.model.routed import Route, Routed
+from ismstream.sinks.bad_rows import Letterbox, Rejects
 from ismstream.sinks.target import Parcel
 
 MAX_ROWS, MAX_BYTES = 10_000, 2**21  # The bytes are compressed.

@@ -5,26 +5,26 @@ import time
 from collections.abc import Sequence
 from functools import cached_property
 
-from ismstream.block import Block
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
-from ismstream.errors import BadRow, Diverged, IsmError, Superseded, Unavailable
-from ismstream.faults import Point, reach
-from ismstream.hashing import short_hash
-from ismstream.metrics import count_block
-from ismstream.roles import Context, Shift, Worker
+from ismstream.model.block import Block
+from ismstream.model.errors import BadRow, Diverged, IsmError, Superseded, Unavailable
+from ismstream.model.faults import Point, reach
+from ismstream.model.hashing import short_hash
+from ismstream.sinks.bad_rows import Letterbox
+from ismstream.sinks.block_reader import Inbox
 from ismstream.sinks.bundle import MAX_BYTES, MAX_ROWS, bundle, goes_with, may_bundle
-from ismstream.sinks.commit import Coordinator
-from ismstream.sinks.gate import Gate, ParallelCommit
-from ismstream.sinks.inbox import Inbox
-from ismstream.sinks.job_gate import JobGate
-from ismstream.sinks.plan import Opening
+from ismstream.sinks.commit.coordinator import Coordinator
+from ismstream.sinks.commit.parallel import Gate, ParallelCommit
+from ismstream.sinks.commit.startup import Opening
+from ismstream.sinks.job_admission import JobGate
 from ismstream.sinks.post_tasks import PostTasks
-from ismstream.sinks.rejects import Letterbox
-from ismstream.sinks.tally import Tally
+from ismstream.sinks.progress import Tally
 from ismstream.sinks.target import Checkpoints, Parcel, make_parcel, tokens_in
 from ismstream.state.records import Entry, Task, lane_origin
 from ismstream.tasks.runner import TaskRunner
+from ismstream.worker.metrics import count_block
+from ismstream.worker.threads import Context, Shift, Worker
 
 log = logging.getLogger("ismstream")
 _WAIT_SECONDS = 0.1

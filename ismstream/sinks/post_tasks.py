@@ -7,16 +7,16 @@ from dataclasses import asdict
 from threading import Event
 from typing import Any
 
-from ismstream.clock import wall_clock
 from ismstream.config.project import Project
 from ismstream.config.service import task_checkpoint
 from ismstream.config.task import PostTask
-from ismstream.errors import IsmError, Misconfigured, Unavailable
-from ismstream.faults import Point, reach
-from ismstream.hashing import short_hash
-from ismstream.parameters import Parameters
-from ismstream.sinks.facts import Facts, block_parameters, moments, time_text
-from ismstream.sinks.table import TableTarget
+from ismstream.model.clock import wall_clock
+from ismstream.model.errors import IsmError, Misconfigured, Unavailable
+from ismstream.model.faults import Point, reach
+from ismstream.model.hashing import short_hash
+from ismstream.model.parameters import Parameters
+from ismstream.sinks.block_parameters import Facts, block_parameters, moments, time_text
+from ismstream.sinks.table.target import TableTarget
 from ismstream.sinks.target import Parcel, Target, staged_outputs
 from ismstream.state.outbox import Outbox
 from ismstream.state.records import Task, lane_origin

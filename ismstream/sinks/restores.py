@@ -5,10 +5,10 @@ from contextlib import suppress
 
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
-from ismstream.errors import IsmError
-from ismstream.roles import Context
-from ismstream.sinks.plan import table_targets
+from ismstream.model.errors import IsmError
+from ismstream.sinks.commit.startup import table_targets
 from ismstream.state.records import Task
+from ismstream.worker.threads import Context
 
 log = logging.getLogger("ismstream")
 _SECONDS = 5.0

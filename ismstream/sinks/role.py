@@ -5,12 +5,12 @@ from collections import defaultdict
 
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
-from ismstream.roles import Context, Worker, run_workers
-from ismstream.sinks.gate import Gate
+from ismstream.sinks.commit.parallel import Gate
+from ismstream.sinks.commit.pause import Settler
 from ismstream.sinks.lane import Lane, Resting
 from ismstream.sinks.restores import watch_targets
-from ismstream.sinks.settling import Settler
 from ismstream.state.records import PAUSE, Task, lane_origin
+from ismstream.worker.threads import Context, Worker, run_workers
 
 
 def run_sinks(context: Context) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
-from ismstream.block import Block
 from ismstream.config.service import is_sink
-from ismstream.errors import Superseded
-from ismstream.handlers import Period
-from ismstream.parameters import Parameters
-from ismstream.routed import Routed
-from ismstream.sinks.rejects import Letterbox, Notice, Rejects
+from ismstream.model.block import Block
+from ismstream.model.errors import Superseded
+from ismstream.model.handlers import Period
+from ismstream.model.parameters import Parameters
+from ismstream.model.routed import Routed
+from ismstream.sinks.bad_rows import Letterbox, Notice, Rejects
 from ismstream.state.records import Entry
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection, insert, select
 
-from ismstream.clock import iso_time
+from ismstream.model.clock import iso_time
 from ismstream.state.database import StateDatabase
 from ismstream.state.tables import audit
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, null, select, update
 
-from ismstream.errors import WrongCall
+from ismstream.model.errors import WrongCall
 from ismstream.state.database import StateDatabase
 from ismstream.state.ledger import begin_resend
 from ismstream.state.records import MAPPING, ResendMode, Task

@@ -11,8 +11,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError
 
 from ismstream.config.project import Settings
-from ismstream.engines import open_engine
-from ismstream.errors import Misconfigured, Unavailable
+from ismstream.databases.engines import open_engine
+from ismstream.model.errors import Misconfigured, Unavailable
 from ismstream.state.tables import VERSION, VERSION_TABLE
 
 _WRITERS = 16

@@ -9,8 +9,8 @@ from sqlalchemy import URL
 
 from ismstream.config.loader import topic_files
 from ismstream.config.project import Project
-from ismstream.errors import WrongTask
-from ismstream.hashing import short_hash
+from ismstream.model.errors import WrongTask
+from ismstream.model.hashing import short_hash
 from ismstream.state.records import Task
 from ismstream.state.sink_names import former_names
 from ismstream.state.store import State

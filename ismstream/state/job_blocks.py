@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, delete, func, select, update
 
-from ismstream.errors import Superseded
+from ismstream.model.errors import Superseded
 from ismstream.state.database import StateDatabase
 from ismstream.state.records import Entry
 from ismstream.state.tables import job_blocks, jobs, ledger

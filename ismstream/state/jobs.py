@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, delete, select, update
 
-from ismstream.errors import Superseded
+from ismstream.model.errors import Superseded
 from ismstream.state.control import lift_problems
 from ismstream.state.database import StateDatabase
 from ismstream.state.job_blocks import void_unpassed

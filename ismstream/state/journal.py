@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import delete, insert, select, update
 
-from ismstream.errors import Superseded
+from ismstream.model.errors import Superseded
 from ismstream.state.database import StateDatabase
 from ismstream.state.tables import file_sinks, temp_files
 

@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
 
 from ismstream.state.database import StateDatabase
-from ismstream.state.letters import mark_replayed
+from ismstream.state.dead_letters import mark_replayed
 from ismstream.state.records import Entry, Gap, Letter, Position, ResendMode
 from ismstream.state.tables import job_orders, ledger, progress, tasks
 from ismstream.state.tasks import change_owned

@@ -11,7 +11,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
-from ismstream.errors import WrongCall
+from ismstream.model.errors import WrongCall
 from ismstream.state.audit import Audit, Deed
 from ismstream.state.control import lift_problems
 from ismstream.state.database import StateDatabase

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection, select, update
 
-from ismstream.errors import WrongTask
+from ismstream.model.errors import WrongTask
 from ismstream.state.tables import ledger, letters, outbox
 
 

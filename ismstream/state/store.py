@@ -2,10 +2,10 @@ from ismstream.config.project import Settings
 from ismstream.state.audit import Audit
 from ismstream.state.control import Control
 from ismstream.state.database import StateDatabase
+from ismstream.state.dead_letters import Letters
 from ismstream.state.job_blocks import JobBlocks
 from ismstream.state.jobs import Jobs
 from ismstream.state.ledger import Ledger
-from ismstream.state.letters import Letters
 from ismstream.state.outbox import Outbox
 from ismstream.state.pausing import Pausing
 from ismstream.state.records import Task

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, func, insert, or_, select, update
 
-from ismstream.errors import IsmError, Superseded, WrongTask
+from ismstream.model.errors import IsmError, Superseded, WrongTask
 from ismstream.state.database import StateDatabase
 from ismstream.state.records import OPEN, Plan, Position, Problem, Progress, Task
 from ismstream.state.sink_names import former_names, rename_sink

@@ -10,12 +10,12 @@ from urllib.parse import quote
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from ismstream.certificates import strictness
 from ismstream.config.task import PostTask
-from ismstream.errors import Misconfigured, Unavailable
-from ismstream.handlers import load_handler
 from ismstream.kafka.cluster import translate
-from ismstream.parameters import Parameters, fill
+from ismstream.model.certificates import strictness
+from ismstream.model.errors import Misconfigured, Unavailable
+from ismstream.model.handlers import load_handler
+from ismstream.model.parameters import Parameters, fill
 
 _JSON, _XML, _TEXT = "application/json", "application/xml", "text/plain; charset=utf-8"
 _ESCAPES: dict[str, Callable[[str], str]] = {

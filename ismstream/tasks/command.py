@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from shutil import which
 
-from ismstream.errors import Misconfigured
 from ismstream.files.stores.store import Store
-from ismstream.tether import tethered
+from ismstream.model.errors import Misconfigured
+from ismstream.model.parent_death import tethered
 
 _SHOWN = 400  # of the last bytes that a failed command printed
 _LOOK_SECONDS = 0.02

@@ -10,17 +10,17 @@ from confluent_kafka import Producer
 from ismstream.config.project import Project
 from ismstream.config.task import PostTask
 from ismstream.databases.pool import Databases
-from ismstream.dates import Pattern
-from ismstream.errors import Misconfigured
-from ismstream.files.formats.charset import Charset
+from ismstream.files.connection import Site
 from ismstream.files.names import fill_name, locate, temp_path
-from ismstream.files.site import Site
 from ismstream.files.stores.store import Store
-from ismstream.handlers import load_handler
-from ismstream.hashing import short_hash
+from ismstream.files.writers.charset import Charset
 from ismstream.kafka.cluster import Cluster
 from ismstream.kafka.topics import Topics
-from ismstream.parameters import Parameters, fill
+from ismstream.model.dates import Pattern
+from ismstream.model.errors import Misconfigured
+from ismstream.model.handlers import load_handler
+from ismstream.model.hashing import short_hash
+from ismstream.model.parameters import Parameters, fill
 from ismstream.tasks.calls import call_http, call_kafka, message_of
 from ismstream.tasks.command import run_here, run_there
 from ismstream.tasks.sql import run_sql

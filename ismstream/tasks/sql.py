@@ -1,10 +1,10 @@
 """SQL and stored procedures."""
 
-from ismstream import sqltext
 from ismstream.config.task import PostTask
 from ismstream.databases.session import Session
-from ismstream.errors import Misconfigured
-from ismstream.parameters import Parameters
+from ismstream.model import sqltext
+from ismstream.model.errors import Misconfigured
+from ismstream.model.parameters import Parameters
 
 _SAVEPOINT = "ismstream_task"
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from ismstream.runtime.broker import free_port
-from ismstream.runtime.checks import check_project
+from ismstream.operations.check.project import check_project
+from ismstream.supervisor.broker import free_port
 
 
 def results(rig, level):

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from ismstream.config.loader import load_project
-from ismstream.errors import WrongCall
+from ismstream.model.errors import WrongCall
 
 ROOT = Path(__file__).parents[2]
 PROJECT = "systems:\n  shop: postgresql://app@127.0.0.1/shop\n  ledger: sqlite:///ledger.db\n"

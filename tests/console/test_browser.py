@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from ismstream.faults import Point
+from ismstream.model.faults import Point
 from tests.rig import READ_TOKEN, TOKEN, write_yaml
 from tests.servers import program, until
 

@@ -11,10 +11,10 @@ import pytest
 import trustme
 
 from ismstream.console.server import Server
-from ismstream.errors import WrongCall
-from ismstream.roles import Context, Orders
-from ismstream.runtime.broker import free_port
-from ismstream.runtime.clusters import configured_cluster
+from ismstream.model.errors import WrongCall
+from ismstream.supervisor.broker import free_port
+from ismstream.supervisor.clusters import configured_cluster
+from ismstream.worker.threads import Context, Orders
 from tests.file_servers import PASSWORD
 from tests.rig import READ_TOKEN, TOKEN, Rig, write_yaml
 from tests.servers import program, until

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ismstream.databases import postgresql_writer
-from ismstream.databases.postgresql import PostgresSession
-from ismstream.errors import BadRow, Unavailable
+from ismstream.databases.postgresql import writer as postgresql_writer
+from ismstream.databases.postgresql.session import PostgresSession
+from ismstream.model.errors import BadRow, Unavailable
 
 
 def decimals(size, scale):

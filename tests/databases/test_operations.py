@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ismstream.errors import BadRow, Misconfigured
+from ismstream.model.errors import BadRow, Misconfigured
 from tests.conftest import SERVERS
 from tests.servers import until
 

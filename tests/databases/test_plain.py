@@ -2,8 +2,8 @@
 
 import pytest
 
-from ismstream.errors import BadRow, Misconfigured, Unavailable
-from ismstream.faults import Point
+from ismstream.model.errors import BadRow, Misconfigured, Unavailable
+from ismstream.model.faults import Point
 
 
 def test_rows_arrive_once_through_kills_and_a_lost_answer(rig, scratch, postgres, proxy):

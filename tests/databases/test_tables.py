@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from ismstream.errors import BadRow, Misconfigured, Unavailable
-from ismstream.runtime.checks import check_project
-from ismstream.runtime.ddl import ddl
+from ismstream.model.errors import BadRow, Misconfigured, Unavailable
+from ismstream.operations.check.project import check_project
+from ismstream.operations.ddl import ddl
 
 CREATE = {"copy": {"create": True}}
 COLUMNS = "seq bigint, region text, amount decimal(12, 2), qty integer"

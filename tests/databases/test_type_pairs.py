@@ -16,11 +16,11 @@ import pymysql
 import pytest
 
 from ismstream.config.project import System
-from ismstream.databases.fit import fit
 from ismstream.databases.pool import Database
+from ismstream.databases.values.fit import fit
 from ismstream.databases.writer import Destination
-from ismstream.errors import BadRow
-from ismstream.halving import bad_rows
+from ismstream.model.bisect_rows import bad_rows
+from ismstream.model.errors import BadRow
 
 SERVERS = ("postgresql", "mysql", "mysql8", "sqlite")
 # For each sort of value, its types in PostgreSQL, in MySQL and in SQLite.

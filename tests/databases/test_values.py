@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ismstream.errors import BadRow, Misconfigured
+from ismstream.model.errors import BadRow, Misconfigured
 from tests.conftest import DIALECTS
 
 CREATE = {"copy": {"create": True}}

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import ibm_db_dbi
 import pytest
 
-from ismstream import engines
-from ismstream.certificates import strictness
 from ismstream.config.project import System
+from ismstream.databases import engines
 from ismstream.databases.pool import Database
 from ismstream.databases.schema import Index
 from ismstream.databases.writer import Destination, Writer
-from ismstream.errors import Misconfigured, Unavailable
-from ismstream.runtime.starter import _integer_key
+from ismstream.model.certificates import strictness
+from ismstream.model.errors import Misconfigured, Unavailable
+from ismstream.operations.new_project import _integer_key
 from tests.databases.test_vendors import DB2, MSSQL, ORACLE, Recorder, rows_of, table_of
 
 

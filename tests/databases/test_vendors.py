@@ -13,21 +13,21 @@ import pyarrow as pa
 import pytest
 from oracledb.errors import _Error
 
-from ismstream import sqltext
-from ismstream.columns import ColumnType, make_table
 from ismstream.config.project import System
-from ismstream.databases.fit import fit
-from ismstream.databases.others.db2 import Db2Session
-from ismstream.databases.others.informix import InformixSession, declaration
-from ismstream.databases.others.mssql import SqlServerSession
-from ismstream.databases.others.oracle import OracleSession
-from ismstream.databases.others.vendor import MergeWriter
 from ismstream.databases.pool import Database
 from ismstream.databases.schema import Column, Query, Relation, Table
 from ismstream.databases.session import Server
+from ismstream.databases.values.fit import fit
+from ismstream.databases.vendors.db2 import Db2Session
+from ismstream.databases.vendors.informix import InformixSession, declaration
+from ismstream.databases.vendors.mssql import SqlServerSession
+from ismstream.databases.vendors.oracle import OracleSession
+from ismstream.databases.vendors.vendor import MergeWriter
 from ismstream.databases.writer import Destination
-from ismstream.errors import BadRow, Duplicate, Misconfigured, NoSuchTable, Unavailable
-from ismstream.sqltext import PARAM
+from ismstream.model import sqltext
+from ismstream.model.columns import ColumnType, make_table
+from ismstream.model.errors import BadRow, Duplicate, Misconfigured, NoSuchTable, Unavailable
+from ismstream.model.sqltext import PARAM
 
 ORACLE, MSSQL, DB2, INFORMIX = OracleSession, SqlServerSession, Db2Session, InformixSession
 

@@ -19,12 +19,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from ismstream.columns import ColumnType, make_table
 from ismstream.config.format import Format
-from ismstream.date_formats import format_dates
-from ismstream.dates import Pattern
-from ismstream.errors import Misconfigured
-from ismstream.files.formats.choice import file_writer
+from ismstream.files.writers.choice import file_writer
+from ismstream.model.columns import ColumnType, make_table
+from ismstream.model.date_formats import format_dates
+from ismstream.model.dates import Pattern
+from ismstream.model.errors import Misconfigured
 
 KINDS = {str: "text", int: "integer", date: "date", float: "float", bool: "boolean", datetime: "timestamp"}
 

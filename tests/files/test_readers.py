@@ -12,14 +12,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ismstream.columns import FILE, PROBLEM, RECORD, ColumnType, from_text, to_values
 from ismstream.config.format import Format, SourceFormat
-from ismstream.databases.fit import converted
-from ismstream.errors import BadRow
-from ismstream.files.formats.choice import file_writer
+from ismstream.databases.values.fit import converted
 from ismstream.files.readers import splitting
 from ismstream.files.readers.choice import file_reader
 from ismstream.files.readers.reader import Surroundings
+from ismstream.files.writers.choice import file_writer
+from ismstream.model.columns import FILE, PROBLEM, RECORD, ColumnType, from_text, to_values
+from ismstream.model.errors import BadRow
 from tests.files.test_formats import table, write
 
 

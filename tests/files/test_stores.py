@@ -9,11 +9,11 @@ from contextlib import closing, contextmanager
 import pytest
 
 from ismstream.config.stores import StoreSystem
-from ismstream.errors import Misconfigured, Unavailable
+from ismstream.files.connection import Site
 from ismstream.files.names import locate
-from ismstream.files.site import Site
 from ismstream.files.stores.ftp import size_in_listing
 from ismstream.files.stores.local import LocalStore
+from ismstream.model.errors import Misconfigured, Unavailable
 from tests.file_servers import PASSWORD, Pyftpdlib
 
 KINDS = {
@@ -256,7 +256,7 @@ def test_a_server_that_never_greets_gets_five_attempts_and_then_the_next_is_used
 
 
 def test_a_connection_that_the_server_ended_in_a_pause_is_replaced(monkeypatch):
-    monkeypatch.setattr("ismstream.files.site._TRUSTED_SECONDS", 0)
+    monkeypatch.setattr("ismstream.files.connection._TRUSTED_SECONDS", 0)
     with Pyftpdlib() as server, closing(site_at(where := server.place())) as site:
         for name in "ab":
             with site.use() as store:

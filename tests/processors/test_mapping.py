@@ -4,10 +4,10 @@ from datetime import UTC, date, datetime
 
 import pytest
 
-from ismstream.errors import BadRow, Misconfigured
+from ismstream.model.errors import BadRow, Misconfigured
 
 LENIENT = {"rollback": "failed_rows"}
-IMPORTS = "import pyarrow as pa\nimport pyarrow.compute as pc\nfrom ismstream.errors import BadRow\n"
+IMPORTS = "import pyarrow as pa\nimport pyarrow.compute as pc\nfrom ismstream.model.errors import BadRow\n"
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ from decimal import Decimal
 
 import pytest
 
-from ismstream.errors import BadRow, Misconfigured
+from ismstream.model.errors import BadRow, Misconfigured
+from ismstream.model.routed import Routed
 from ismstream.processors.routing import Router
-from ismstream.routed import Routed
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from ismstream.errors import Diverged
-from ismstream.producers import continuity
+from ismstream.model.errors import Diverged
+from ismstream.producers.sources.serial import continuity
 from tests.direct import Dial
 
 CREATE = {"copy": {"create": True}}

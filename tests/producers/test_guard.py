@@ -7,8 +7,8 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from ismstream.producers.exact_guards import choose_guard
-from ismstream.producers.reread import reread
+from ismstream.producers.sources.serial.exact_guards import choose_guard
+from ismstream.producers.sources.serial.reread import reread
 from tests.direct import Dial
 from tests.scratch import Scratch
 from tests.servers import Postgres, until

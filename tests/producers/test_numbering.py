@@ -7,8 +7,8 @@ from contextlib import closing
 
 import pytest
 
-from ismstream.errors import Misconfigured
-from ismstream.faults import Point
+from ismstream.model.errors import Misconfigured
+from ismstream.model.faults import Point
 from tests.direct import Dial
 from tests.servers import until
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from ismstream.errors import BadRow, Diverged, Misconfigured, Superseded
-from ismstream.producers.poller import Poller
-from ismstream.producers.reread import reread
+from ismstream.model.errors import BadRow, Diverged, Misconfigured, Superseded
+from ismstream.producers.sources.serial.reread import reread
+from ismstream.producers.sources.serial.source import Poller
 
 NO_HOLD = {"guard": {"hold": "0s"}}
 

@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import pytest
 
-from ismstream.errors import Diverged, NoSuchTable
-from ismstream.faults import Point
-from ismstream.producers.reread import reread
+from ismstream.model.errors import Diverged, NoSuchTable
+from ismstream.model.faults import Point
+from ismstream.producers.sources.serial.reread import reread
 from tests.direct import Dial
 from tests.servers import until
 

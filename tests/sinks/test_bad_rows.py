@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from ismstream.errors import BadRow, Misconfigured, Unavailable
-from ismstream.faults import Point
-from ismstream.producers.reread import reread
+from ismstream.model.errors import BadRow, Misconfigured, Unavailable
+from ismstream.model.faults import Point
+from ismstream.producers.sources.serial.reread import reread
 from tests.conftest import DIALECTS
 from tests.scratch import Scratch
 from tests.servers import Postgres, until

@@ -1,4 +1,4 @@
-from ismstream.faults import Point
+from ismstream.model.faults import Point
 
 
 def test_a_sink_that_is_behind_commits_several_blocks_and_still_stops_at_the_right_one(rig, scratch):

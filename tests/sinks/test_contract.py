@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from ismstream.errors import BadRow, Superseded, Unavailable
-from ismstream.sinks.plan import file_targets, table_targets, topic_targets
+from ismstream.model.errors import BadRow, Superseded, Unavailable
+from ismstream.sinks.commit.startup import file_targets, table_targets, topic_targets
 from ismstream.sinks.target import Checkpoint, Mark
 from tests.conftest import SERVERS
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from ismstream.errors import Diverged, Unavailable
-from ismstream.faults import Point
-from ismstream.sinks.courier import Courier
+from ismstream.model.errors import Diverged, Unavailable
+from ismstream.model.faults import Point
+from ismstream.sinks.file.commit import Courier
 from tests.receiver import Watcher, copy_until_killed, filed, take_away
 
 MODES = ["fail", "overwrite", "append"]

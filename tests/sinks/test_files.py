@@ -6,10 +6,10 @@ from datetime import date
 
 import pytest
 
-from ismstream.errors import BadRow, Diverged, Misconfigured, Unavailable, WrongCall
-from ismstream.faults import Point
 from ismstream.files.stores.ftp import FtpStore
-from ismstream.runtime.checks import check_project
+from ismstream.model.errors import BadRow, Diverged, Misconfigured, Unavailable, WrongCall
+from ismstream.model.faults import Point
+from ismstream.operations.check.project import check_project
 from tests.direct import Dial
 from tests.file_servers import Pyftpdlib
 from tests.receiver import copy_until_killed, filed, rows_in

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ismstream.faults import Point
+from ismstream.model.faults import Point
 from tests.servers import until
 
 

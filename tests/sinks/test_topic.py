@@ -14,8 +14,8 @@ from confluent_kafka.schema_registry.avro import AvroDeserializer
 from confluent_kafka.schema_registry.json_schema import JSONDeserializer
 from confluent_kafka.serialization import SerializationContext
 
-from ismstream.errors import Misconfigured, Unavailable
-from ismstream.faults import Point
+from ismstream.model.errors import Misconfigured, Unavailable
+from ismstream.model.faults import Point
 from tests.servers import until
 
 

@@ -6,8 +6,8 @@ import signal
 import pytest
 from confluent_kafka import TopicPartition
 
-from ismstream.errors import BadRow
-from ismstream.faults import Point
+from ismstream.model.errors import BadRow
+from ismstream.model.faults import Point
 from tests.scratch import Scratch
 from tests.servers import Postgres, until
 

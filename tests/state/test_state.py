@@ -8,7 +8,7 @@ from alembic.config import Config
 from alembic.migration import MigrationContext
 
 from ismstream.config.project import Settings
-from ismstream.errors import Misconfigured, Unavailable
+from ismstream.model.errors import Misconfigured, Unavailable
 from ismstream.state import tables
 from ismstream.state.records import Entry, Position, Progress
 from ismstream.state.store import State

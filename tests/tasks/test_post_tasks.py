@@ -11,10 +11,10 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
-from ismstream.errors import Misconfigured, Unavailable, WrongCall
-from ismstream.faults import Point
-from ismstream.parameters import OF_TASK
-from ismstream.runtime.checks import check_project
+from ismstream.model.errors import Misconfigured, Unavailable, WrongCall
+from ismstream.model.faults import Point
+from ismstream.model.parameters import OF_TASK
+from ismstream.operations.check.project import check_project
 from tests.direct import Dial
 from tests.file_servers import Pyftpdlib
 from tests.receiver import copy_until_killed, filed

@@ -11,10 +11,10 @@ import fastavro
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.arrow_types import json_texts, typed_array
-from ismstream.columns import ColumnType, from_values, make_table
-from ismstream.errors import IsmError
 from ismstream.files.readers.reader import Damaged, FileReader, check_names
+from ismstream.model.arrow_types import json_texts, typed_array
+from ismstream.model.columns import ColumnType, from_values, make_table
+from ismstream.model.errors import IsmError
 
 _ROWS, _BYTES = 2000, 4 * 2**20
 _LARGEST_BLOCK = 256 * 2**20

@@ -6,12 +6,12 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from ismstream.columns import shown
 from ismstream.files.readers.preamble import without_lines
 from ismstream.files.readers.reader import Damaged, FileReader, check_names
 from ismstream.files.readers.splitting import at_delimiter, by_handler, decoded
 from ismstream.files.readers.text import check_sizes
 from ismstream.files.readers.values import table_of
+from ismstream.model.columns import shown
 
 _ROWS = 2000  # Keys may be sparse, and each makes a column for all rows.
 _MAX_DEPTH = 100

@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from ismstream.columns import positions_of, shown
 from ismstream.config.format import FileField
-from ismstream.databases.text import joined
-from ismstream.files.formats.charset import Charset
+from ismstream.databases.values.text import joined
 from ismstream.files.readers.preamble import SEPARATORS, from_header, without_lines
 from ismstream.files.readers.reader import Damaged, check_names
 from ismstream.files.readers.splitting import LINE_ENDS, at_delimiter, by_count, outside_quotes
 from ismstream.files.readers.text import FieldReader
+from ismstream.files.writers.charset import Charset
+from ismstream.model.columns import positions_of, shown
 
 _TITLE = " If it is a title, set skip_lines."
 

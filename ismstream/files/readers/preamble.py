@@ -7,10 +7,10 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import NamedTuple
 
-from ismstream.columns import shown
 from ismstream.config.format import SourceFormat
 from ismstream.files.readers.reader import Damaged, too_large
 from ismstream.files.readers.splitting import LINE_ENDS
+from ismstream.model.columns import shown
 
 SEPARATORS = ",;\t|"
 _ROWS = 20  # in which a header is looked for

@@ -12,10 +12,10 @@ from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 
-from ismstream.columns import PROBLEM, RECORD, numbered, shown
 from ismstream.config.format import SourceFormat
-from ismstream.errors import BadRow
-from ismstream.parameters import Parameters
+from ismstream.model.columns import PROBLEM, RECORD, numbered, shown
+from ismstream.model.errors import BadRow
+from ismstream.model.parameters import Parameters
 
 MAX_COLUMNS = 4096
 _CORRECT = "Correct the file, or the source's format."

@@ -9,10 +9,10 @@ from typing import IO, Any, TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.columns import shown
-from ismstream.errors import IsmError, Misconfigured
 from ismstream.files.readers.reader import Damaged, Surroundings, too_large
-from ismstream.handlers import load_handler
+from ismstream.model.columns import shown
+from ismstream.model.errors import IsmError, Misconfigured
+from ismstream.model.handlers import load_handler
 
 Units = TypeVar("Units", bytes, list[str])
 LINE_ENDS = ("\n", "\r\n")  # Either stands for any kind of line end.

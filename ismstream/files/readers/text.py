@@ -11,14 +11,14 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.columns import positions_of, shown
 from ismstream.config.format import FileField, SourceFormat
-from ismstream.errors import Misconfigured
-from ismstream.files.formats.cells import added, cells, column_named, total
 from ismstream.files.readers.reader import Damaged, FileReader, Surroundings, check_names, too_large
 from ismstream.files.readers.splitting import by_handler, decoded
 from ismstream.files.readers.values import TEXT, table_of
-from ismstream.parameters import fill, used_in
+from ismstream.files.writers.cells import added, cells, column_named, total
+from ismstream.model.columns import positions_of, shown
+from ismstream.model.errors import Misconfigured
+from ismstream.model.parameters import fill, used_in
 
 _HEADER, _TRAILER = "the header", "the trailer"
 # The file's writer cannot have known these.

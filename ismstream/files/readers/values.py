@@ -6,12 +6,12 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.columns import FILE, PROBLEM, ColumnType, from_text, make_table, positions_of, shown
 from ismstream.config.format import FileField
-from ismstream.databases.file_text import blanks_as_null
-from ismstream.databases.fit import converted
-from ismstream.date_formats import convert_dates
-from ismstream.dates import Pattern
+from ismstream.databases.values.file_text import blanks_as_null
+from ismstream.databases.values.fit import converted
+from ismstream.model.columns import FILE, PROBLEM, ColumnType, from_text, make_table, positions_of, shown
+from ismstream.model.date_formats import convert_dates
+from ismstream.model.dates import Pattern
 
 TEXT = ColumnType("text", dialect=FILE)
 _DIGITS = 38

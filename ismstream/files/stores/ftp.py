@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 from ismstream.config.stores import Address, StoreSystem
-from ismstream.errors import Misconfigured
 from ismstream.files.stores.ftp_client import Client, is_denial, replies
 from ismstream.files.stores.store import CHUNK, Ability, Form, Store
+from ismstream.model.errors import Misconfigured
 
 _NOWHERE = "ismstream-no-such-directory/file"
 

@@ -8,9 +8,9 @@ import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ismstream.certificates import strictness
 from ismstream.config.stores import Address, StoreSystem
-from ismstream.errors import Misconfigured
+from ismstream.model.certificates import strictness
+from ismstream.model.errors import Misconfigured
 
 _FULL = re.compile(r"^552|no space|disk full|quota|not enough space|read-only file system", re.IGNORECASE)
 _DENIED = re.compile(r"^50[024]|permission|privileg|denied|not allowed|not permitted|forbidden", re.IGNORECASE)

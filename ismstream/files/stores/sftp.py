@@ -11,8 +11,8 @@ from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 from paramiko.sftp import CMD_CLOSE, CMD_EXTENDED, CMD_OPENDIR, CMD_READDIR
 
 from ismstream.config.stores import Address, StoreSystem
-from ismstream.errors import Misconfigured
 from ismstream.files.stores.store import CHUNK, Store
+from ismstream.model.errors import Misconfigured
 
 _WINDOW = 16 * CHUNK
 _TRUST = "Compare it with what the server's owner gives you. Then add it to known_hosts, or set host_key."

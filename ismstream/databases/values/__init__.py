@@ -1,0 +1,1 @@
+"""Exact conversion of values into a target's column types."""

@@ -1,0 +1,1 @@
+"""Oracle, SQL Server, Db2 and Informix. None has been run on a server yet."""

@@ -1,0 +1,78 @@
+"""One go at a job. It runs in a thread that its worker can abandon, wherever that thread is stuck."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
+
+from ismstream.jobs.progress import Meter
+from ismstream.model.errors import Superseded
+from ismstream.state.jobs import Job
+from ismstream.worker.threads import Worker
+
+log = logging.getLogger("ismstream")
+T = TypeVar("T")
+
+
+class Attempt:
+    def __init__(self, worker: Worker, owner: str, job: Job) -> None:
+        self.job = job
+        self.project = worker.project
+        self.state = worker.state
+        self.service = worker.project.batch(job.service)
+        self.steps = worker.state.jobs.steps(job.number)
+        self.meter = Meter(job.counts)
+        self.reading: tuple[float, str] | None = None  # since when it waits for a block, and of what
+        self.task_until = 0.0  # for how long a task that is running is waited for
+        self.interrupt: Callable[[], None] = lambda: None
+        self._owner = owner
+        self._abandoned = threading.Event()
+        self._landing = threading.RLock()
+
+    def abandon(self) -> None:
+        """Returns once nothing more can land."""
+        self._abandoned.set()
+        threading.Thread(target=self.interrupt, daemon=True).start()
+        with self._landing:
+            pass
+
+    def pause(self, seconds: float = 0) -> None:
+        if self._abandoned.wait(seconds):
+            raise Superseded(f"the job {self.job.id} has been stopped")
+
+    @contextmanager
+    def landing(self) -> Iterator[None]:
+        """For what others can see, and which therefore must not happen after the job has ended."""
+        with self._landing:
+            self.pause()
+            yield
+
+    @contextmanager
+    def timed_read(self, what: str) -> Iterator[None]:
+        self.pause()
+        self.reading = (time.monotonic(), what)
+        try:
+            yield
+        finally:
+            self.reading = None
+
+    def note(self, steps: dict[str, Any]) -> None:
+        self.state.jobs.note(self.job, self._owner, steps)
+        self.steps = {name: value for name, value in (self.steps | steps).items() if value is not None}
+
+    def once(self, step: str, action: Callable[[], T]) -> T:
+        """What an earlier attempt has found stands. The result is stored as JSON."""
+        if step not in self.steps:
+            self.pause()
+            try:
+                result = action()
+                self.note({step: True if result is None else result})
+            finally:
+                self.task_until = 0.0
+        return cast(T, self.steps[step])
+
+    def tell(self, event: str) -> None:
+        log.info("%s: job %s: %s", self.job.service, self.job.id, event)
+        self.state.jobs.tell(self.job, event)

@@ -1,0 +1,36 @@
+"""Cuts a source's rows into blocks."""
+
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from ismstream.model.columns import tighten
+
+
+class Cutter:
+    def __init__(self, next_table: Callable[[], pa.Table | None]) -> None:
+        self._next_table = next_table
+        self._rest: pa.Table | None = None
+        self._ended = False
+        self.empty: pa.Table | None = None  # the source's columns, once they are known
+
+    def _peek(self) -> pa.Table | None:
+        while not self._ended and (self._rest is None or not self._rest.num_rows):
+            self._rest = self._next_table()
+            self._ended = self._rest is None
+            self.empty = self.empty if self._rest is None else self._rest[:0]
+        return self._rest
+
+    def take(self, count: int, budget: float = float("inf")) -> pa.Table | None:
+        """Fewer rows past `budget` bytes, where the columns change, and at the end. None after that."""
+        pieces: list[pa.Table] = []
+        while count and budget > 0 and (rest := self._peek()) is not None:
+            piece = rest[:count]
+            while (size := piece.nbytes) > budget and piece.num_rows > 1:
+                piece = piece[: piece.num_rows // 2]
+            piece = tighten(piece)
+            if pieces and (size > budget or not piece.schema.equals(pieces[0].schema, check_metadata=True)):
+                break
+            pieces.append(piece)
+            self._rest, count, budget = rest[piece.num_rows :], count - piece.num_rows, budget - size
+        return pa.concat_tables(pieces).combine_chunks() if pieces else None

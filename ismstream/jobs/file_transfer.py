@@ -1,0 +1,241 @@
+"""All that a job does to files as they are. An agent offers these same operations.
+
+Each takes a system and a name, never a path, so that a caller stays inside the systems of this config.
+"""
+
+import posixpath
+import re
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ismstream.config.project import Settings
+from ismstream.files import publication
+from ismstream.files.connection import Site
+from ismstream.files.names import locate, temp_path
+from ismstream.files.publication import Staged
+from ismstream.files.stores.store import Store
+from ismstream.model.errors import Misconfigured, Unavailable
+from ismstream.model.faults import Point, reach
+
+OPERATIONS = ("probe", "find", "look", "remove", "aim", "copy", "place", "publish", "discard")
+MAX_FILES = 10_000
+LEAVE_ALONE = "Have the receiver leave .ismstream-*.tmp alone, or set the system's temp_directory. Then run a new job."
+_CLOCK_DOUBT = 86400  # Some servers give local time for UTC.
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    system: str
+    name: str
+    server: str
+    path: str
+    url: str
+    size: int
+    modified: float | None
+    age: float  # for which it has certainly not changed
+
+    @property
+    def stamp(self) -> tuple[int, float | None]:
+        return self.size, self.modified
+
+
+@dataclass(frozen=True)
+class TargetFile:
+    system: str
+    name: str
+    tag: Annotated[str, Field(pattern=r"^[\w-]{1,80}$")]  # of its temporary name
+    if_exists: Literal["fail", "overwrite", "append"]
+    permissions: Annotated[int, Field(ge=0, le=0o777)] | None = None
+    transfer_mode: Literal["binary", "ascii"] | None = None
+    # What `aim` has found out. The last three are for the caller alone.
+    server: str | None = None
+    volume: int | None = None
+    path: str = ""
+    temp: str = ""
+    url: str = ""
+
+
+def _url(store: Store, path: str) -> str:
+    return f"{store.address}/{path.lstrip('/')}"
+
+
+def _with_lf(chunks: Iterator[bytes], file: SourceFile) -> Iterator[bytes]:
+    """What a download in ascii mode makes of a file. It is fetched in binary mode, so that its size can be checked."""
+    held = b""
+    for chunk in chunks:
+        if b"\0" in chunk:
+            raise Misconfigured(f"{file.path} is no text, and ascii mode would damage it", "Set transfer_mode: binary.")
+        text = (held + chunk).removesuffix(b"\r")
+        held = b"\r" * (held + chunk).endswith(b"\r")
+        yield text.replace(b"\r\n", b"\n")
+    yield held
+
+
+class Relay:
+    def __init__(self, settings: Settings, folder: Path, progress: Callable[[int], None] = lambda _: None) -> None:
+        """`progress` is told the bytes that a copy has at its target, and raises to end it."""
+        self._settings = settings
+        self._folder = folder
+        self._progress = progress
+        self._sites: dict[object, Site] = {}
+
+    def close(self) -> None:
+        for site in self._sites.values():
+            site.close()
+
+    def site(self, system: str, target: TargetFile | None = None) -> Site:
+        """Reading and writing have a connection each."""
+        if not self._settings.is_store(system):
+            known = ", ".join(filter(self._settings.is_store, self._settings.systems)) or "none"
+            raise Misconfigured(f"there is no system {system} that holds files", f"The systems are: {known}.")
+        own = {name: getattr(target, name, None) for name in ("permissions", "transfer_mode")}
+        if (key := (system, target is None, *own.values())) not in self._sites:
+            changes = {name: value for name, value in own.items() if value is not None}
+            self._sites[key] = Site(system, self._settings.store(system).model_copy(update=changes), self._folder)
+        return self._sites[key]
+
+    def writing(self, target: TargetFile) -> AbstractContextManager[Store]:
+        return self.site(target.system, target).use(target.server)
+
+    def probe(self, system: str) -> str:
+        with self.site(system).use() as store:
+            return store.address.key
+
+    def _described(self, store: Store, system: str, name: str) -> SourceFile | None:
+        path = locate(store, name)
+        if (size := store.size(path)) is None:
+            return None
+        modified, doubt = store.modified(path), 0 if store.address.scheme == "file" else _CLOCK_DOUBT
+        age = max(0, time.time() - modified - doubt) if modified else 0
+        return SourceFile(system, name, store.address.key, path, _url(store, path), size, modified, age)
+
+    def find(self, system: str, pattern: str) -> tuple[list[SourceFile], str]:
+        """The files in the order of their names, and where they were looked for. A wildcard takes no hidden file."""
+        directory, last = posixpath.split(pattern)
+        with self.site(system).use() as store:
+            path, names = locate(store, pattern), [last]
+            if re.search("[*?]", last):
+                listed = store.names(posixpath.dirname(path)) if store.has_directory(posixpath.dirname(path)) else []
+                shown = {name for name in listed if last.startswith(".") or not name.startswith(".")}
+                wanted = {name for name in shown if fnmatchcase(name, last.replace("[", "[[]"))}
+                names = sorted(name for name in wanted if not re.fullmatch(r"\.?ismstream-.*\.tmp(\.link)?", name))
+            if len(names) > MAX_FILES:
+                raise Misconfigured(
+                    f"{len(names):,} files match {path}", f"A job takes {MAX_FILES:,}. Narrow the name."
+                )
+            for name in names:
+                name.encode()
+            found = (self._described(store, system, posixpath.join(directory, name)) for name in names)
+            return [file for file in found if file], path
+
+    def look(self, file: SourceFile) -> SourceFile | None:
+        with self.site(file.system).use(file.server) as store:
+            return self._described(store, file.system, file.name)
+
+    def read(self, file: SourceFile, offset: int = 0) -> Generator[bytes]:
+        """Raises Unavailable in place of its end if the file has changed, so that no half record passes for whole."""
+        with self.site(file.system).use(file.server) as store:
+            with closing(store.read_from(locate(store, file.name), offset)) as chunks:
+                for chunk in chunks:
+                    if (offset := offset + len(chunk)) > file.size:
+                        break
+                    yield chunk
+            now = self._described(store, file.system, file.name)
+        if now is None or now.stamp != file.stamp:
+            raise Unavailable(f"{file.path} changed while it was read", "Raise source.settle.")
+        if offset != file.size:
+            raise Unavailable(f"{file.system} has sent {offset:,} of the {file.size:,} bytes of {file.path}")
+
+    def remove(self, file: SourceFile) -> None:
+        with self.site(file.system).use(file.server) as store:
+            store.remove(locate(store, file.name))
+
+    def aim(self, target: TargetFile, in_pieces: bool, makes_directory: bool) -> TargetFile:
+        """Choose the server, and refuse what could not be published."""
+        with self.writing(target) as store:
+            path, temp = self._paths(store, target)
+            if not (makes_directory or store.has_directory(posixpath.dirname(path))):
+                raise Misconfigured(f"{target.system} has no directory for {path}", "Create it, or correct the name.")
+            lacking = store.lacks()
+            if "rename" in lacking and store.system.rename:
+                remedy = "Allow renames on the server, or accept that with rename: false on the system."
+                raise Misconfigured(f"{target.system} cannot rename, so a receiver could see half a file", remedy)
+            if (in_pieces or target.if_exists == "append") and ("append" in lacking or temp == path):
+                remedy = "Write to a folder, and send the file on with a direct transfer."
+                raise Misconfigured(f"{target.system} cannot append to a file", remedy)
+            if target.if_exists == "fail" and store.exists(path):
+                raise publication.in_the_way(path)
+            for directory in {posixpath.dirname(path), posixpath.dirname(temp)}:
+                store.ensure_directory(directory)
+            found = {"server": store.address.key, "volume": store.volume(), "url": _url(store, path)}
+            return replace(target, path=path, temp=temp, **found)  # type: ignore[arg-type]
+
+    def _paths(self, store: Store, target: TargetFile) -> tuple[str, str]:
+        path = locate(store, target.name)
+        return path, temp_path(store, path, target.tag) if store.system.rename else path
+
+    def copy(self, file: SourceFile, target: TargetFile, resume: bool) -> int:
+        """To the target's temporary name. Returns the size that it has there."""
+        with self.writing(target) as store:
+            path, temp = self._paths(store, target)
+            is_exact, as_text = len(store.forms) == 1, self.site(file.system).system.transfer_mode == "ascii"
+            can_resume = resume and is_exact and not as_text and temp != path and store.system.check_size
+            offset = (store.size(temp) or 0) if can_resume and "append" not in store.lacks() else 0
+            offset, breaks, pairs = offset if offset <= file.size else 0, 0, 0
+
+            done = offset
+
+            def counted(chunks: Iterator[bytes]) -> Iterator[bytes]:
+                nonlocal breaks, pairs, done
+                before = b""
+                for chunk in _with_lf(chunks, file) if as_text else chunks:
+                    self._progress(done)
+                    reach(Point.JOB_COPYING)
+                    yield chunk
+                    done += len(chunk)
+                    if not is_exact:
+                        breaks, pairs = breaks + chunk.count(b"\n"), pairs + (before + chunk).count(b"\r\n")
+                        before = chunk[-1:]
+
+            with closing(self.read(file, offset)) as chunks:
+                try:
+                    store.write_from(temp, offset, counted(chunks)) if offset else store.write(temp, counted(chunks))
+                except PermissionError:
+                    if not offset:
+                        raise
+                    store.remove(temp)  # Some servers know REST for downloads alone.
+                    raise OSError(f"the server does not let {temp} be continued") from None
+            store.seal(temp, [done - pairs, done - pairs + breaks])
+            return done if is_exact or not store.system.check_size else store.size(temp) or 0
+
+    def staged(self, store: Store, target: TargetFile, size: int, head: int = 0, offset: int = 0) -> Staged:
+        path, temp = self._paths(store, target)
+        return Staged(store.address.key, temp, path, target.if_exists, size, head, offset, target.volume)
+
+    def place(self, target: TargetFile) -> int:
+        """The offset at which it will be appended. From now on, a temporary file that is gone has been published."""
+        with self.writing(target) as store:
+            file = self.staged(store, target, 0)
+            if not publication.is_staged(store, file):
+                raise Misconfigured(
+                    f"the temporary file {file.temp} is gone",
+                    LEAVE_ALONE,
+                )
+            return publication.placed(store, file).offset
+
+    def publish(self, target: TargetFile, size: int, head: int, offset: int, again: bool) -> None:
+        with self.writing(target) as store:
+            if store.system.rename:
+                publication.publish(store, self.staged(store, target, size, head, offset), None, again=again)
+
+    def discard(self, target: TargetFile) -> None:
+        with self.writing(target) as store:
+            if store.system.rename:
+                publication.discard(store, self._paths(store, target)[1])

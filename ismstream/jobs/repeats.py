@@ -1,0 +1,45 @@
+"""Notices that a new job would deliver again what an unfinished one has delivered."""
+
+from functools import cached_property
+
+from ismstream.jobs.attempt import Attempt
+from ismstream.jobs.file_transfer import SourceFile
+from ismstream.jobs.source_files import SOURCE_FILES
+from ismstream.jobs.target_files import aims_in
+from ismstream.model.errors import Diverged
+
+
+class Repeats:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._has_warned = False
+
+    @cached_property
+    def _known(self) -> dict[tuple[str | None, object], str]:
+        """The other job's id, by a file's name with its stamp, and with its first block's digest."""
+        state, known = self._attempt.state, dict[tuple[str | None, object], str]()
+        for other in state.jobs.unfinished(self._attempt.job.task):
+            steps, firsts = state.jobs.steps(other.number), dict[str | None, str]()
+            for name, _, digest, _ in state.job_blocks.committed(other.task, other.number):
+                firsts.setdefault(name, digest)
+            appended = {
+                aim["source"]
+                for aim in aims_in(steps)
+                if aim["if_exists"] == "append" and f"placed {aim['tag']}" in steps
+            }
+            for file in steps.get(SOURCE_FILES, {"files": []})["files"]:
+                if firsts.get(name := file["name"]) or name in appended:
+                    known |= {(name, mark): other.id for mark in ((file["size"], file["modified"]), firsts.get(name))}
+        return known
+
+    def check_files(self, files: list[SourceFile]) -> None:
+        for file in files:
+            self.check(file.name, file.stamp)
+
+    def check(self, name: str | None, mark: object) -> None:
+        if (other := self._known.get((name, mark))) and not self._has_warned:
+            cause = f"the job {other} has delivered rows of {name}, and this one would repeat them"
+            if self._attempt.job.request.scheduled:
+                raise Diverged(cause, f"Finish that job with `ismstream batch retry {other}`, or move the file.")
+            self._attempt.tell(f"warning: {cause}")
+            self._has_warned = True

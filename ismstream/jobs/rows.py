@@ -1,0 +1,148 @@
+"""The rows of a job's source, numbered, and read the same way on every attempt."""
+
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import cache
+from zoneinfo import ZoneInfo
+
+import pyarrow as pa
+
+from ismstream.config.project import Project
+from ismstream.databases.pool import Database, Databases
+from ismstream.databases.schema import Query, Relation
+from ismstream.databases.session import Session, UnreadableRow
+from ismstream.files.readers.choice import file_reader
+from ismstream.files.readers.reader import Surroundings
+from ismstream.jobs.file_transfer import Relay, SourceFile
+from ismstream.jobs.parameters import of_source
+from ismstream.model import sqltext
+from ismstream.model.columns import numbered
+from ismstream.model.errors import BadRow, IsmError, Misconfigured
+from ismstream.model.handlers import Period, table_namer
+from ismstream.model.parameters import Parameters
+
+_CHUNK = 2**20  # Fixed, so that every attempt sees the same pieces.
+_COUNT_AFTER = 2.0
+
+
+class FileRows:
+    """One pass over a file."""
+
+    def __init__(self, project: Project, period: Period, relay: Relay, databases: Databases, file: SourceFile) -> None:
+        source = project.batch(period.service).source
+        try:
+            layout = source.format_of(file.name)
+        except ValueError as error:
+            raise Misconfigured(f"{file.name} cannot be read: {error}") from None
+        names = cache(lambda: _known_names(project, period, databases))
+        zone, parameters = ZoneInfo(source.timezone or "UTC"), {**period.parameters, **of_source(file.name, file.path)}
+        surroundings = Surroundings(source.max_row_size, zone, project.folder, names, parameters)
+        self.reader = file_reader(layout, file.name, surroundings)
+        self.position = 0  # in bytes
+        self._chunks = relay.read(file)
+
+    def _counted(self) -> Iterator[bytes]:
+        for chunk in self._chunks:
+            self.position += len(chunk)
+            yield chunk
+
+    def tables(self) -> Generator[pa.Table]:
+        with closing(self._chunks):
+            yield from self.reader.read(self._counted())
+            for _ in self._chunks:  # A format may end before its file does, and only that end is checked.
+                pass
+
+
+def _known_names(project: Project, period: Period, databases: Databases) -> list[str]:
+    """By which a header is told from a title."""
+    names: list[str] = []
+    for sink in project.services[period.service].sinks.values():
+        names += [*(sink.columns or {}).values(), *sink.key]
+        if sink.table and not sink.columns:
+            with (
+                suppress(IsmError),
+                databases.get(str(sink.system), project.settings.database(sink.system)).session() as session,
+            ):
+                names += session.table(period.fill(sink.table)).columns
+    return names
+
+
+def source_table(project: Project, period: Period) -> str | None:
+    source = project.services[period.service].source
+    return table_namer(source.table, source.table_handler, project.folder)(period)
+
+
+class QueryRows:
+    """One pass over a table or a query, as of one moment."""
+
+    def __init__(self, project: Project, service: str, parameters: Parameters) -> None:
+        config = project.batch(service)
+        system = project.settings.database(config.source.system)
+        patient = system.model_copy(update={"timeout": max(system.timeout, config.timeouts.read + 5)})
+        self._database = Database(config.source.system, patient, source=True)
+        self._query = config.source.query
+        self._parameters = parameters
+        self._session: Session | None = None
+        self._counting: Session | None = None
+
+    def describe(self, session: Session) -> tuple[Relation, str]:
+        """And what follows it in a SELECT."""
+        name = self._parameters["SRC_TABLE_NAME"]
+        if self._query is None:
+            table = session.table(str(name))
+            key = next((index.columns for index in session.indexes(table) if index.primary), ())
+            relation = session.describe_table(table)
+            return relation, f"order by {session.names(key)}" if key else ""
+        named = {"TABLE_NAME": name} if name else {}
+        sql, values = sqltext.bind(self._query, session.dialect, {**self._parameters, **named}, lists=True)
+        unordered, is_limited = sqltext.without_tail(self._query, session.dialect)
+        is_ordered = (
+            not is_limited
+            and sqltext.bind(unordered, session.dialect, {})[0] != sqltext.bind(self._query, session.dialect, {})[0]
+        )
+        # MySQL learns the columns by adding a LIMIT of its own.
+        relation = session.describe(
+            Query(*sqltext.bind(unordered, session.dialect, {**self._parameters, **named}, lists=True))
+        )
+        return replace(
+            relation, query=Query(session.ordered_subquery.format(query=sql) if is_ordered else sql, values)
+        ), ""
+
+    def tables(self, counted: Callable[[int], None] | None = None, limit: int | None = None) -> Generator[pa.Table]:
+        """`counted` is told how many rows there are, if reading takes long and counting does not."""
+        count, counter = 0, None
+        try:
+            with self._database.session() as session, session.snapshot():
+                self._session = session
+                relation, rest = self.describe(session)
+                if counted:
+                    counter = threading.Timer(_COUNT_AFTER, self._count, [relation, counted])
+                    counter.daemon = True
+                    counter.start()
+                with closing(session.chunks(relation, rest, (), limit, _CHUNK)) as chunks:
+                    for rows, _ in chunks:
+                        yield numbered(rows, count)
+                        count += rows.num_rows
+        except UnreadableRow as error:
+            raise BadRow(f"record {error.before + 1} cannot be read: {error.cause}", error.remedy) from None
+        finally:
+            self._session = None
+            if counter:
+                counter.cancel()
+            self.interrupt()
+            self._database.close()
+
+    def _count(self, relation: Relation, counted: Callable[[int], None]) -> None:
+        query = relation.select("count(*)")
+        with suppress(IsmError), self._database.session() as session:
+            self._counting = session
+            try:
+                counted(int(session.value(query.sql, *query.parameters)))
+            finally:
+                self._counting = None
+
+    def interrupt(self) -> None:
+        for session in filter(None, (self._session, self._counting)):
+            session.interrupt()

@@ -1,0 +1,59 @@
+"""The first rows that a job would read now, for `check` and `preview`. No task and no parameter handler runs."""
+
+from contextlib import closing
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from ismstream.config.project import Project
+from ismstream.databases.pool import Databases
+from ismstream.files.names import fill_name
+from ismstream.jobs.block_splitter import Cutter
+from ismstream.jobs.file_transfer import Relay
+from ismstream.jobs.parameters import built_in, check_given, given, moment_of, needed, period_of
+from ismstream.jobs.rows import FileRows, QueryRows, source_table
+from ismstream.model.clock import wall_clock
+from ismstream.model.errors import Misconfigured
+from ismstream.model.handlers import Period
+from ismstream.state.jobs import Request
+
+
+class NothingToRead(Misconfigured):
+    """Only a request or a later delivery can say what the source holds."""
+
+
+class Sample(NamedTuple):
+    source: str | None
+    rows: pa.Table
+
+
+def period_now(project: Project, name: str, request: Request) -> Period:
+    service = project.batch(name)
+    parameters = {**given(service, request, "main"), **built_in(name, service, "preview", wall_clock(), None)}
+    return period_of(parameters | {"SRC_TABLE_NAME": source_table(project, period_of(parameters, 0))}, 0)
+
+
+def sample(project: Project, period: Period, request: Request, databases: Databases, count: int) -> Sample:
+    service, parameters = project.batch(period.service), period.parameters
+    source, name = service.source, parameters["SRC_TABLE_NAME"]
+    try:
+        check_given(needed(service, request, project.settings, "main"), parameters, "main")
+    except Misconfigured as error:
+        raise NothingToRead(error.cause, error.remedy) from None
+    with closing(Relay(project.settings, project.folder)) as relay:
+        if source.reads_files:
+            if not (request.source_file or source.file):
+                raise NothingToRead("each request names the file")
+            pattern = request.source_file or fill_name(str(source.file), parameters, moment_of(parameters))
+            files, path = relay.find(source.system, pattern)
+            if not files:
+                raise NothingToRead(f"no file matches {path} in {source.system}")
+            name, tables = files[0].name, FileRows(project, period, relay, databases, files[0]).tables()
+        else:
+            tables = QueryRows(project, period.service, parameters).tables(limit=count)
+        with closing(tables):
+            cutter = Cutter(lambda: next(tables, None))
+            rows = cutter.take(count)
+    if rows is None and cutter.empty is None:
+        raise NothingToRead(f"{name} is empty")
+    return Sample(None if name is None else str(name), cutter.empty if rows is None else rows)

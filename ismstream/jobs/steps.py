@@ -1,0 +1,210 @@
+"""The order of a job's steps. Each is noted when it is done, so that a retry goes on with the next."""
+
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+
+from ismstream.config.format import Format
+from ismstream.databases.pool import Databases
+from ismstream.jobs.agent_client import relay_for
+from ismstream.jobs.attempt import Attempt
+from ismstream.jobs.conveyor import Conveyor
+from ismstream.jobs.direct import copy_files, has_copied, publish_copies
+from ismstream.jobs.file_transfer import SourceFile
+from ismstream.jobs.parameters import needed, of_source, of_stage, period_of, start_of
+from ismstream.jobs.progress import final_counts
+from ismstream.jobs.repeats import Repeats
+from ismstream.jobs.rows import FileRows, QueryRows, source_table
+from ismstream.jobs.sending import Feed
+from ismstream.jobs.source_files import SourceFiles
+from ismstream.jobs.target_files import TargetFiles, aims_in
+from ismstream.jobs.tasks import PRE_TASKS, run_tasks
+from ismstream.jobs.work_files import publish_work_files
+from ismstream.kafka.cluster import Cluster
+from ismstream.model.clock import wall_clock
+from ismstream.model.errors import BadRow, Diverged, Misconfigured
+from ismstream.model.faults import Point, reach
+from ismstream.model.handlers import table_namer
+from ismstream.model.hashing import short_hash
+from ismstream.model.parameters import Parameters, Value
+from ismstream.sinks.block_parameters import time_text
+from ismstream.state.jobs import MAIN_PARAMETERS
+from ismstream.tasks.runner import TaskRunner
+
+
+class Course:
+    def __init__(
+        self, attempt: Attempt, cluster: Cluster, databases: Databases, conveyor: Callable[[], Conveyor]
+    ) -> None:
+        self._attempt = attempt
+        self._service = attempt.service
+        self._databases = databases
+        self._conveyor = conveyor
+        self._runner = TaskRunner(attempt.project, attempt.job.service, databases, cluster)
+        self._relay = relay_for(attempt.project, attempt.service.agent)
+        self._sources = SourceFiles(attempt, self._relay)
+        self._repeats = Repeats(attempt)
+        self._targets = TargetFiles(attempt, self._relay)
+
+    def run(self) -> None:
+        attempt = self._attempt
+        with closing(self._relay), closing(self._runner):
+            self._check_shape()
+            if "delivered" not in attempt.steps:
+                self._pre_tasks()
+                attempt.note({PRE_TASKS: True})
+            ended = {"PROC_END_TIME": attempt.once("delivered", self._deliver)}
+            reach(Point.JOB_DELIVERED)
+            if self._service.is_direct:
+                publish_copies(attempt, self._targets)
+            else:
+                publish_work_files(attempt, self._relay, self._targets, ended)
+            self._post_tasks(ended)
+            self._sources.delete()
+
+    def _tables(self, parameters: Parameters, sink: str | None) -> dict[str, Value]:
+        project, period = self._attempt.project, period_of(parameters, self._attempt.job.number)
+        source = source_table(project, period)
+        configs = [
+            config for name, config in self._service.sinks.items() if sink in (None, name) and config.writes_table
+        ]
+        names = (table_namer(config.table, config.table_handler, project.folder)(period) for config in configs)
+        target = next(filter(None, names), None)
+        return {"SRC_TABLE_NAME": source, "TGT_TABLE_NAME": target and target.replace("#TABLE_NAME#", source or "")}
+
+    def _pre_tasks(self) -> None:
+        """The files are not known yet, so these have the names that were asked for."""
+        attempt, tasks = self._attempt, self._service.pre_tasks
+        if not tasks:
+            return
+        common, outputs = of_stage(attempt, "pre"), dict[str | None, list[Parameters]]()
+        used = needed(self._service, attempt.job.request, attempt.project.settings, "pre")
+        if self._service.source.reads_files:
+            with suppress(KeyError):  # The name holds a parameter of a later stage.
+                common |= of_source(pattern := self._sources.pattern(common), pattern)
+        for sink in {task.sink for task in tasks}:
+            own: dict[str, Value] = {}
+            with suppress(*[] if used & {"SRC_TABLE_NAME", "TGT_TABLE_NAME"} else [Misconfigured]):
+                own = self._tables(common, sink)
+            writer = next((name for name in self._service.file_sinks if sink in (None, name)), None)
+            if writer and ("TGT_FILE_NAME" in used or not self._service.sinks[writer].file_handler):
+                with suppress(KeyError, Misconfigured):
+                    own["TGT_FILE_NAME"] = self._targets.name(writer, common | own)
+            outputs[sink] = [own]
+        run_tasks(attempt, self._runner, "pre", common, outputs)
+
+    def _shape(self) -> list[object]:
+        """What the rest of a job must share with its beginning. Totals are written at the end, and may change."""
+        service, layouts = self._service, set[str]()
+        for aim in () if service.is_direct else aims_in(self._attempt.steps):
+            with suppress(KeyError, ValueError):
+                layout = service.target_format(aim["sink"], aim["name"])
+                kept = layout.model_dump(
+                    include=set(Format.model_fields) - {"trailer", *["header"] * layout.has_totals_first}
+                )
+                layouts.add(short_hash(aim["sink"], kept, layout.names_header, layout.has_totals_first))
+        return [service.is_direct, sorted(service.sinks), sorted(layouts)]
+
+    def _check_shape(self) -> None:
+        attempt, job = self._attempt, self._attempt.job
+        has_begun = (
+            "delivered" in attempt.steps
+            or has_copied(attempt)
+            or any(attempt.state.job_blocks.committed(job.task, job.number))
+        )
+        if has_begun and attempt.steps.get("shape") != self._shape():
+            raise Diverged(
+                "the service has other sinks, or writes another format, than when the job began",
+                "Put them back, or run a new job.",
+            )
+
+    def _deliver(self) -> str:
+        if self._service.is_direct:
+            _, files = self._plan(has_begun=has_copied(self._attempt))
+            copy_files(self._attempt, files or [])
+        else:
+            with closing(self._conveyor()) as conveyor:
+                feed = Feed(self._attempt, conveyor, self._repeats)
+                parameters, files = self._plan(has_begun=feed.has_begun)
+                try:
+                    self._send_query(feed, parameters) if files is None else self._send_files(feed, parameters, files)
+                except (BadRow, Misconfigured):
+                    feed.drain()  # What was read before the error lands, however far the sinks had got.
+                    raise
+                self._attempt.meter.doing = "waiting for the sinks"
+                feed.finish()
+        return time_text(self._service, wall_clock())
+
+    def _plan(self, *, has_begun: bool) -> tuple[Parameters, list[SourceFile] | None]:
+        attempt = self._attempt
+        if not has_begun:  # So a corrected config or handler counts.
+            parameters = of_stage(attempt, "main")
+            attempt.note({MAIN_PARAMETERS: parameters | self._tables(parameters, None)})
+        parameters = attempt.steps[MAIN_PARAMETERS]
+        files = self._sources.choose(parameters, has_begun=has_begun) if self._service.source.reads_files else None
+        if not has_begun:
+            self._repeats.check_files(files or [])
+        self._targets.aim(parameters, files, has_begun=has_begun)
+        attempt.note({"shape": self._shape()})
+        return parameters, files
+
+    def _send_query(self, feed: Feed, parameters: Parameters) -> None:
+        attempt, table = self._attempt, parameters["SRC_TABLE_NAME"]
+        name, rows = None if table is None else str(table), QueryRows(attempt.project, attempt.job.service, parameters)
+        feed.expect([name])
+        attempt.interrupt = rows.interrupt
+        feed.send(start_of(parameters).date(), name, rows.tables(partial(setattr, attempt.meter, "total_rows")))
+
+    def _send_files(self, feed: Feed, parameters: Parameters, files: list[SourceFile]) -> None:
+        attempt, period, before = self._attempt, period_of(parameters, self._attempt.job.number), 0
+        opened = partial(FileRows, attempt.project, period, self._relay, self._databases)
+        feed.expect([file.name for file in files])
+        for file in files:
+            # A file that was cut short shows that only at its end, and none of it should be loaded.
+            if (layout := (rows := opened(file)).reader.layout).trailer or layout.parameters or layout.has_totals_first:
+                attempt.once(f"checked {file.name} {file.stamp}", partial(self._check_whole, rows))
+        attempt.meter.empty_rows = 0
+        for file in files:
+            rows = opened(file)
+            rows.position = before
+            feed.send(period.date, file.name, rows.tables(), partial(getattr, rows, "position"))
+            before += file.size
+            attempt.meter.empty_rows += rows.reader.empty_rows
+
+    def _check_whole(self, rows: FileRows) -> None:
+        self._attempt.meter.doing = f"checking the totals of {rows.reader.name}"
+        with closing(rows.tables()) as tables:
+            while True:
+                with self._attempt.timed_read(rows.reader.name):
+                    if next(tables, None) is None:
+                        return
+
+    def _post_tasks(self, ended: Parameters) -> None:
+        attempt = self._attempt
+        if not self._service.post_tasks:
+            return
+        counts, main = final_counts(attempt.state, attempt.job, {}), attempt.steps[MAIN_PARAMETERS]
+        common = {**of_stage(attempt, "post"), **ended, "DATA_COUNT": counts["rows"] - counts["dead_letters"]}
+        outputs: dict[str | None, list[Parameters]] = {}
+        for sink in {task.sink for task in self._service.post_tasks}:
+            own = self._tables(main, sink) | ({"DATA_COUNT": counts["sinks"].get(sink, 0)} if sink else {})
+            outputs[sink] = [own | files for files in self._files_of(sink)] or (
+                [] if self._service.source.reads_files else [own]
+            )
+        run_tasks(attempt, self._runner, "post", common | self._tables(main, None), outputs)
+
+    def _files_of(self, sink: str | None) -> list[dict[str, Value]]:
+        steps, sources = (
+            self._attempt.steps,
+            {file.name: of_source(file.name, file.path) for file in self._sources.noted},
+        )
+        return [
+            {
+                **sources.get(aim["source"], {}),
+                "TGT_FILE_NAME": aim["path"],
+                "FILE_SIZE": steps[f"published {aim['tag']}"],
+                "server": aim["server"],
+            }
+            for aim in aims_in(steps)
+            if sink in (None, aim["sink"])
+        ] or list(sources.values())

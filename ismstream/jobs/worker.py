@@ -1,0 +1,215 @@
+"""The producer of a batch service: it takes one job at a time, watches over it, and says how it has ended."""
+
+import logging
+import threading
+import time
+from concurrent.futures import Future, wait
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+
+from ismstream.config.loader import read_project
+from ismstream.config.project import Project
+from ismstream.databases.pool import Databases
+from ismstream.jobs.agent_client import relay_for
+from ismstream.jobs.attempt import Attempt
+from ismstream.jobs.conveyor import Conveyor
+from ismstream.jobs.progress import final_counts
+from ismstream.jobs.schedule import due_id
+from ismstream.jobs.steps import Course
+from ismstream.jobs.target_files import aims_in, target_of
+from ismstream.model.clock import wall_clock
+from ismstream.model.errors import IsmError, Superseded, Unavailable
+from ismstream.producers.role import ProducerRole
+from ismstream.state.jobs import Job, Request
+from ismstream.state.records import SOURCE, Task
+from ismstream.worker.threads import SIGN_OF_LIFE, TICK, Context, Worker
+
+log = logging.getLogger("ismstream")
+_TRIES = 3  # without getting any further
+_PRUNE_SECONDS = 600
+
+
+@dataclass
+class _Watch:
+    """What holds across the attempts that one request gets."""
+
+    key: tuple[int, int]
+    deadline: float
+    reached: object = None
+    failures: int = 0
+
+
+class JobWorker(Worker):
+    def __init__(self, context: Context, task: Task, project: Project, role: ProducerRole) -> None:
+        super().__init__(context, task, project, SOURCE)
+        self._config = project.batch(task.service)
+        self._owner = role.owner
+        self._producer = role.producer if task.service in context.partitions else None
+        self._databases = Databases(writing=True)
+        self._running: tuple[Attempt, Future[None]] | None = None
+        self._watch = _Watch((0, 0), 0)
+        self._fired: str | None = None
+        self._reported_at = self._prune_due = self._schedule_due = 0.0
+        self._is_tidy = False
+
+    def forget(self) -> None:
+        running, self._running, self._is_tidy = self._running, None, False
+        if running:
+            running[0].abandon()
+            while time.monotonic() < running[0].task_until:
+                time.sleep(0.05)
+
+    def close(self) -> None:
+        self.forget()
+        self._databases.close()
+
+    def _conveyor(self) -> Conveyor:
+        if self._producer is None:
+            raise Unavailable(f"the topics of {self.task.service} are still being made")
+        return Conveyor(self, self._producer, self._owner)
+
+    def step(self) -> None:
+        if self.task.mode != "running":
+            self.stop.wait(TICK)
+            return
+        self._fire_schedule()
+        if self._running:
+            self._look_after(*self._running)
+        elif not self.current.has_jobs or (job := self.state.jobs.due(self.task.id)) is None:
+            self._idle()
+        elif (task := self.state.tasks.get(self.task.service)).revision != self.task.revision:
+            self.stop.wait(0.05)  # A worker with the newer configuration is about to take over.
+        elif job.state == "queued":
+            afresh = job.attempts > 1 or task.has_failed(*task.problems) or self._is_outdated()
+            self.state.jobs.begin(job, task, self._owner, wall_clock(), afresh=afresh)
+        elif job.state == "stopping":
+            self._finish(job)
+        else:
+            self._start(job)
+
+    def _is_outdated(self) -> bool:
+        with suppress(IsmError):
+            now = read_project(self.project.folder)
+            service = now.services.get(self.task.service, self.service)
+            return (service, now.settings.systems) != (self.service, self.project.settings.systems)
+        return False
+
+    def _fire_schedule(self) -> None:
+        if self.context.passing or time.monotonic() < self._schedule_due:
+            return
+        self._schedule_due = time.monotonic() + 1
+        if (id_ := due_id(self.task.service, self._config, wall_clock())) not in (None, self._fired):
+            if any(
+                job.request.scheduled and job.state == "queued"
+                for job in self.state.jobs.newest([self.task.service], 10)
+            ):
+                log.warning("%s: %s is left out, because the job before it has not started", self.task.service, id_)
+            else:
+                self.state.jobs.add(self.task, str(id_), Request(scheduled=True), "the schedule")
+            self._fired = id_
+
+    def _start(self, job: Job) -> None:
+        if self._watch.key != (job.number, job.attempts):
+            self._watch = _Watch((job.number, job.attempts), time.monotonic() + self._config.timeouts.job)
+        attempt, outcome = Attempt(self, self._owner, job), Future[None]()
+
+        def run() -> None:
+            try:
+                Course(attempt, self.context.cluster, self._databases, self._conveyor).run()
+                outcome.set_result(None)
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        log.info("%s: job %s is running", job.service, job.id)
+        self._running = (attempt, outcome)
+        threading.Thread(target=run, name=f"job {job.id}", daemon=True).start()
+
+    def _look_after(self, attempt: Attempt, outcome: "Future[None]") -> None:
+        job, timeouts, task = attempt.job, self._config.timeouts, self.current
+        wait([outcome], TICK)
+        has_ended, counts, now, reading = outcome.done(), attempt.meter.counts(), time.monotonic(), attempt.reading
+        if has_ended and outcome.exception() is None:
+            self._end(job, counts | {"share": 1.0}, succeeded=True)
+            return
+        self.state.jobs.count(job, counts)
+        if failure := next((problem for problem in task.problems.values() if problem.failed), None):
+            self._fail(job, failure.message.removeprefix(f"block {failure.block}: "))
+        elif now > self._watch.deadline:
+            trouble = "".join(f"; {problem.message}" for problem in task.problems.values())
+            self._fail(
+                job, f"it has taken more than {timeouts.job:g} s (timeouts.job), and was {counts['doing']}{trouble}"
+            )
+        elif reading and now > reading[0] + timeouts.read:
+            self._fail(job, f"{reading[1]} has given no block in {timeouts.read:g} s (timeouts.read)")
+        elif has_ended:
+            self._react(attempt, outcome.exception())
+        elif self._watch.failures and self._watch.reached != _reached(attempt):
+            self.reporter.fine()
+
+    def _react(self, attempt: Attempt, error: BaseException | None) -> None:
+        watch = self._watch
+        if isinstance(error, Unavailable):
+            watch.failures, watch.reached = 1 + watch.failures * (watch.reached == _reached(attempt)), _reached(attempt)
+        if isinstance(error, Superseded) or (isinstance(error, Unavailable) and watch.failures < _TRIES):
+            self.forget()
+            self.reporter.retrying(error)
+            self.stop.wait(0.5 * watch.failures**2 + TICK)
+        elif isinstance(error, IsmError):
+            self._fail(attempt.job, str(error))
+        else:
+            log.error("%s: unexpected error", self.task.service, exc_info=error)
+            self._fail(attempt.job, f"unexpected {type(error).__name__}: {error}. The log has the traceback.")
+
+    def _fail(self, job: Job, cause: str) -> None:
+        if (task := self.state.tasks.get(job.service)).owner != self._owner:
+            raise Superseded("another producer has taken the service")
+        self.state.jobs.halt(job, task, "failed", cause, f"stopped: {cause}")
+        self.forget()
+
+    def _finish(self, job: Job) -> None:
+        """A job that is stopping ends once each block that has passed the gate is known to have landed or not."""
+        passed = self.state.job_blocks.rewind(job.task, job.number)
+        if passed and not self._config.is_direct:
+            with closing(self._conveyor()) as conveyor:
+                if passed > conveyor.applied(fresh=True):
+                    self.stop.wait(0.1)
+                    return
+        self._end(job, job.counts, succeeded=False)
+
+    def _end(self, job: Job, counts: dict[str, object], *, succeeded: bool) -> None:
+        outcome = "succeeded" if succeeded else job.outcome or "failed"
+        self.state.jobs.end(job, outcome, final_counts(self.state, job, counts), wall_clock())
+        level = logging.ERROR if outcome == "failed" and not self.context.passing else logging.INFO
+        log.log(level, "%s: job %s %s%s", job.service, job.id, outcome, f": {job.error}" if job.error else "")
+        self.forget()
+        self._reported_at = 0.0
+
+    def _idle(self) -> None:
+        task, now = self.current, time.monotonic()
+        if self._producer and (not self._is_tidy or task.resend_next is not None or task.replay_wanted):
+            with closing(self._conveyor()) as conveyor:
+                conveyor.applied(fresh=True)
+                if task.replay_wanted:
+                    conveyor.replay()
+            self._is_tidy, self._reported_at = True, 0.0
+        if now > self._reported_at + SIGN_OF_LIFE:
+            self.state.tasks.report_source(task.id, self._owner, idle=True, unread=0, waiting=None)
+            self._reported_at = now
+        self.reporter.fine()
+        if now > self._prune_due:
+            self._prune_due = now + _PRUNE_SECONDS
+            self._prune(task)
+        self.sleep(1 if self._config.schedule else SIGN_OF_LIFE)
+
+    def _prune(self, task: Task) -> None:
+        for job in self.state.jobs.overdue(task.id, wall_clock() - self.project.settings.ledger_retention):
+            aims = [] if job.state == "succeeded" else aims_in(self.state.jobs.steps(job.number))
+            if self.state.jobs.expire(job, min(task.applied(self.service.sinks))) and aims:
+                with suppress(IsmError), closing(relay_for(self.project, self._config.agent)) as relay:
+                    for target in map(target_of, aims):
+                        relay.discard(target)
+                        relay.discard(replace(target, tag=f"{target.tag}-whole"))
+
+
+def _reached(attempt: Attempt) -> object:
+    return attempt.meter.rows, attempt.meter.bytes // 2**20, len(attempt.steps)

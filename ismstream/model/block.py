@@ -1,0 +1,149 @@
+"""The block: one fetch, and its form as a Kafka message."""
+
+import hashlib
+import io
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from importlib import resources
+from typing import Any, cast
+
+import fastavro
+import pyarrow as pa
+import pyarrow.compute as pc
+from fastavro.schema import fingerprint, to_parsing_canonical_form
+
+from ismstream.model.columns import columns_of
+from ismstream.model.errors import Misconfigured
+
+_SCHEMA = fastavro.parse_schema(json.loads(resources.files("ismstream").joinpath("block.avsc").read_text()))
+_MARKER = b"\xc3\x01"  # Avro's single-object encoding: this marker, the schema's fingerprint, the record
+FORMAT_1 = _MARKER + bytes.fromhex(fingerprint(to_parsing_canonical_form(_SCHEMA), "CRC-64-AVRO"))
+_IPC = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+ENVELOPE_SIZE = 4096  # more than a message needs beside its body
+
+
+class NotABlock(ValueError):
+    """A message that ismstream did not write."""
+
+
+@dataclass(frozen=True)
+class Block:
+    service: str
+    task: str
+    number: int
+    generation: int
+    period: int
+    date: date
+    table: str | None
+    serial_column: str
+    first_serial: int | None
+    last_serial: int | None
+    row_count: int
+    digest: str
+    fetched_at: float
+    sent_at: float
+    end_reached: bool
+    body: bytes
+    replay_for: Sequence[str] = ()
+    routing: str = ""
+    part: int = 1
+    parts: int = 1
+
+    def encode(self) -> bytes:
+        record = {**vars(self), "replay_for": list(self.replay_for)}
+        for name in ("first_serial", "last_serial"):
+            record[name] = None if record[name] is None else str(record[name])
+        message = io.BytesIO()
+        message.write(FORMAT_1)
+        fastavro.schemaless_writer(message, _SCHEMA, record)
+        return message.getvalue()
+
+    @classmethod
+    def decode(cls, message: bytes | None) -> "Block":
+        if not message or not message.startswith(_MARKER):
+            raise NotABlock("it is not an Avro single-object record")
+        if not message.startswith(FORMAT_1):
+            raise Misconfigured(
+                "a message on the topic is in a format that this version does not know",
+                "Upgrade ismstream on this host.",
+            )
+        reader = io.BytesIO(message)
+        reader.seek(len(FORMAT_1))
+        try:
+            record = cast(dict[str, Any], fastavro.schemaless_reader(reader, _SCHEMA))
+            for name in ("first_serial", "last_serial"):
+                record[name] = None if record[name] is None else int(record[name])
+        except (EOFError, ValueError, IndexError, OverflowError) as error:
+            raise NotABlock("it is damaged") from error
+        return cls(**{**record, "replay_for": tuple(record["replay_for"])})
+
+    def headers(self) -> list[tuple[str, bytes]]:
+        """What kcat and Kafka UIs can show without decoding the message."""
+        shown = {
+            "service": self.service,
+            "block": self.number,
+            "first_serial": self.first_serial,
+            "last_serial": self.last_serial,
+        }
+        return [(name, str(value).encode()) for name, value in shown.items() if value is not None]
+
+    def split(self, message_limit: int) -> list["Block"]:
+        room = message_limit - ENVELOPE_SIZE
+        starts = range(0, max(len(self.body), 1), room)
+        return [
+            replace(self, body=self.body[start : start + room], part=part, parts=len(starts))
+            for part, start in enumerate(starts, 1)
+        ]
+
+    @staticmethod
+    def join(parts: Sequence["Block"]) -> "Block":
+        return replace(parts[0], body=b"".join(part.body for part in parts), part=1, parts=1)
+
+
+def pack(tables: Iterable[pa.Table]) -> bytes:
+    body = pa.BufferOutputStream()
+    for table in tables:
+        with pa.ipc.new_stream(body, table.schema, options=_IPC) as stream:
+            stream.write_table(table)
+    return cast(bytes, body.getvalue().to_pybytes())
+
+
+def unpack(body: bytes) -> list[pa.Table]:
+    reader, tables = pa.BufferReader(body), []
+    while reader.tell() < len(body):
+        tables.append(pa.ipc.open_stream(reader, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all())
+    return tables
+
+
+def digest(rows: pa.Table, *, ties: bool = False) -> str:
+    """A hash of the values alone. With `ties`, rows of one serial may come in any order."""
+    if not rows.num_rows:
+        return ""
+    if ties:
+        rows = rows.take(pc.sort_indices(rows, [(pc.field(at), "ascending") for at in range(rows.num_columns)]))
+    hashed = hashlib.sha256()
+    for _, _, array in columns_of(rows):
+        if array.null_count:
+            hashed.update(_bytes_of(array.is_null()))
+            array = array.drop_null()
+        if len(array) and len(array.buffers()) == 3:
+            hashed.update(_bytes_of(pc.binary_length(array)))
+        hashed.update(_bytes_of(array))
+    return hashed.hexdigest()[:32]
+
+
+def _bytes_of(array: pa.Array) -> Any:
+    """The bytes of an array without NULLs, leaving out whatever its buffers hold beyond a slice."""
+    if not len(array):
+        return b""
+    if array.type == pa.bool_():
+        array = array.cast(pa.uint8())
+    _, *buffers = array.buffers()
+    if len(buffers) == 1:
+        width = array.type.byte_width
+        return buffers[0][array.offset * width : (array.offset + len(array)) * width]
+    offsets = memoryview(buffers[0]).cast("B")
+    starts = offsets.cast("q") if array.type == pa.large_binary() else offsets.cast("i")
+    return buffers[1][starts[array.offset] : starts[array.offset + len(array)]] if buffers[1] else b""

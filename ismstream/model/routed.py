@@ -1,0 +1,92 @@
+"""The body of a routed block: the source's rows, and what each sink takes from them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ismstream.model.block import pack, unpack
+from ismstream.model.columns import Operation, columns_of, make_table
+
+
+@dataclass(frozen=True)
+class Route:
+    """What one sink takes from a block."""
+
+    picked: pa.Array | None  # positions among the block's rows; None for all. A handler may repeat one.
+    columns: Mapping[str, str | None]  # target column: source column, or None for one in `computed`
+    computed: pa.Table
+    operations: pa.Array | None = None  # each row's own
+    rejected: Mapping[int, str] = field(default_factory=dict)  # position: reason. These are not in `picked`.
+
+    def apply(self, rows: pa.Table) -> pa.Table:
+        source = {name: (type_, array) for name, type_, array in columns_of(rows)}
+        computed = {name: (type_, array) for name, type_, array in columns_of(self.computed)}
+        columns = []
+        for name, origin in self.columns.items():
+            type_, array = computed[name] if origin is None else source[origin]
+            if origin is not None and self.picked is not None:
+                array = array.take(self.picked)
+            columns.append((name, type_, array))
+        return make_table(columns)
+
+
+def pack_routed(source: bytes, routes: Mapping[str, Route]) -> bytes:
+    """The packed source columns, then each sink's choice of rows and its computed columns."""
+    tables = []
+    for sink, route in routes.items():
+        layout = json.dumps({"sink": sink, "columns": route.columns, "rejected": route.rejected})
+        about = {"row": route.picked, "operation": route.operations}
+        choice = pa.table({name: array for name, array in about.items() if array is not None})
+        tables += [choice.replace_schema_metadata({"route": layout}), route.computed]
+    return source + pack(tables)
+
+
+@dataclass(frozen=True)
+class Routed:
+    """The body of a routed block."""
+
+    source: pa.Table
+    routes: dict[str, Route]
+
+    @classmethod
+    def read(cls, body: bytes) -> "Routed":
+        source, *rest = unpack(body) or [pa.table({})]
+        routes = {}
+        for choice, computed in zip(rest[::2], rest[1::2], strict=True):
+            layout = json.loads(choice.schema.metadata[b"route"])
+            about = {name: choice[name].combine_chunks() for name in choice.column_names}
+            rejected = {int(position): reason for position, reason in layout["rejected"].items()}
+            routes[layout["sink"]] = Route(
+                about.get("row"), layout["columns"], computed, about.get("operation"), rejected
+            )
+        return cls(source, routes)
+
+    def rows(self, sink: str) -> pa.Table:
+        """The rows as the sink's target gets them."""
+        route = self.routes.get(sink)
+        return pa.table({}) if route is None else route.apply(self.source)
+
+    def count(self, sink: str) -> int:
+        route = self.routes.get(sink)
+        return 0 if route is None else len(self.source if route.picked is None else route.picked)
+
+    def positions(self, sink: str) -> Sequence[int]:
+        """Where each of a sink's rows stands among the block's rows."""
+        picked = self.routes[sink].picked
+        return range(self.source.num_rows) if picked is None else cast(list[int], picked.to_pylist())
+
+    def operations(self, sink: str, fixed: Operation | None) -> list[Operation]:
+        own = self.routes[sink].operations
+        return [fixed or "insert"] * self.count(sink) if own is None else list(own.to_pylist())
+
+    def unmatched(self) -> int:
+        """How many rows no sink takes or rejects."""
+        picked = [route.picked for route in self.routes.values()]
+        if not picked or any(positions is None for positions in picked):
+            return 0
+        picked += [pa.array(list(route.rejected), pa.int64()) for route in self.routes.values()]
+        return int(self.source.num_rows - len(pc.unique(pa.concat_arrays(picked))))

@@ -1,0 +1,1 @@
+"""`ismstream check`: tries all that a run will need, and changes nothing."""

@@ -1,0 +1,58 @@
+"""What moving a task's position would do: how many rows it sends again, and how many it passes over."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import date, timedelta
+
+from ismstream.model.errors import IsmError, NoSuchTable
+from ismstream.producers.sources.serial.reader import Source
+from ismstream.state.records import Position
+
+_LIMIT = 5_000_000
+_DAYS = 400
+
+
+@dataclass(frozen=True)
+class Effect:
+    text: str
+    rows_sent_again: int | None  # None if they could not be counted
+    rows_skipped: int | None
+
+
+def _rows_of(source: Source, period: int, day: date) -> object:
+    """The same for dates that share their rows, as those of a monthly table do."""
+    return source.view(period, day).table, source.filters_by_date and day
+
+
+def effect_of(source: Source, old: Position, new: Position, lead: str) -> Effect:
+    is_one = _rows_of(source, old.period, old.date) == _rows_of(source, new.period, new.date)
+    early, late = sorted((old, new), key=lambda at: (old.date if is_one else at.date, at.serial))
+    is_back = early is new
+    try:
+        count = _between(source, replace(early, date=late.date, period=late.period) if is_one else early, late)
+        amount = f"More than {_LIMIT:,} rows" if count is None else f"{count:,} row{'s' * (count != 1)}"
+    except IsmError as error:
+        count, amount = None, f"The source cannot be counted ({error.cause}). An unknown number of rows"
+    fate = (
+        "will be sent again, and a target without a key then has them twice"
+        if is_back
+        else "will be skipped, and never delivered"
+    )
+    text = "No row is sent again or skipped." if count == 0 else f"{amount} {fate}."
+    return Effect(f"{lead} {text}", count if is_back else 0, 0 if is_back else count)
+
+
+def _between(source: Source, early: Position, late: Position) -> int | None:
+    total, days = 0, (late.date - early.date).days
+    if days > _DAYS:
+        raise IsmError(f"the dates are more than {_DAYS} days apart")
+    places = [(early.period + day, early.date + timedelta(day)) for day in range(days + 1)]
+    views = list({_rows_of(source, *place): source.view(*place) for place in places}.values())
+    for view in views:
+        with suppress(NoSuchTable):
+            after, upto = early.serial if view is views[0] else 0, late.serial if view is views[-1] else None
+            count = source.count(view, after, _LIMIT - total, upto)
+            if count is None:
+                return None
+            total += count
+    return total

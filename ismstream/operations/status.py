@@ -1,0 +1,123 @@
+"""The one model of how a service is doing."""
+
+import time
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from ismstream.config.project import Project
+from ismstream.state.records import PAUSE, SOURCE, Problem, Progress, Task, sinks_of
+from ismstream.state.store import State
+
+ServiceState = Literal["new", "running", "retrying", "paused", "failed", "aborted", "offline", "disabled"]
+_RATE_SECONDS = 10  # after which a sink that has said nothing has no rate
+
+
+@dataclass(frozen=True)
+class SinkStatus:
+    name: str
+    serial: int | None = None
+    error: str | None = None
+    block: int = 0
+    rows: int = 0
+
+
+@dataclass(frozen=True)
+class ServiceStatus:
+    name: str
+    state: ServiceState = "new"
+    serial: int | None = None
+    date: str | None = None
+    lag_rows: int | None = None
+    lag_seconds: float | None = None
+    error: str | None = None
+    sinks: list[SinkStatus] = field(default_factory=list)
+    waiting: str | None = None
+    waiting_seconds: float | None = None
+    unmatched_rows: int = 0
+    late_rows: int = 0
+    end_markers: int = 0
+    dead_letters: int = 0
+    kind: str = "deferred"
+    pausing: bool = False
+    lag_is_estimate: bool = False
+    blocks_under_way: int = 0
+    rows_per_second: int | None = None
+    error_seconds: float | None = None
+    config_error: str | None = None
+
+
+def project_status(project: Project, state: State | None = None) -> list[ServiceStatus]:
+    """A few queries, however many services there are."""
+    if state is None:
+        with State(project.settings) as opened:
+            return project_status(project, opened)
+    tasks = state.existing_tasks()
+    backlogs, letters = (state.ledger.backlogs(), state.letters.counts()) if tasks else ({}, {})
+    found = []
+    for name in sorted({*project.services, *project.broken}):
+        task, service = tasks.get(name), project.services.get(name)
+        sinks = list(service.sinks if service else task.sinks if task else ())
+        status = ServiceStatus(name, sinks=[SinkStatus(sink) for sink in sinks])
+        if task is not None:
+            status = replace(_status(task, sinks, backlogs.get(task.id)), dead_letters=letters.get(task.id, 0))
+        if service and not service.enabled:
+            status = replace(status, state="disabled")
+        workers = service.workers if service else 1  # Each reports its own share.
+        rate = status.rows_per_second and status.rows_per_second * workers
+        kind = service.kind if service else "deferred"
+        found.append(replace(status, kind=kind, rows_per_second=rate, config_error=project.broken.get(name)))
+    return found
+
+
+def _status(task: Task, sinks: list[str], backlog: tuple[int, int, float] | None) -> ServiceStatus:
+    online = task.lease_until > task.now
+    # What a worker that is gone was retrying says nothing about now.
+    problems = {
+        origin: problem
+        for origin, problem in task.problems.items()
+        if problem.failed or (online and (task.mode == "running" or origin in (SOURCE, PAUSE)))
+    }
+    worst = max(problems.values(), key=lambda problem: (problem.failed, -problem.since), default=None)
+    progress = {sink: task.sinks.get(sink, Progress(0, None)) for sink in sinks}
+    slowest = min(progress.values(), key=lambda sink: sink.block, default=Progress(0, None))
+    waiting = task.waiting if online and task.mode == "running" else None
+    waited = round(task.now - task.waiting_since, 1) if waiting and task.waiting_since else None
+
+    blocks, under_way, oldest = backlog or (0, 0, None)
+    known = online and task.unread is not None and SOURCE not in problems and task.mode != "aborted"
+    lag_rows = under_way + (task.unread or 0) if known else None
+    oldest = min(filter(None, (oldest, known and task.unread and task.unread_since)), default=None)
+    lag_seconds = round(max(0.0, time.time() - oldest, waited or 0), 1) if oldest else 0.0 if lag_rows == 0 else waited
+    rates = [at.rate or 0 for at in progress.values() if (at.seen_at or 0) > task.now - _RATE_SECONDS]
+
+    def error(sink: str) -> str | None:
+        return next((one.message for origin, one in problems.items() if sink in sinks_of(origin)), None)
+
+    return ServiceStatus(
+        name=task.service,
+        state=_state(task, worst, online),
+        serial=slowest.serial,
+        date=task.position.date.strftime("%Y%m%d") if task.position else None,
+        lag_rows=lag_rows,
+        lag_seconds=lag_seconds,
+        error=worst.message if worst else None,
+        sinks=[SinkStatus(sink, at.serial, error(sink), at.block, at.rows) for sink, at in progress.items()],
+        waiting=waiting,
+        waiting_seconds=waited,
+        unmatched_rows=slowest.unmatched,
+        late_rows=task.late_rows,
+        end_markers=task.end_markers,
+        pausing=task.mode == "pausing",
+        lag_is_estimate=known and bool(task.unread_is_estimate),
+        blocks_under_way=blocks,
+        rows_per_second=round(max(rates, default=0)) * (task.mode == "running") if online else None,
+        error_seconds=round(task.now - worst.since, 1) if worst else None,
+    )
+
+
+def _state(task: Task, worst: Problem | None, online: bool) -> ServiceState:
+    if task.mode in ("paused", "aborted"):
+        return task.mode
+    if worst is not None:
+        return "failed" if worst.failed else "retrying"
+    return "running" if online else "offline"

@@ -1,0 +1,1 @@
+"""`ismstream verify`: compares the source with the table targets."""

@@ -1,0 +1,136 @@
+"""The source rows that a sink's checkpoint covers, in the order in which they were applied."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ismstream.model.clock import wall_clock
+from ismstream.model.errors import NoSuchTable
+from ismstream.producers.replay import batch_of
+from ismstream.producers.row_set import Batch
+from ismstream.producers.sources.serial.periods import Periods
+from ismstream.producers.sources.serial.reader import Source, View
+from ismstream.sinks.target import Checkpoint
+from ismstream.state.dead_letter_rows import locate
+from ismstream.state.records import Entry, Letter, Task
+from ismstream.state.store import State
+
+
+@dataclass(frozen=True)
+class Span:
+    view: View
+    after: int
+    upto: int
+    given_up: bool = False
+    entry: Entry | None = None  # of late rows or of a replay, which are not all the rows in their range
+
+
+class Delivered:
+    def __init__(self, source: Source, state: State, task: Task, sink: str, checkpoint: Checkpoint) -> None:
+        self._source = source
+        self._periods = Periods(source, wall_clock)
+        self._state = state
+        self._task = task
+        self._sink = sink
+        self._checkpoint = checkpoint
+        self._late: dict[int, set[int]] = defaultdict(set)  # by period
+        self._replays: set[int] = set()
+        self.unseen: list[str] = []  # Why the target may rightly hold rows that are not among these.
+        self.left_out = 0
+        self.spans = self._visible(self._read_ledger())
+
+    def _read_ledger(self) -> list[Span]:
+        task, spans, reached, joined = (
+            self._task,
+            list[Span](),
+            dict[int, int](),
+            self._task.sinks[self._sink].joined_after,
+        )
+        for entry in self._state.ledger.entries(task.id, joined + 1, task.last_block):
+            view, applied = View(entry.period, entry.date, entry.table), self._checkpoint.has(entry.number)
+            if entry.late is not None:
+                if entry.replay_for:
+                    self._replays.add(entry.number)
+                else:
+                    self._late[entry.period].update(entry.late)
+                if applied and self._sink in (entry.replay_for or [self._sink]):
+                    spans.append(Span(view, entry.after, entry.upto, entry.void, entry))
+                continue
+            if not reached and (joined or entry.after > 0):
+                self.unseen.append(f"the sink began after serial {entry.after}, so earlier rows are not compared")
+            # What lies between two entries was in blocks that are pruned, and those were applied.
+            before = Span(view, min(reached.get(entry.period, entry.after), entry.after), entry.after)
+            reached[entry.period] = entry.upto
+            for span in [before, Span(view, entry.after, entry.upto, entry.void)] if applied else ():
+                if spans and spans[-1] == replace(span, after=spans[-1].after, upto=span.after):
+                    spans[-1] = replace(spans[-1], upto=span.upto)
+                elif span.after < span.upto:
+                    spans.append(span)
+        return self._up_to_checkpoint(spans)
+
+    def _up_to_checkpoint(self, spans: list[Span]) -> list[Span]:
+        """After a restore of the state database, the target has blocks that the ledger lacks."""
+        checkpoint, position = self._checkpoint, self._task.position
+        entry = self._state.ledger.get(self._task.id, checkpoint.block)
+        is_known = entry.is_marked_by(checkpoint.bounds) if entry else checkpoint.block <= self._task.last_block
+        if is_known or checkpoint.serial is None or position is None:
+            return spans
+        view = self._source.view(position.period, position.date)
+        after = min((span.after for span in spans if span.view == view), default=position.serial)
+        return [*(span for span in spans if span.view != view), Span(view, after, checkpoint.serial)]
+
+    def _visible(self, spans: list[Span]) -> list[Span]:
+        position = self._task.position
+        if not (self._periods.in_place and position and position.period > 1):
+            return spans
+        self.unseen.append("the source is emptied at each reset, so only its present rows are compared")
+        current = [span for span in spans if span.view.period >= position.period - position.rewinding]
+        restarts = [at for at, span in enumerate(current) if span.after <= 0 and span.entry is None]
+        return current[restarts[-1] :] if restarts else []
+
+    def batches(self) -> Iterator[tuple[Span, Batch]]:
+        """Without the rows that became dead letters."""
+        letters: dict[tuple[int, int | None], list[Letter]] = defaultdict(list)  # by period and replay
+        for letter in self._state.letters.of_blocks(self._task.id, 1, self._task.last_block, self._checkpoint.letters):
+            if self._sink in letter.sinks and self._checkpoint.has(letter.block):
+                letters[letter.period, letter.block if letter.block in self._replays else None].append(letter)
+                self.left_out += letter.replay is None or not self._checkpoint.has(letter.replay)
+        for some in letters.values():
+            some.sort(key=_serial)
+        for span in self.spans:
+            own = letters[span.view.period, span.entry.number if span.entry and span.entry.replay_for else None]
+            try:
+                for batch in filter(None, self._read(span)):
+                    near = own[
+                        bisect_left(own, batch.serials[0], key=_serial) : bisect_right(
+                            own, batch.serials[-1], key=_serial
+                        )
+                    ]
+                    dead = locate(near, batch.rows, batch.serials)
+                    yield span, batch.keep([at not in dead for at in range(len(batch))]) if dead else batch
+            except NoSuchTable as error:
+                if not self._source.is_still_to_come(span.view, error):
+                    raise
+                self.unseen.append(f"the source table {span.view.table} is gone, so its rows are not compared")
+
+    def _read(self, span: Span) -> Iterator[Batch]:
+        if span.entry and span.entry.replay_for:
+            yield batch_of(list(self._state.letters.replayed_by(self._task.id, span.entry.number)))
+            return
+        if span.entry:
+            batches = iter([self._source.between(span.view, span.after, span.upto, span.entry.late or ())])
+        else:
+            batches = self._source.scan(span.view, span.after, span.upto)
+        late = set() if span.entry else self._late[span.view.period]
+        final = self._periods.final_serial(span.view) if self._periods.reset.withholds_marker else None
+        for batch in batches:
+            if late:
+                batch = batch.keep([serial not in late for serial in batch.serials])
+            if batch and self._periods.reset.withholds_marker and (markers := self._periods.markers(batch, final)):
+                batch = batch.keep([not marked for marked in markers])
+            yield batch
+
+
+def _serial(letter: Letter) -> int:
+    return letter.serial

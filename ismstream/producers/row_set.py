@@ -1,0 +1,72 @@
+"""Rows in serial order, before they become a block."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ismstream.model.block import digest
+from ismstream.model.columns import MIXED, RECORD, serials_in, tighten
+from ismstream.state.records import Gap
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: pa.Table
+    column: str  # the serial's
+    serials: Sequence[int]
+    more: bool = False  # whether the source had further rows
+
+    @classmethod
+    def of(cls, rows: pa.Table, column: str) -> "Batch":
+        return cls(rows, column, serials_in(rows, column))
+
+    def __len__(self) -> int:
+        return len(self.serials)
+
+    def _slice(self, start: int, stop: int) -> "Batch":
+        return Batch(self.rows[start:stop], self.column, self.serials[start:stop], self.more or stop < len(self))
+
+    def upto(self, serial: int) -> "Batch":
+        return self._slice(0, bisect_right(self.serials, serial))
+
+    def only(self, serial: int) -> "Batch":
+        return self._slice(bisect_left(self.serials, serial), bisect_right(self.serials, serial))
+
+    def keep(self, wanted: list[bool]) -> "Batch":
+        serials = [serial for serial, kept in zip(self.serials, wanted, strict=True) if kept]
+        return Batch(self.rows.filter(pa.array(wanted, pa.bool_())), self.column, serials, self.more)
+
+    def gaps(self, after: int) -> list[Gap]:
+        if not self.serials or self.serials[-1] - after == len(set(self.serials)):
+            return []
+        return [(low + 1, high - 1) for low, high in pairwise([after, *self.serials]) if high - low > 1]
+
+    def table(self) -> pa.Table:
+        return tighten(self.rows)
+
+    def digest(self) -> str:
+        return digest(self.table(), ties=self.column != RECORD and len(set(self.serials)) < len(self))
+
+    def first_larger_than(self, size: int) -> tuple[int, int] | None:
+        """The serial and the size of the first row that has more than `size` bytes."""
+        if self.rows.nbytes <= size:
+            return None
+        total = pa.repeat(pa.scalar(0, pa.int64()), len(self))
+        for column in self.rows.columns:
+            if column.type in (pa.string(), pa.binary(), MIXED):
+                total = pc.add(total, pc.binary_length(column).fill_null(0))
+        return next(((serial, n) for serial, n in zip(self.serials, total.to_pylist(), strict=True) if n > size), None)
+
+
+def in_gaps(gaps: list[Gap]) -> Callable[[int], bool]:
+    starts = [low for low, _ in gaps]
+
+    def contains(serial: int) -> bool:
+        at = bisect_right(starts, serial) - 1
+        return at >= 0 and ((high := gaps[at][1]) is None or serial <= high)
+
+    return contains

@@ -1,0 +1,1 @@
+"""The kinds of source, each of which implements `producers/source.py`."""

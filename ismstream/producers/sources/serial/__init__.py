@@ -1,0 +1,1 @@
+"""The source that follows a serial column of a table or a query."""

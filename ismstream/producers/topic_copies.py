@@ -1,0 +1,69 @@
+"""Finds the copies of blocks that the source topic still holds."""
+
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
+from confluent_kafka.admin import OffsetSpec
+
+from ismstream.kafka.cluster import REQUEST_SECONDS, translate
+from ismstream.model.block import Block, NotABlock
+from ismstream.model.errors import Unavailable
+from ismstream.state.records import Entry, Task
+from ismstream.worker.threads import Context
+
+_CLOCK_SKEW = 300
+
+
+class Archive:
+    def __init__(self, context: Context, task: Task, first: Entry) -> None:
+        self._task = task
+        self._topic = context.cluster.source_topic(task.service)
+        self._consumer: Consumer = context.cluster.consumer(f"{context.cluster.prefix}.{task.service}.resend")
+        self._places: dict[tuple[int, str], tuple[int, int]] = {}
+        self._next: tuple[int, int] | None = None
+        self.last_block = task.last_block
+        try:
+            since = OffsetSpec.for_timestamp(max(0, int((first.fetched_at - _CLOCK_SKEW) * 1000)))
+            for partition in range(context.partitions[task.service]):
+                if (start := context.topics.offset(self._topic, partition, since)) >= 0:
+                    self._index(partition, start, first.number)
+        except BaseException:
+            self.close()
+            raise
+
+    def _index(self, partition: int, offset: int, first: int) -> None:
+        while message := self._read(partition, offset):
+            offset = int(message.offset() or 0) + 1
+            with suppress(NotABlock):
+                block = Block.decode(message.value())
+                if block.task == self._task.id and block.number >= first:
+                    self._places[block.number, block.digest] = (partition, offset - 1)
+
+    def _read(self, partition: int, offset: int) -> Message | None:
+        if self._next != (partition, offset):
+            self._consumer.assign([TopicPartition(self._topic, partition, offset)])
+        self._next = None
+        message = self._consumer.poll(REQUEST_SECONDS)
+        if message is None:
+            raise Unavailable(f"Kafka does not answer a read of {self._topic}")
+        if (error := message.error()) is not None:
+            if error.code() == KafkaError._PARTITION_EOF:
+                return None
+            raise translate(error, self._topic)
+        self._next = (partition, int(message.offset() or 0) + 1)
+        return message
+
+    def copy(self, entry: Entry, generation: int) -> Block | None:
+        place = self._places.get((entry.number, entry.digest))
+        message = self._read(*place) if place else None
+        if place is None or message is None or message.offset() != place[1]:
+            return None
+        block = Block.decode(message.value())
+        same = (block.task, block.number, block.digest) == (self._task.id, entry.number, entry.digest)
+        renewed = replace(block, generation=generation, sent_at=time.time(), replay_for=entry.replay_for or ())
+        return renewed if same else None
+
+    def close(self) -> None:
+        self._consumer.close()

@@ -1,0 +1,151 @@
+"""The bad rows of a block, from the moment one is found until it is a dead letter."""
+
+import logging
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from ismstream.config.service import SHARE_ROWS, Commit
+from ismstream.model.block import Block
+from ismstream.model.columns import RECORD, row_label, serials_in
+from ismstream.model.errors import BadRow
+from ismstream.model.faults import Point, reach
+from ismstream.model.routed import Routed
+from ismstream.state.dead_letter_rows import locate, pack_row
+from ismstream.state.dead_letters import Letters
+from ismstream.state.records import Letter, Task
+
+log = logging.getLogger("ismstream")
+
+
+@dataclass(frozen=True)
+class Notice:
+    """New dead letters, by the position of their rows. They count once `token` is in a committed checkpoint."""
+
+    token: str
+    letters: Mapping[int, Letter]
+
+
+class Rejects:
+    """The rows that every target leaves out of one commit. The targets add to them side by side."""
+
+    def __init__(self, box: "Letterbox", block: Block | None, routed: Routed, sinks: Collection[str]) -> None:
+        self._box = box
+        self._block = block
+        self._routed = routed
+        self._lock = threading.Lock()
+        self._allowance = box.allowance(block) if block else None
+        self._earlier: dict[str, Collection[int]] = dict.fromkeys(sinks, ())
+        if block and block.body and block.number <= box.last_block:
+            found = box.earlier(block.number)
+            for sink in sinks:
+                self._earlier[sink] = locate([one for one in found if sink in one.sinks], routed.source, self._serials)
+        self.new: dict[int, tuple[str, str]] = {}  # position: sink and reason
+        for sink, route in routed.routes.items():
+            for position, reason in sorted(route.rejected.items()) if sink in sinks else ():
+                self.add(position, sink, reason)
+
+    @cached_property
+    def _serials(self) -> list[int]:
+        assert self._block is not None
+        return serials_in(self._routed.source, self._block.serial_column)
+
+    @property
+    def lenient(self) -> bool:
+        return self._allowance is not None
+
+    def left_out_of(self, sink: str) -> frozenset[int]:
+        with self._lock:
+            return frozenset([*self._earlier[sink], *self.new])
+
+    def add(self, position: int, sink: str, reason: str, place: str = "") -> None:
+        """Raises BadRow if the row may not become a dead letter."""
+        with self._lock:
+            if position in self._earlier[sink] or position in self.new:
+                return
+            if self._allowance is not None and len(self.new) < self._allowance:
+                self.new[position] = (sink, reason)
+                return
+        assert self._block is not None
+        fate = f"cannot be written to {place}" if place else "is refused"
+        label = row_label(self._block.serial_column, self._serials[position], self._block.table)
+        cause = f"{label} {fate} (sink {sink}): {reason}"
+        again = "batch retry ID" if self._block.serial_column == RECORD else f"task resend {self._block.service}"
+        if self._allowance is not None:
+            error = self._box.commit.too_many(cause)
+        else:
+            error = BadRow(
+                cause,
+                "Change the target or the sink's mapping; or correct the row at the source and run "
+                f"`ismstream {again} --accept-changes`; or keep such rows aside with "
+                "commit: {rollback: failed_rows}.",
+            )
+        error.block = self._block.number
+        raise error
+
+    def store(self) -> Notice | None:
+        """Put the new letters into the state database, before the commit that leaves their rows out."""
+        block = self._block
+        if block is None or not self.new:
+            return None
+        letters = {
+            position: Letter(
+                *(block.number, block.period, block.date, block.table, block.serial_column, self._serials[position]),
+                sink=sink,
+                sinks=sorted(name for name, has in self._earlier.items() if position not in has),
+                reason=reason.replace("\0", "\\0"),
+                row=pack_row(self._routed.source, position),
+                failed_at=time.time(),
+            )
+            for position, (sink, reason) in sorted(self.new.items())
+        }
+        notice = Notice(uuid.uuid4().hex, letters)
+        self._box.letters.store(block.task, notice.token, list(letters.values()))
+        reach(Point.LETTERS_STORED)
+        return notice
+
+
+class Letterbox:
+    """One worker's dealings with the dead letters."""
+
+    def __init__(self, letters: Letters, task: Task, commit: Commit) -> None:
+        self.letters = letters
+        self.commit = commit
+        self.last_block = 0  # A block up to this one may have letters from when another sink took it.
+        self.confirmed: frozenset[str] = frozenset()
+        self._task = task
+        self._recent: deque[tuple[int, int]] = deque(maxlen=SHARE_ROWS)  # each block's rows and bad rows
+
+    def confirm(self, tokens: Collection[str], applied: Mapping[str, int], *, opening: bool = False) -> None:
+        if opening or not self.confirmed.issuperset(tokens):
+            self.letters.confirm(self._task.id, tokens, applied)
+            self.last_block = self.letters.last_block(self._task.id)
+            self.confirmed = frozenset(tokens)
+
+    def earlier(self, number: int) -> list[Letter]:
+        return list(self.letters.of_blocks(self._task.id, number, number))
+
+    def allowance(self, block: Block) -> int | None:
+        """A small block is judged together with those before it, or a trickle of bad rows would never stop."""
+        allowed, rows = self.commit.allowance(block.row_count, replay=bool(block.replay_for)), block.row_count
+        if allowed is None or block.replay_for:
+            return allowed
+        for count, bad in reversed(self._recent):
+            if (rows := rows + count) > SHARE_ROWS:
+                break
+            allowed -= bad
+        return allowed
+
+    def committed(self, block: Block, rejects: Rejects) -> None:
+        if block.row_count and not block.replay_for:
+            self._recent.append((block.row_count, len(rejects.new)))
+        if rejects.new:
+            sink, reason = rejects.new[min(rejects.new)]
+            log.warning(
+                "%s: block %d left dead letters: %d. The first, at the sink %s: %s",
+                *(block.service, block.number, len(rejects.new), sink, reason),
+            )

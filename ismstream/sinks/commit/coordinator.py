@@ -1,0 +1,200 @@
+"""Two-phase commit with a last resource: the order of the steps, and recovery.
+
+The first target is the decider. It never prepares: its own commit is the decision, and its checkpoint
+is the record of it. The others are branches, or followers, which take the block after the decision.
+"""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from typing import Any
+
+from ismstream.model.errors import BadRow, Diverged, Superseded, Unavailable
+from ismstream.model.faults import Point, reach
+from ismstream.model.hashing import short_hash
+from ismstream.sinks.bad_rows import Notice
+from ismstream.sinks.target import Checkpoints, Parcel, Target
+
+log = logging.getLogger("ismstream")
+
+Finale = Callable[[Parcel, Mapping[Target, Any]], None]  # runs when all have staged, and none has prepared
+
+
+def xid_prefix(project: str, task: str, system: str) -> str:
+    return f"ismstream-{short_hash(project, task, system)}-"
+
+
+class Coordinator:
+    def __init__(
+        self, project: str, service: str, task: str, targets: Sequence[Target], finale: Finale | None = None
+    ) -> None:
+        self.targets = list(targets)
+        self.finale = finale
+        self.epoch = 0
+        self._service = service
+        self._names = (project, task)
+        self._pool = ThreadPoolExecutor(max(1, len(targets) - 1), f"{service} branch")
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        for target in self.targets:
+            target.close()
+
+    def _prefix(self, target: Target) -> str:
+        return xid_prefix(*self._names, target.name)
+
+    def _on_all(self, action: Callable[[Target], Any], targets: Sequence[Target]) -> list[Any]:
+        """Work on the targets side by side. Returns or raises only when all have finished."""
+        others = [self._pool.submit(action, target) for target in targets[1:]]
+        try:
+            first = [action(target) for target in targets[:1]]
+        finally:
+            wait(others)
+        return first + [other.result() for other in others]
+
+    def together(self, lacking: frozenset[str]) -> frozenset[str]:
+        """Those of the sinks that lack a block which take it in the next commit."""
+        first = next(target for target in self.targets if lacking.intersection(target.sinks))
+        # A target that catches up without the decider has nobody to agree with.
+        return lacking if first is self.targets[0] else lacking.intersection(first.sinks)
+
+    def commit(self, parcel: Parcel) -> Checkpoints:
+        """Apply a block to all targets or to none. After an error, call `recover` before anything else."""
+        targets = [target for target in self.targets if parcel.sinks.intersection(target.sinks)]
+        rendered = dict(zip(targets, self._on_all(lambda target: target.render(parcel), targets), strict=True))
+        reach(Point.RENDERED)
+        decider, *others = targets
+        checkpoints, notice = self._decide(parcel, decider, [other for other in others if not other.follows], rendered)
+        for follower in (other for other in others if other.follows):
+            try:
+                follower.begin(None)
+                checkpoints |= follower.claim(parcel, self.epoch)
+                follower.stage(rendered[follower])
+                checkpoints |= follower.note(rendered[follower], notice) if notice else {}
+                reach(Point.FOLLOWER_STAGED)
+                follower.commit()
+                reach(Point.FOLLOWER_COMMITTED)
+            finally:
+                follower.abort()
+        return checkpoints
+
+    def _decide(
+        self, parcel: Parcel, decider: Target, branches: list[Target], rendered: dict[Target, Any]
+    ) -> tuple[Checkpoints, Notice | None]:
+        targets, lenient, notice = [decider, *branches], parcel.rejects.lenient, None
+        # Another target may yet reject one of a branch's rows, or a post task write to it.
+        waits = lenient or self.finale is not None
+
+        def stage(target: Target) -> None:
+            if target is decider:
+                target.stage(rendered[target])
+                reach(Point.DECIDER_STAGED)
+                return
+            target.begin(f"{self._prefix(target)}{self.epoch}-{parcel.number}")
+            checkpoints.update(target.claim(parcel, self.epoch))
+            target.stage(rendered[target])
+            reach(Point.BRANCH_STAGED)
+            if not waits:
+                prepare(target)
+
+        def prepare(branch: Target) -> None:
+            branch.prepare()
+            reach(Point.BRANCH_PREPARED)
+
+        def finish(branch: Target) -> None:
+            branch.commit()
+            reach(Point.BRANCH_COMMITTED)
+
+        with ExitStack() as undo:
+            for target in targets:
+                undo.callback(target.abort)
+            self._on_all(lambda target: target.preload(rendered[target]), targets)
+            # 1. Hold the decider's checkpoint, so that no recovery can pass until this block is decided.
+            decider.begin(None)
+            checkpoints = dict(decider.claim(parcel, self.epoch))
+            # 2. Write everywhere, and prepare the branches.
+            self._on_all(stage, targets)
+            if lenient:
+                while parcel.rejects.new and any(self._on_all(lambda one: one.restage(rendered[one]), targets)):
+                    pass
+                if notice := parcel.rejects.store():
+                    for target in targets:
+                        checkpoints |= target.note(rendered[target], notice)
+            if self.finale is not None:
+                self.finale(parcel, {target: rendered[target] for target in targets})
+            if waits:
+                self._on_all(prepare, branches)
+            reach(Point.BEFORE_DECISION)
+            undo.pop_all()
+        try:
+            # 3. Decide. If the reply is lost the outcome is unknown, so the branches must stay prepared.
+            try:
+                decider.commit()
+            except BadRow:  # A deferred constraint: a clear no, after which the service stops without a recovery.
+                self._on_all(lambda branch: branch.abort(), branches)
+                raise
+            reach(Point.DECIDED)
+            # 4. Commit every branch before the next block begins.
+            self._on_all(finish, branches)
+        finally:
+            for target in targets:
+                target.release()
+        return checkpoints, notice
+
+    def recover(self, at_least: int = 0) -> Checkpoints:
+        """Shut out earlier workers, settle what they left in doubt, and return the checkpoints."""
+        decider, *branches = self.targets
+        # 1. From here on no earlier epoch can decide, so what the decider says now is final.
+        decided = decider.fence(at_least)
+        self.epoch = max((checkpoint.epoch for checkpoint in decided.values()), default=at_least)
+        reach(Point.FENCED)
+
+        def settle(branch: Target) -> Checkpoints:
+            # 2. Only now list the branch's transactions: a list made earlier could miss the decided one.
+            for xid in self._in_doubt(branch):
+                reach(Point.LISTED)
+                self._settle(branch, xid, decided)
+                reach(Point.SETTLED)
+            if left := self._in_doubt(branch):
+                raise Unavailable(f"{branch.name} still holds {left[0]} for the worker that prepared it")
+            # 3. Raise the branch's epoch too, so that a frozen worker cannot even prepare when it wakes.
+            return branch.fence(self.epoch)
+
+        checkpoints = dict(decided)
+        for found in self._on_all(settle, branches):
+            checkpoints |= found
+        highest = max((checkpoint.epoch for checkpoint in checkpoints.values()), default=self.epoch)
+        if highest > self.epoch:
+            if at_least:
+                raise Superseded("another worker is recovering the targets")
+            return self.recover(highest + 1)  # A target that used to advance alone has counted further.
+        reach(Point.VERIFIED)
+        return checkpoints
+
+    def _in_doubt(self, branch: Target) -> list[str]:
+        return [xid for xid in branch.in_doubt() if xid.startswith(self._prefix(branch))]
+
+    def _settle(self, branch: Target, xid: str, decided: Checkpoints) -> None:
+        epoch, number = map(int, xid.removeprefix(self._prefix(branch)).split("-"))
+        if not decided:
+            raise undecidable(branch, xid, self.targets[0].name)
+        if epoch >= self.epoch:
+            raise Superseded("another worker has taken over the targets")
+        commit = any(c.decided_by == epoch and c.has(number) for c in decided.values())
+        branch.recover(xid, commit=commit)
+        outcome = "committing" if commit else "rolling back"
+        log.info("%s: block %d was in doubt in %s; %s", self._service, number, branch.name, outcome)
+
+    def check_settled(self, lost_decider: str) -> None:
+        """For branches whose decider is gone: raise if any of them still needs it."""
+        for branch in self.targets:
+            for xid in self._in_doubt(branch):
+                raise undecidable(branch, xid, lost_decider)
+
+
+def undecidable(branch: Target, xid: str, decider: str) -> Diverged:
+    return Diverged(
+        f"{branch.name} holds the prepared transaction {xid}, and the checkpoint in {decider} that decides it is gone",
+        f"Bring {decider} back, or settle the transaction by hand as docs/guarantees.md describes.",
+    )

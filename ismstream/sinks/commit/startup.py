@@ -1,0 +1,219 @@
+"""Opens a lane's targets: chooses the decider, recovers, and checks the checkpoints against the ledger."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from ismstream.config.project import Project
+from ismstream.config.service import is_sink
+from ismstream.databases.pool import Databases
+from ismstream.kafka.cluster import Cluster
+from ismstream.model.errors import Diverged, Misconfigured, WrongTask
+from ismstream.sinks.bad_rows import Letterbox
+from ismstream.sinks.commit.coordinator import Coordinator, Finale
+from ismstream.sinks.file.target import FileTarget
+from ismstream.sinks.table.target import TableTarget
+from ismstream.sinks.target import Checkpoint, Checkpoints, Target, tokens_in
+from ismstream.sinks.topic.target import TopicTarget
+from ismstream.state.records import Plan, Progress, Task
+from ismstream.state.store import State
+
+log = logging.getLogger("ismstream")
+
+
+def table_targets(project: Project, service: str, sinks: Sequence[str], databases: Databases) -> list[TableTarget]:
+    """Sinks in one database share one target, and so one transaction. So do the checkpoints of post tasks."""
+    config = project.services[service]
+    systems = {name: str(sink.system) for name, sink in config.sinks.items() if sink.writes_table} | config.task_systems
+    groups: dict[object, tuple[str, list[str]]] = {}
+    for sink in (sink for sink in sinks if sink in systems):
+        groups.setdefault(project.settings.database(systems[sink]).identity, (systems[sink], []))[1].append(sink)
+    return [TableTarget(project, service, system, members, databases) for system, members in groups.values()]
+
+
+def file_targets(project: Project, state: State, task: Task, sinks: Sequence[str]) -> list[FileTarget]:
+    configs = {sink: project.services[task.service].sinks[sink] for sink in sinks}
+    return [FileTarget(project, state, task, str(one.system), sink) for sink, one in configs.items() if one.writes_file]
+
+
+def topic_targets(project: Project, service: str, sinks: Sequence[str], cluster: Cluster) -> list[TopicTarget]:
+    return [
+        TopicTarget(project, service, sink, cluster) for sink in sinks if project.services[service].sinks[sink].topic
+    ]
+
+
+def decider_first(targets: Sequence[Target]) -> list[Target]:
+    """The decider is the one target that cannot prepare, or else the first."""
+    reasons = {target: target.cannot_prepare() for target in targets} if len(targets) > 1 else {}
+    unable = [reason for reason in reasons.values() if reason]
+    if len(unable) > 1:
+        for_tasks = any(reason and not any(map(is_sink, target.sinks)) for target, reason in reasons.items())
+        raise Misconfigured(
+            f"the targets cannot commit together: {'; '.join(unable)}",
+            "All but one must be able to prepare. Or set "
+            + (
+                "afterwards: true on the post tasks."
+                if for_tasks
+                else "commit: {two_phase: false}, and each advances alone."
+            ),
+        )
+    return sorted(targets, key=lambda target: not reasons.get(target))
+
+
+def check_owner(task: Task | None, service: str, target: Target, sink: str, checkpoint: Checkpoint) -> None:
+    if task is None or checkpoint.task != task.id:
+        raise WrongTask(
+            f"{target.name} holds the checkpoint of another task for {service}, sink {sink}, at serial "
+            f"{checkpoint.serial}: the state database was lost or replaced, or two projects share a prefix",
+            f"Give each project its own `prefix`, or restore the state database. Or, once all targets stand there, "
+            f"set start_after: {checkpoint.serial or 0} and delete the rows with service = '{service}' from the "
+            "target's checkpoint table.",
+        )
+
+
+class Opening:
+    def __init__(
+        self, project: Project, state: State, task: Task, sinks: Sequence[str], databases: Databases, cluster: Cluster
+    ) -> None:
+        self._cluster = cluster
+        self._project = project
+        self._state = state
+        self._task = task
+        self._sinks = sinks
+        self._databases = databases
+        self._service = project.services[task.service]
+
+    def _coordinator(self, targets: Sequence[Target], finale: Finale | None = None) -> Coordinator:
+        return Coordinator(self._project.settings.prefix, self._task.service, self._task.id, targets, finale)
+
+    def open(
+        self, letterbox: Letterbox, finale: Finale | None = None, *, to_pause: bool = False
+    ) -> tuple[Coordinator, Checkpoints]:
+        """`to_pause` shuts out parallel workers too, and takes no interest in whether a block could be written."""
+        project, task = self._project, self._task
+        # What is in doubt is settled first, as far as the targets are up, and by the decider that it had.
+        if task.plan and len(task.plan) > 1:
+            self._settle(task.plan)
+        tables = table_targets(project, task.service, [*self._sinks, *self._service.task_systems], self._databases)
+        targets = decider_first([*tables, *file_targets(project, self._state, task, self._sinks)])
+        plan = [(target.name, list(target.sinks)) for target in targets] if len(self._service.lanes) == 1 else None
+        targets += topic_targets(project, task.service, self._sinks, self._cluster)
+        coordinator = self._coordinator(targets, finale)
+        try:
+            self._join(targets)
+            catch_up = task.catch_up or plan != task.plan
+            if plan != task.plan:
+                self._state.tasks.store_plan(task.id, plan, catch_up=catch_up)
+            checkpoints = coordinator.recover() if to_pause else self._recover(coordinator)
+            letterbox.confirm(
+                tokens_in(checkpoints), {sink: at.block for sink, at in checkpoints.items()}, opening=True
+            )
+            self._check(checkpoints, catch_up)
+            # A job's pre task may make the table.
+            for target in targets if self._service.kind == "deferred" and not to_pause else ():
+                target.check()
+        except BaseException:
+            coordinator.close()
+            raise
+        return coordinator, checkpoints
+
+    def _join(self, targets: Sequence[Target]) -> None:
+        """See to it that everything that commits has a checkpoint."""
+        task, found = self._task, {target: target.checkpoints() for target in targets}
+        for target, checkpoints in found.items():
+            for sink, checkpoint in checkpoints.items():
+                check_owner(task, task.service, target, sink, checkpoint)
+        for target in targets:
+            for sink in filter(is_sink, target.sinks):
+                former = task.sinks[sink].former
+                if former in found[target] and former not in self._service.sinks and not task.sinks[sink].seen_at:
+                    target.rename(str(former), sink)
+                elif sink not in found[target]:
+                    target.join(sink, self._first_checkpoint(target, sink))
+            target.mend()
+        planned = {name for _, names in task.plan or () for name in names}
+        for target in targets:
+            for name in (name for name in target.sinks if not is_sink(name)):
+                if name not in found[target] or name not in planned:
+                    self._join_tasks(targets, target, name)
+
+    def _join_tasks(self, targets: Sequence[Target], target: Target, name: str) -> None:
+        """Post tasks begin where the sinks are, also if the database has had some before."""
+        found = {one: one.checkpoints() for one in targets}
+        standing = [found[one][sink] for one in targets for sink in filter(is_sink, one.sinks)]
+        furthest = replace(max(standing, key=lambda checkpoint: checkpoint.block), letters=())
+        if name not in found[target]:
+            target.join(name, furthest)
+        elif found[target][name].block < furthest.block:
+            target.join("@", furthest)
+            target.rename("@", name)
+
+    def _recover(self, coordinator: Coordinator) -> Checkpoints:
+        if self._service.parallel is None:
+            return coordinator.recover()
+        # Parallel workers share an epoch. With one target, nothing can be in doubt.
+        [target] = coordinator.targets
+        found = target.checkpoints()
+        coordinator.epoch = found[self._sinks[0]].epoch
+        return {sink: found[sink] for sink in target.sinks}
+
+    def _settle(self, plan: Plan) -> None:
+        project, task, systems = self._project, self._task, self._project.settings.systems
+        for system in (system for system, _ in plan if system not in systems):
+            log.warning("%s: the former target %s is not checked for prepared transactions", task.service, system)
+        targets = [
+            FileTarget(project, self._state, task, system, sinks[0])
+            if project.settings.is_store(system)
+            else TableTarget(project, task.service, system, sinks, self._databases)
+            for system, sinks in plan
+            if system in systems
+        ]
+        with closing(self._coordinator(targets)) as coordinator:
+            coordinator.recover() if plan[0][0] in systems else coordinator.check_settled(plan[0][0])
+
+    def _first_checkpoint(self, target: Target, sink: str) -> Checkpoint:
+        task, progress = self._task, self._task.sinks[sink]
+        if progress.seen_at and progress.block:
+            raise Diverged(
+                f"{target.name} has lost the checkpoint of the sink {sink}, which was at serial {progress.serial}",
+                "Restore it or correct the system's URL. If the table is empty too, fill it again with "
+                f"`ismstream task resend {task.service} --refill {sink}`.",
+            )
+        if progress.block:
+            log.warning(
+                "%s: the new sink %s begins after serial %s, where the others are",
+                task.service,
+                sink,
+                progress.serial,
+            )
+        return Checkpoint(task.id, progress.block, progress.serial)
+
+    def _check(self, checkpoints: Checkpoints, catch_up: bool) -> None:
+        task = self._task
+        last_block = self._state.tasks.get(task.service).last_block  # Before the entries, which only grow.
+        for sink, checkpoint in checkpoints.items():
+            entry = self._state.ledger.get(task.id, checkpoint.block)
+            unknown = entry is None and checkpoint.block > last_block
+            if unknown or (entry is not None and not entry.is_marked_by(checkpoint.bounds)):
+                raise WrongTask(
+                    f"the sink {sink} has applied a block {checkpoint.block}, up to serial {checkpoint.serial}, that "
+                    "the ledger does not have: the state database is older than the target, or a copy of the project "
+                    "writes there too. Dead letters that were made since a backup are gone with it",
+                    f"Restore a newer one. Or let `ismstream verify {task.service}` list the rows that the target "
+                    "lacks, and begin a new task as docs/guarantees.md describes.",
+                )
+        progress = {sink: Progress(checkpoints[sink].block, checkpoints[sink].serial) for sink in self._sinks}
+        # The task was read before the checkpoints, so only a target that has gone back can be behind it.
+        restored = any(task.sinks[sink].block > now.block for sink, now in progress.items())
+        self._state.tasks.report_progress(task.id, progress, back=restored)
+        leading = {
+            at.block for sink, at in checkpoints.items() if not (is_sink(sink) and self._service.sinks[sink].topic)
+        }
+        if leading and leading != {max(checkpoint.block for checkpoint in checkpoints.values())} and not catch_up:
+            stands = ", ".join(f"{sink} at block {checkpoint.block}" for sink, checkpoint in checkpoints.items())
+            raise Diverged(
+                f"the targets disagree ({stands}): a decided transaction was rolled back by hand, or a target was "
+                "restored from a backup",
+                f"`ismstream task resend {task.service}` lets those that are behind catch up.",
+            )

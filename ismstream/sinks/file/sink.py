@@ -1,0 +1,187 @@
+"""A sink that writes files: what each block's file holds, what it is called, and whether it may be written."""
+
+import posixpath
+import shlex
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from ismstream.config.format import Format
+from ismstream.config.project import Project
+from ismstream.files.connection import Site
+from ismstream.files.names import fill_name, locate, temp_path
+from ismstream.files.publication import Staged, in_the_way, placed
+from ismstream.files.stores.store import Ability, Store
+from ismstream.files.writers.choice import file_writer
+from ismstream.files.writers.writer import Content, FileWriter
+from ismstream.model.errors import Misconfigured, WrongTask
+from ismstream.model.handlers import load_handler
+from ismstream.model.parameters import Parameters
+from ismstream.sinks.block_parameters import block_parameters, moments
+from ismstream.sinks.target import Parcel
+from ismstream.state.journal import TempFile
+
+
+@dataclass
+class Draft:
+    """A block's file, without the rows that had been rejected when it was made."""
+
+    name: str
+    content: Content
+    rows: int
+    server: str | None = None  # If given, `name` is a path on it.
+    about: Parameters = field(default_factory=dict)  # what its job is told of it
+
+
+@dataclass
+class Rendered:
+    parcel: Parcel
+    rows: pa.Table | None = None
+    records: pa.Table | None = None
+    draft: Draft | None = None  # None if there is no row to write
+
+
+def site_of(project: Project, service: str, sink: str, name: str) -> Site:
+    """The system with the sink's own settings, unless the sink is gone from the configuration."""
+    config, system = project.services[service].sinks.get(sink), project.settings.store(name)
+    return Site(name, config.overriding(system) if config else system, project.folder)
+
+
+class FileSink:
+    def __init__(self, project: Project, service: str, name: str, site: Site) -> None:
+        self.name = name
+        self.site = site
+        self._project = project
+        self._service_name = service
+        self._service = project.services[service]
+        self.config = self._service.sinks[name]
+        self._matching: tuple[str, bytes] | None = None  # the last file found to begin with this head
+
+    @cached_property
+    def writer(self) -> FileWriter:
+        return self.writer_of(self.config.file_format)
+
+    def writer_of(self, layout: Format) -> FileWriter:
+        return file_writer(layout, self._service.source.timezone, ascii_mode=self.site.system.transfer_mode == "ascii")
+
+    @cached_property
+    def handler(self) -> Callable[[Parameters], object] | None:
+        return load_handler(self.config.file_handler, self._project.folder) if self.config.file_handler else None
+
+    def abilities(self, store: Store) -> set[Ability]:
+        """Returns what the server lacks, and raises if no block could be written for that."""
+        lacking, system = store.lacks(), self.site.name
+        if "rename" in lacking and store.system.rename:
+            raise Misconfigured(
+                f"{system} cannot rename a file, so a receiver could see half of one, or get one twice after a crash",
+                "Allow renames on the server, or accept that with rename: false on the system.",
+            )
+        if "append" in lacking and self.config.if_exists == "append":
+            raise Misconfigured(
+                f"{system} cannot append to a file, so it cannot keep earlier rows and take new ones under one name",
+                "Allow it on the server, or name a file for each block, with #JOB_ORDER#.",
+            )
+        return lacking
+
+    def _file_name(self, parameters: Parameters) -> str:
+        if self.handler is None:
+            return fill_name(str(self.config.file), parameters, moments(self._service, parameters))
+        if not isinstance(name := self.handler(dict(parameters)), str):
+            raise Misconfigured(f"the handler {self.config.file_handler} returned {name!r}", "It must return a name.")
+        return name
+
+    def render(self, parcel: Parcel) -> Rendered:
+        if parcel.block is None or not parcel.routed.count(self.name):
+            return Rendered(parcel)
+        rows = parcel.routed.rows(self.name)
+        encoded = self.writer.encode(rows)
+        parcel.reject(self.name, f"a file in {self.site.name}", encoded.rejected)
+        rendered = Rendered(parcel, rows, encoded.records)
+        self.redraft(rendered)
+        return rendered
+
+    def redraft(self, rendered: Rendered) -> bool:
+        """Leave out the rows that have been rejected since the last draft. Returns whether there were any."""
+        parcel, rows, records = rendered.parcel, rendered.rows, rendered.records
+        if rows is None or records is None or parcel.count(self.name) == (rendered.draft.rows if rendered.draft else 0):
+            return False
+        if left_out := parcel.rejects.left_out_of(self.name):
+            kept = pa.array([position not in left_out for position in parcel.routed.positions(self.name)])
+            rows, records = rows.filter(kept), records.filter(kept)
+        rendered.draft = self.draft(parcel, rows, records)
+        return True
+
+    def draft(self, parcel: Parcel, rows: pa.Table, records: pa.Table) -> Draft | None:
+        if not rows.num_rows:
+            return None
+        parameters = block_parameters(self._service_name, self._service, parcel.entry, rows.num_rows)
+        return Draft(self._file_name(parameters), self.writer.content(rows, records, parameters), rows.num_rows)
+
+    def upload(self, draft: Draft, block: int, announce: Callable[[TempFile], None]) -> tuple[Staged, bytes]:
+        """Returns the file and its bytes as they are stored. `announce` is called before it is written."""
+        data = b"".join(draft.content)
+        with self.site.use(draft.server) as store:
+            path = draft.name if draft.server else locate(store, draft.name)
+            store.ensure_directory(posixpath.dirname(path))
+            file = Staged(store.address.key, None, path, self.config.if_exists, len(data), volume=store.volume())
+            if not store.system.rename:
+                return file, data
+            temp = temp_path(store, path, f"{block}-{uuid.uuid4().hex}")
+            announce(TempFile(file.server, temp, block))
+            store.put(temp, data)
+            if len(store.forms) == 1:
+                return replace(file, temp=temp, head=len(draft.content.head)), data
+            size = store.size(temp) if store.system.check_size or file.if_exists == "append" else None
+            form = next((form for form in store.forms if len(form(data)) == size), None)
+            if form is None and file.if_exists == "append":
+                raise Misconfigured(f"{self.site.name} changes a file in ascii mode", "Set transfer_mode: binary.")
+            form = form or bytes
+            return replace(file, temp=temp, size=len(form(data)), head=len(form(draft.content.head))), form(data)
+
+    def place(self, file: Staged, data: bytes) -> Staged:
+        """Raises Misconfigured if a file of that name does not allow this one."""
+        with self.site.use(file.server) as store:
+            if file.if_exists == "fail" and store.exists(file.path):
+                raise in_the_way(file.path)
+            file, head = placed(store, file), data[: file.head]
+            test = self.writer.head_test(head) if file.offset and self._matching != (file.path, head) else None
+            if test and not test(store.part(file.path, 0, 2 * len(head))):
+                raise Misconfigured(
+                    f"{file.path} has other columns or another format than the rows that are to be appended",
+                    "Move it away, so that a new file begins, or list the sink's `columns` as they were.",
+                )
+            self._matching = (file.path, head)
+            return file
+
+    def check_ending(self, file: Staged) -> None:
+        """Raises Misconfigured if the first record would be joined to the file's last. Nobody may be appending."""
+        if not (ending := self.writer.ending):
+            return
+        # A receiver may have taken it, and some servers hand no file out.
+        with self.site.use(file.server) as store, suppress(FileNotFoundError, PermissionError):
+            size = store.size(file.path)
+            if size and b"".join(store.read_from(file.path, max(0, size - len(ending)))) != ending:
+                raise Misconfigured(
+                    f"{file.path} ends in the middle of a record, so no rows can be appended",
+                    "End its last record, or move it away, so that a new file begins.",
+                )
+
+    def check_is_new(self, file: Staged, data: bytes, appended: dict[str, Any] | None) -> None:
+        """The checkpoint is in the state database, so only the file can show that this has gone back."""
+        start = appended["size"] if appended and appended["path"] == file.path else file.head
+        if start >= file.offset:
+            return
+        with self.site.use(file.server) as store, suppress(FileNotFoundError, PermissionError):
+            rows = data[file.head :][: file.offset - start]
+            if rows and store.part(file.path, start, len(rows)) == rows:
+                raise WrongTask(
+                    f"{file.path} already has the next rows of the sink {self.name}, from byte {start:,} on: the "
+                    "state database was lost, or restored from a backup",
+                    f"Restore a newer one. Or begin a new task after the file's last row, as docs/guarantees.md "
+                    f"describes. Or cut the file back with `truncate -s {start} {shlex.quote(file.path)}`, and resume.",
+                )

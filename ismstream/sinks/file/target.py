@@ -1,0 +1,220 @@
+"""Files as a target. A block is staged under a temporary name, and the state database keeps the checkpoint."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
+
+from ismstream.config.project import Project
+from ismstream.files.publication import Staged
+from ismstream.model.errors import Misconfigured, Superseded
+from ismstream.model.faults import Point, reach
+from ismstream.model.parameters import Parameters
+from ismstream.sinks.bad_rows import Notice
+from ismstream.sinks.file.commit import Courier, Held
+from ismstream.sinks.file.job_sink import JobFileSink
+from ismstream.sinks.file.sink import FileSink, Rendered, site_of
+from ismstream.sinks.target import Checkpoint, Checkpoints, Parcel, Target
+from ismstream.state.journal import Journal, TempFile
+from ismstream.state.records import Task
+from ismstream.state.store import State
+
+
+@dataclass
+class _Transaction:
+    xid: str | None = None
+    number: int = 0
+    claim: Callable[[Checkpoints], Checkpoints] = dict
+    claimed: Checkpoints = field(default_factory=dict)
+    token: str | None = None
+    temp: TempFile | None = None
+    file: Staged | None = None
+    data: bytes = b""
+    held: Held | None = None  # from the moment at which the journal may have it
+
+
+class FileTarget(Target):
+    holds_locks = False
+
+    def __init__(self, project: Project, state: State, task: Task, system: str, sink: str) -> None:
+        super().__init__(system, [sink])
+        self._project = project
+        self._service = task.service
+        self._sink = sink
+        self._jobs = state.jobs
+        self._site = site_of(project, task.service, sink, system)
+        self._journal = Journal(state.database, task.id, sink)
+        self._courier = Courier(self._site, self._journal)
+        self._open = _Transaction()
+        self._ends_whole: str | None = None  # the last file found to end with a whole record
+
+    @cached_property
+    def _member(self) -> FileSink:
+        """A target from a former plan may have a sink that is gone."""
+        if self._project.services[self._service].kind == "batch":
+            return JobFileSink(self._project, self._service, self._sink, self._site, self._jobs)
+        return FileSink(self._project, self._service, self._sink, self._site)
+
+    def check(self) -> None:
+        with self._site.use() as store:
+            self._member.abilities(store)
+
+    def close(self) -> None:
+        self._site.close()
+
+    def cannot_prepare(self) -> str | None:
+        return None
+
+    def checkpoints(self) -> Checkpoints:
+        return {sink: Checkpoint.from_json(stored) for sink, stored in self._journal.checkpoints().items()}
+
+    def join(self, sink: str, checkpoint: Checkpoint) -> None:
+        self._journal.begin(asdict(checkpoint))
+
+    def rename(self, former: str, sink: str) -> None:
+        self._journal.take_over(former)
+
+    def fence(self, at_least: int) -> Checkpoints:
+        if self._journal.read() is None:
+            return {}
+        with self._journal.changing() as page:
+            page.checkpoint = {**page.checkpoint, "epoch": max(at_least, page.checkpoint["epoch"] + 1)}
+        fenced = Checkpoint.from_json(page.checkpoint)
+        if (held := Held.of(page)) is not None:
+            if not held.decided:  # A frozen worker has woken since the list was made.
+                raise Superseded(f"{self.name} has block {held.number} in doubt")
+            self.mend()
+            fenced = replace(held.checkpoint, epoch=fenced.epoch)
+        self._courier.sweep(fenced.epoch, lambda _: True)
+        return {self._sink: fenced}
+
+    def mend(self) -> None:
+        self._courier.mend()
+
+    def render(self, parcel: Parcel) -> Rendered:
+        return self._member.render(parcel)
+
+    def preload(self, rendered: Rendered) -> None:
+        now = self._open
+        now.number = rendered.parcel.number
+        if self._member.redraft(rendered):
+            self._discard()
+        if rendered.draft is not None and now.file is None:
+            now.file, now.data = self._member.upload(rendered.draft, now.number, self._announce)
+            reach(Point.FILE_STAGED)
+
+    def _announce(self, temp: TempFile) -> None:
+        self._journal.expect(temp)
+        self._open.temp = temp
+        reach(Point.FILE_ANNOUNCED)
+
+    def _discard(self) -> None:
+        temp, self._open.temp, self._open.file = self._open.temp, None, None
+        if temp is not None:
+            self._courier.delete(temp)
+
+    def begin(self, xid: str | None) -> None:
+        self._open.xid = xid
+
+    def claim(self, parcel: Parcel, epoch: int, *, ordered: bool = True) -> Checkpoints:
+        """Only a look. The claim is made again when the journal takes the block."""
+        now = self._open
+        now.number, now.claim = parcel.number, partial(self.advanced, parcel=parcel, epoch=epoch, ordered=ordered)
+        now.claimed = now.claim(self.checkpoints())
+        return now.claimed
+
+    def stage(self, rendered: Rendered, *, sift: bool = True) -> None:
+        self.preload(rendered)
+        self._place()
+
+    def _place(self) -> None:
+        now = self._open
+        try:
+            now.file = now.file and self._member.place(now.file, now.data)
+            if now.file and now.file.offset and now.file.path != self._ends_whole and self._is_next():
+                self._member.check_ending(now.file)
+                if self._project.services[self._service].kind == "deferred" and (page := self._journal.read()):
+                    self._member.check_is_new(now.file, now.data, page.appended)
+                self._ends_whole = now.file.path
+        except Misconfigured:
+            page = self._journal.read()
+            held = Held.of(page)
+            if (page and Checkpoint.from_json(page.checkpoint).has(now.number)) or (held and held.number == now.number):
+                raise Superseded("another worker has written its file", block=now.number) from None
+            raise
+
+    def _is_next(self) -> bool:
+        page = self._journal.read()
+        return bool(page and not page.held and page.checkpoint["block"] == self._open.number - 1)
+
+    def restage(self, rendered: Rendered) -> bool:
+        if not self._member.redraft(rendered):
+            return False
+        self._discard()
+        self.stage(rendered)
+        return True
+
+    def outputs(self, rendered: Rendered) -> dict[str, Parameters]:
+        if self._member.config.if_exists == "append":
+            self._place()  # Earlier blocks may have come in since it was staged.
+        file = self._open.file
+        if file is None or rendered.draft is None:
+            return {}
+        about = {"offset": file.offset, "head": file.head, **rendered.draft.about} if rendered.draft.about else {}
+        return {self._sink: {"TGT_FILE_NAME": file.path, "FILE_SIZE": file.final_size, "server": file.server, **about}}
+
+    def note(self, rendered: Rendered, notice: Notice) -> Checkpoints:
+        self._open.token = notice.token
+        return {sink: checkpoint.noting(notice.token) for sink, checkpoint in self._open.claimed.items()}
+
+    def _hold(self, *, decided: bool) -> Held:
+        now = self._open
+        intact = self._courier.is_intact(now.file)
+        with self._journal.changing() as page:
+            checkpoint = now.claim({self._sink: Checkpoint.from_json(page.checkpoint)})[self._sink]
+            if (other := Held.of(page)) is not None:
+                raise Superseded(f"{self.name} is busy with block {other.number}", block=now.number)
+            if not intact:  # And no successor has swept it away, or the claim would have failed.
+                raise Misconfigured(
+                    f"a temporary file in {self.name} was gone as soon as it was written",
+                    "Have the receiver leave .ismstream-*.tmp alone, or set the system's temp_directory.",
+                )
+            checkpoint = checkpoint.noting(now.token) if now.token else checkpoint
+            now.held = Held(now.xid, now.number, checkpoint, now.file, decided)
+            page.held, page.data = asdict(now.held), now.data if now.file and not now.file.temp else None
+        return now.held
+
+    def prepare(self) -> None:
+        self._hold(decided=False)
+
+    def commit(self) -> None:
+        now = self._open
+        try:
+            with self._courier.turn:
+                if (held := now.held) is None:
+                    self.mend()
+                    self._place()
+                    self._courier.finish(held := self._hold(decided=True), now.data, again=False)
+                elif not self._courier.commit(held, now.data):
+                    raise Superseded(f"{self.name} no longer has it prepared", block=now.number)
+        finally:
+            self.abort() if now.held is None else self.release()
+        self._courier.sweep(held.checkpoint.epoch, lambda temp: held.checkpoint.has(temp.block))
+
+    def abort(self) -> None:
+        try:
+            if self._open.held is None or self._courier.roll_back(self._open.held):
+                self._discard()
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        self._open = _Transaction()
+
+    def in_doubt(self) -> list[str]:
+        held = Held.of(self._journal.read())
+        return [str(held.xid)] if held and not held.decided else []
+
+    def recover(self, xid: str, *, commit: bool) -> None:
+        held = Held.of(page := self._journal.read())
+        if page and held and held.xid == xid and not held.decided:
+            self._courier.commit(held, page.data) if commit else self._courier.roll_back(held)

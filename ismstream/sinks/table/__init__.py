@@ -1,0 +1,1 @@
+"""Database tables as a target."""

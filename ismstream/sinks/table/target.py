@@ -1,0 +1,201 @@
+"""A database as a target: the tables of all sinks that write to it, in one transaction."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property
+
+from ismstream.config.project import Project
+from ismstream.databases.pool import Databases
+from ismstream.databases.session import Session
+from ismstream.model.errors import WrongCall
+from ismstream.model.parameters import Parameters
+from ismstream.sinks.bad_rows import Notice
+from ismstream.sinks.table.checkpoints import CheckpointTable
+from ismstream.sinks.table.error_table import ErrorTable
+from ismstream.sinks.table.load import Load, stage_all
+from ismstream.sinks.table.sink import TableSink
+from ismstream.sinks.table.statement import StatementSink
+from ismstream.sinks.target import Checkpoint, Checkpoints, Parcel, Target
+
+Rendered = tuple[Parcel, list[Load]]
+_SAVEPOINT = "ismstream_block"
+
+
+class TableTarget(Target):
+    def __init__(
+        self, project: Project, service: str, system: str, sinks: Collection[str], databases: Databases
+    ) -> None:
+        super().__init__(system, sinks)
+        self._project = project
+        self._service = service
+        # A target from a former plan may have sinks that are gone.
+        self._configs = {sink: config for sink, config in project.services[service].sinks.items() if sink in sinks}
+        creates = any(config.create for config in self._configs.values())
+        self.database = databases.get(system, project.settings.database(system), create=creates)
+        self._checkpoints = CheckpointTable(self.database.system.checkpoint_table, project.settings.prefix, service)
+        self._session: Session | None = None
+        self._claimed: Checkpoints = {}
+        self._xid: str | None = None
+        self._prepared = False
+
+    @cached_property
+    def members(self) -> dict[str, TableSink | StatementSink]:
+        return {
+            sink: (StatementSink if config.has_statement else TableSink)(
+                self._project, self._service, sink, self.database
+            )
+            for sink, config in self._configs.items()
+        }
+
+    @cached_property
+    def error_tables(self) -> dict[str, ErrorTable]:
+        mapped = [sink for sink, config in self._configs.items() if config.errors]
+        return {sink: ErrorTable(self._project, self._service, sink, self.database) for sink in mapped}
+
+    def check(self) -> None:
+        for member in self.members.values():
+            if isinstance(member, TableSink) and member.fixed_name and member.config.key:
+                with self.database.session() as session:
+                    if table := member.find_table(session, member.fixed_name):
+                        member.destination(session, table)
+
+    @property
+    def single_writer(self) -> bool:
+        return self.database.kind.single_writer
+
+    def cannot_prepare(self) -> str | None:
+        if not self.database.kind.has_two_phase:
+            return f"{self.name} is {self.database.system.dialect}, which cannot prepare a transaction"
+        with self.database.session() as session:
+            return session.cannot_prepare()
+
+    def checkpoints(self) -> Checkpoints:
+        with self.database.session() as session:
+            return self.checkpoints_in(session)
+
+    def checkpoints_in(self, session: Session) -> Checkpoints:
+        return self._checkpoints.read(session)
+
+    def join(self, sink: str, checkpoint: Checkpoint) -> None:
+        with self.database.session() as session:
+            self._checkpoints.add(session, sink, checkpoint)
+
+    def rename(self, former: str, sink: str) -> None:
+        with self.database.session() as session:
+            session.begin()
+            self._checkpoints.rename(session, former, sink)
+            session.commit()
+
+    def rewind(self, sink: str, emptied: str) -> None:
+        """Take a sink's checkpoint back to the start, provided that its table has no rows."""
+        with self.database.session() as session:
+            table = session.find_table(emptied)
+            session.begin()
+            checkpoint = self._checkpoints.read(session, [sink])[sink]
+            if table and (any_row := session.describe_table(table).select("1", limit=1)) and session.rows(any_row.sql):
+                raise WrongCall(f"{emptied} in {self.name} has rows, which a refill would repeat", "Empty it first.")
+            self._checkpoints.write(session, {sink: Checkpoint(checkpoint.task, epoch=checkpoint.epoch + 1)})
+            session.commit()
+
+    def hand_over(self, task: str, service: str) -> None:
+        with self.database.session() as session:
+            self._checkpoints.hand_over(session, task, service)
+
+    def fence(self, at_least: int) -> Checkpoints:
+        with self.database.session() as session:
+            session.begin()
+            found = self._checkpoints.read(session, self.sinks)
+            epoch = max([at_least, *(checkpoint.epoch + 1 for checkpoint in found.values())])
+            fenced = {sink: replace(checkpoint, epoch=epoch) for sink, checkpoint in found.items()}
+            if fenced:
+                self._checkpoints.write(session, fenced)
+            session.commit()
+        return fenced
+
+    def render(self, parcel: Parcel) -> Rendered:
+        loads = []
+        for sink in (sink for sink in self.sinks if parcel.block and sink in parcel.sinks):
+            if (rows := parcel.routed.rows(sink)).num_columns:
+                load = self.members[sink].render(parcel, rows)
+                loads += [load] if rows.num_rows else []
+            if sink in self.error_tables and parcel.routed.routes:
+                self.error_tables[sink].prepare(parcel)
+        return parcel, loads
+
+    def begin(self, xid: str | None) -> None:
+        self._session, self._xid, self._prepared = self.database.session(), xid, False
+        self._session.begin(xid)
+
+    @property
+    def transaction(self) -> Session:
+        assert self._session is not None
+        return self._session
+
+    def claim(self, parcel: Parcel, epoch: int, *, ordered: bool = True) -> Checkpoints:
+        found = self._checkpoints.read(self.transaction, [sink for sink in self.sinks if sink in parcel.sinks])
+        self._claimed = self.advanced(found, parcel, epoch, ordered)
+        self._checkpoints.write(self.transaction, self._claimed)
+        return self._claimed
+
+    def stage(self, rendered: Rendered, *, sift: bool = True) -> None:
+        parcel, loads = rendered
+        if parcel.rejects.lenient or any(load.ignores_duplicates for load in loads):
+            self.transaction.check_at_once()
+        if parcel.rejects.lenient:
+            self.transaction.savepoint(_SAVEPOINT)
+        stage_all(loads, self.transaction, parcel.rejects, sift=sift)
+
+    def restage(self, rendered: Rendered) -> bool:
+        parcel, loads = rendered
+        if not any(load.is_stale(parcel.rejects) for load in loads):
+            return False
+        self.transaction.rollback_to(_SAVEPOINT)
+        stage_all(loads, self.transaction, parcel.rejects, sift=True)
+        return True
+
+    def outputs(self, rendered: Rendered) -> dict[str, Parameters]:
+        parcel, _ = rendered
+        return {
+            sink: {"TGT_TABLE_NAME": member.table_name(parcel.period, parcel.entry.table)}
+            for sink, member in self.members.items()
+            if sink in parcel.sinks and isinstance(member, TableSink)
+        }
+
+    def note(self, rendered: Rendered, notice: Notice) -> Checkpoints:
+        parcel, _ = rendered
+        tables = [table for sink, table in self.error_tables.items() if sink in parcel.sinks]
+        for table in {table.name: table for table in tables}.values():  # Sinks may share one.
+            table.write(self.transaction, parcel, notice)
+        self._claimed = {sink: checkpoint.noting(notice.token) for sink, checkpoint in self._claimed.items()}
+        self._checkpoints.write(self.transaction, self._claimed)
+        return self._claimed
+
+    def prepare(self) -> None:
+        self.transaction.prepare(str(self._xid))
+        self._prepared = True
+
+    def commit(self) -> None:
+        try:
+            self.transaction.settle(str(self._xid), commit=True) if self._prepared else self.transaction.commit()
+        finally:
+            self.release()
+
+    def abort(self) -> None:
+        try:
+            if self._session is not None and self._prepared:
+                self._session.settle(str(self._xid), commit=False)
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        if self._session is not None:
+            self._session.close()
+        self._session = None
+
+    def in_doubt(self) -> list[str]:
+        with self.database.session() as session:
+            return session.prepared()
+
+    def recover(self, xid: str, *, commit: bool) -> None:
+        with self.database.session() as session:
+            session.settle(xid, commit=commit)
