@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks import flights
 from benchmarks.bench import FINGERPRINT, NAMES, compare, peak
-from ismstream.jobs.requests import Desk
+from ismstream.jobs.requests import JobRequests
 from ismstream.state.jobs import Request
 from ismstream.state.store import State
 from tests.file_servers import Place, Vsftpd
@@ -46,7 +46,7 @@ def job(rig, service, **request):
     """The seconds from the request to the job's end."""
     project = rig.project
     with State(project.settings) as state:
-        desk, started = Desk(project, state, "a benchmark"), time.monotonic()
+        desk, started = JobRequests(project, state, "a benchmark"), time.monotonic()
         id_ = desk.request(service, None, Request(**request))
         status = until(lambda: not (now := desk.status(id_)).is_open and now, 1800)
     assert status.state == "succeeded", status.error

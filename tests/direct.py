@@ -9,12 +9,12 @@ from ismstream.model.clock import wall_clock
 from ismstream.operations.verify.verifier import verify
 from ismstream.processors.routing import Router
 from ismstream.producers.publisher import make_block
-from ismstream.producers.sources.serial.reader import Source
+from ismstream.producers.sources.serial.reader import SerialReader
 from ismstream.producers.sources.serial.source import Poller
-from ismstream.sinks.bad_rows import Letterbox
-from ismstream.sinks.commit.startup import Opening
+from ismstream.sinks.bad_rows import DeadLetterStore
+from ismstream.sinks.commit.startup import LaneStartup
 from ismstream.sinks.post_tasks import PostTasks
-from ismstream.sinks.target import make_parcel, tokens_in
+from ismstream.sinks.target import make_delivery, tokens_in
 from ismstream.state.identity import confirm_identity
 from ismstream.state.records import Progress
 from ismstream.state.store import State
@@ -37,9 +37,9 @@ class Direct:
         self.state.tasks.start(self.name, self.service.destinations)
         confirm_identity(self.project, self.state, self.name)
         self.state.tasks.lease("test", [self.task.id])
-        self.letterbox = Letterbox(self.state.letters, self.task, self.service.commit)
+        self.dead_letters = DeadLetterStore(self.state.letters, self.task, self.service.commit)
         self.cluster = self.project.settings.kafka and configured_cluster(self.project)
-        self.source = Source(self.name, self.project, self.readers)
+        self.source = SerialReader(self.name, self.project, self.readers)
         divider = self.service.parallel and self.service.parallel.handler
         self.poller = Poller(self.source, self.state, self.task, "test", divider, self.clock)
 
@@ -66,18 +66,18 @@ class Direct:
     def serials(self):
         return [int(serial) for block in self.read() for serial in block]
 
-    def parcel(self, block):
+    def delivery(self, block):
         lacking = frozenset([*self.service.sinks, *self.service.task_systems])
         routed = Router(self.service, self.project.folder).route(block)
         entry = self.state.ledger.get(block.task, block.number)
-        return make_parcel(entry, None if entry.void else routed, lacking, self.letterbox)
+        return make_delivery(entry, None if entry.void else routed, lacking, self.dead_letters)
 
     def open(self):
         sinks = list(self.service.sinks)
         runner = TaskRunner(self.project, self.name, self.writers, self.cluster)
         self.post_tasks = PostTasks(self.project, self.task, sinks, self.state.outbox, runner)
-        opening = Opening(self.project, self.state, self.task, sinks, self.writers, self.cluster)
-        return opening.open(self.letterbox, self.post_tasks.before_decision if self.service.post_tasks else None)
+        opening = LaneStartup(self.project, self.state, self.task, sinks, self.writers, self.cluster)
+        return opening.open(self.dead_letters, self.post_tasks.before_decision if self.service.post_tasks else None)
 
     def verify(self, sink="copy"):
         return next(verify(self.project, self.name, [sink], 100))
@@ -94,9 +94,9 @@ class Direct:
             known = {block.number: block for block in self.blocks}
             for entry in self.state.ledger.entries(self.task.id, applied + 1, self.task.last_block):
                 block = known.get(entry.number) or make_block(self.task, entry, None, 0)  # A move is not published.
-                moved = coordinator.commit(parcel := self.parcel(block))
-                self.letterbox.confirm(tokens_in(moved), {sink: at.block for sink, at in moved.items()})
-                self.letterbox.committed(block, parcel.rejects)
+                moved = coordinator.commit(delivery := self.delivery(block))
+                self.dead_letters.confirm(tokens_in(moved), {sink: at.block for sink, at in moved.items()})
+                self.dead_letters.committed(block, delivery.bad_rows)
                 progress = {sink: Progress(at.block, at.serial) for sink, at in moved.items()}
                 self.state.tasks.report_progress(block.task, progress)
                 self.post_tasks.catch_up(block.number, lambda: None)

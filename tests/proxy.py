@@ -32,9 +32,9 @@ class Proxy:
                 doomed = threading.Event()
                 for ends in ((client, server, False, doomed), (server, client, True, doomed)):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self._relay, args=ends, daemon=True).start()
+                    threading.Thread(target=self._transfer, args=ends, daemon=True).start()
 
-    def _relay(self, source, destination, is_answer, doomed):
+    def _transfer(self, source, destination, is_answer, doomed):
         with suppress(OSError):
             while data := source.recv(65536):
                 self.flowing.wait()

@@ -14,10 +14,10 @@ from ismstream.cli.common import AsJson, ServiceName, Services, caller, print_js
 from ismstream.model.errors import WrongCall
 
 if TYPE_CHECKING:
-    from ismstream.cli.remote import RemoteDesk
-    from ismstream.jobs.requests import Desk, JobStatus
+    from ismstream.cli.remote import RemoteJobRequests
+    from ismstream.jobs.requests import JobRequests, JobStatus
 
-    AnyDesk = Desk | RemoteDesk
+    AnyJobRequests = JobRequests | RemoteJobRequests
 
 app = typer.Typer(help="Run, retry, cancel and list batch jobs.", no_args_is_help=True)
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
@@ -30,7 +30,7 @@ ConsoleUrl = Annotated[
     ),
 ]
 CaFile = Annotated[Path | None, typer.Option(help="The certificate that signed the console's.")]
-Door = tuple[str | None, Path | None]  # those two
+ConsoleAddress = tuple[str | None, Path | None]  # those two
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Leave the job to `ismstream run`.")]
 
 
@@ -44,32 +44,40 @@ def pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
 
 
 @contextmanager
-def _desk(context: typer.Context, door: Door) -> Iterator[tuple["AnyDesk", Callable[..., "JobStatus"]]]:
+def _requests(
+    context: typer.Context, address: ConsoleAddress
+) -> Iterator[tuple["AnyJobRequests", Callable[..., "JobStatus"]]]:
     """With the way to wait for a job."""
-    if door[0] is not None:
-        from ismstream.cli.remote import RemoteDesk
+    if address[0] is not None:
+        from ismstream.cli.remote import RemoteJobRequests
 
-        yield (remote := RemoteDesk(door[0], door[1])), remote.see_through
+        yield (remote := RemoteJobRequests(address[0], address[1])), remote.wait_for_job
         return
-    from ismstream.jobs.requests import Desk
-    from ismstream.operations.job_wait import see_through
+    from ismstream.jobs.requests import JobRequests
+    from ismstream.operations.job_wait import wait_for_job
     from ismstream.state.store import State
 
     project = project_of(context)
     with State(project.settings) as state:
-        yield (desk := Desk(project, state, caller())), partial(see_through, project, state, desk)
+        yield (requests := JobRequests(project, state, caller())), partial(wait_for_job, project, state, requests)
 
 
 def _follow(
-    context: typer.Context, door: Door, act: Callable[["AnyDesk"], str], wanted: str, *, wait: bool, as_json: bool
+    context: typer.Context,
+    address: ConsoleAddress,
+    act: Callable[["AnyJobRequests"], str],
+    wanted: str,
+    *,
+    wait: bool,
+    as_json: bool,
 ) -> None:
     from ismstream.cli.progress import progress_line, summary
 
-    with _desk(context, door) as (desk, see_through):
-        status = desk.status(act(desk))
+    with _requests(context, address) as (requests, wait_for_job):
+        status = requests.status(act(requests))
         if wait and status.is_open:
             with progress_line(status) as show:
-                status = see_through(status.id, show)
+                status = wait_for_job(status.id, show)
     print(json.dumps(asdict(status), indent=2) if as_json else printable(summary(status)))
     raise typer.Exit(0 if status.state == wanted or not wait else 1)
 
@@ -97,7 +105,7 @@ def run(
     _follow(
         context,
         (console, ca_file),
-        lambda desk: desk.request(service, id_, request),
+        lambda requests: requests.request(service, id_, request),
         "succeeded",
         wait=not no_wait,
         as_json=as_json,
@@ -118,8 +126,8 @@ def retry(
 ) -> None:
     """Go on after the last committed block. A job that has succeeded is left alone."""
 
-    def act(desk: "AnyDesk") -> str:
-        desk.retry(id_, accept=accept)
+    def act(requests: "AnyJobRequests") -> str:
+        requests.retry(id_, accept=accept)
         return id_
 
     _follow(context, (console, ca_file), act, "succeeded", wait=not no_wait, as_json=as_json)
@@ -136,8 +144,8 @@ def cancel(
 ) -> None:
     """Stop a job. What it has committed stays, and a retry goes on from there."""
 
-    def act(desk: "AnyDesk") -> str:
-        desk.cancel(id_)
+    def act(requests: "AnyJobRequests") -> str:
+        requests.cancel(id_)
         return id_
 
     _follow(context, (console, ca_file), act, "cancelled", wait=not no_wait, as_json=as_json)
@@ -153,8 +161,8 @@ def list_jobs(
     ca_file: CaFile = None,
 ) -> None:
     """Show the jobs, the newest first. --json adds each one's request and history."""
-    with _desk(context, (console, ca_file)) as (desk, _):
-        jobs = desk.newest(services, limit)
+    with _requests(context, (console, ca_file)) as (requests, _):
+        jobs = requests.newest(services, limit)
     if as_json:
         print_json("jobs", jobs)
         return
@@ -174,8 +182,8 @@ def show(
 ) -> None:
     """Show one job with its history."""
 
-    def act(desk: "AnyDesk") -> str:
-        for event in () if as_json else desk.status(id_).history:
+    def act(requests: "AnyJobRequests") -> str:
+        for event in () if as_json else requests.status(id_).history:
             print(printable(f"{event.at}  {event.text}"))
         return id_
 

@@ -85,10 +85,10 @@ def init(
     serial: Annotated[str | None, typer.Option(help="The serial column, if not the primary key.")] = None,
 ) -> None:
     """Write a starter project: a copy of the source's tables, or without URLs a SQLite sample."""
-    from ismstream.operations.new_project import write_starter
+    from ismstream.operations.new_project import write_new_project
 
     folder = folder_of(context)
-    print(printable("\n".join(write_starter(folder, source, target, tables or [], serial))))
+    print(printable("\n".join(write_new_project(folder, source, target, tables or [], serial))))
     command = shlex.join(["ismstream", *["-C", str(folder)] * (folder != Path())])
     print(printable(f"Next: {command} check, then {command} run"))
 

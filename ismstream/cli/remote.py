@@ -22,7 +22,7 @@ _PATIENCE = 300  # for a console that restarts while a job runs
 _status = TypeAdapter(JobStatus).validate_python
 
 
-class RemoteDesk:
+class RemoteJobRequests:
     def __init__(self, url: str, ca_file: Path | None) -> None:
         token = os.environ.get("ISMSTREAM_TOKEN", "").strip()
         if not (token and token.isascii() and token.isprintable()):
@@ -72,7 +72,7 @@ class RemoteDesk:
     def cancel(self, id_: str) -> None:
         self._call(f"/jobs/{quote(id_, '')}/cancel", {})
 
-    def see_through(self, id_: str, show: Callable[[JobStatus], None]) -> JobStatus:
+    def wait_for_job(self, id_: str, show: Callable[[JobStatus], None]) -> JobStatus:
         """A first signal cancels the job, and a second stops waiting for that."""
         status, heard, handled = self.status(id_), time.monotonic(), False
         with stop_signals() as signals:

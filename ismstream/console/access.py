@@ -52,7 +52,7 @@ class Access:
 
 def is_cross_site(request: web.Request) -> bool:
     """Another port of this host is another site too, which SameSite does not see."""
-    if (site := request.headers.get("Sec-Fetch-Site")) is not None:
-        return site not in ("same-origin", "none")
+    if (connection := request.headers.get("Sec-Fetch-Site")) is not None:
+        return connection not in ("same-origin", "none")
     origin = request.headers.get("Origin")
     return origin is not None and urlsplit(origin).netloc != request.host

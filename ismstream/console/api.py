@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from ismstream.config.project import Project
 from ismstream.config.values import Day
 from ismstream.console.detail import Details, ServiceDetail
-from ismstream.jobs.requests import Desk, JobStatus
+from ismstream.jobs.requests import JobRequests, JobStatus
 from ismstream.model.errors import WrongCall
 from ismstream.model.parameters import check_own_name, read_pairs
 from ismstream.operations.control import Change, Operator, StillPausing
@@ -42,7 +42,7 @@ class Call:
 
     @property
     def project(self) -> Project:
-        return self.context.orders.project
+        return self.context.assignment.project
 
     @property
     def state(self) -> State:
@@ -65,8 +65,8 @@ class Call:
         return Operator(self.project, self.state, self.service, self.caller, self.context.cluster)
 
     @property
-    def desk(self) -> Desk:
-        return Desk(self.project, self.state, self.caller)
+    def requests(self) -> JobRequests:
+        return JobRequests(self.project, self.state, self.caller)
 
     def letters(self, ids: list[int]) -> DeadLetters:
         self.project.service(self.service)
@@ -285,33 +285,35 @@ def discard(call: Call, given: Chosen) -> Done:
 @_post("/services/{name}/jobs")
 def request_job(call: Call, given: NewJob) -> JobStatus:
     """Request a batch job. An id that is taken by the same request retries that job."""
-    return call.desk.status(call.desk.request(call.service, given.id, Request(**given.model_dump(exclude={"id"}))))
+    return call.requests.status(
+        call.requests.request(call.service, given.id, Request(**given.model_dump(exclude={"id"})))
+    )
 
 
 @_get("/jobs")
 def jobs(call: Call, given: Listing) -> dict[Literal["jobs"], list[JobStatus]]:
     """The batch jobs, the newest first."""
-    return {"jobs": call.desk.newest([given.service] if given.service else None, given.limit)}
+    return {"jobs": call.requests.newest([given.service] if given.service else None, given.limit)}
 
 
 @_get("/jobs/{id}")
 def job(call: Call, given: Arguments) -> JobStatus:
     """One job with its progress and its history."""
-    return call.desk.status(call.job)
+    return call.requests.status(call.job)
 
 
 @_post("/jobs/{id}/retry")
 def retry(call: Call, given: Retry) -> JobStatus:
     """Go on after the job's last committed block."""
-    call.desk.retry(call.job, accept=given.accept_changes)
-    return call.desk.status(call.id)
+    call.requests.retry(call.job, accept=given.accept_changes)
+    return call.requests.status(call.id)
 
 
 @_post("/jobs/{id}/cancel")
 def cancel(call: Call, given: Arguments) -> JobStatus:
     """Stop a job."""
-    call.desk.cancel(call.job)
-    return call.desk.status(call.id)
+    call.requests.cancel(call.job)
+    return call.requests.status(call.id)
 
 
 @_get("/audit")

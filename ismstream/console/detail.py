@@ -139,7 +139,7 @@ class Details:
             return None
 
     def of(self, name: str) -> ServiceDetail:
-        project, state, notes = self._context.orders.project, self._context.state, list[str]()
+        project, state, notes = self._context.assignment.project, self._context.state, list[str]()
         service = project.service(name)
         [status] = project_status(
             replace(project.only([name]), broken={key: text for key, text in project.broken.items() if key == name}),
@@ -201,7 +201,7 @@ class Details:
         return [] if service.is_direct else [Hop(*pair, found.get(pair)) for pair in pairs]
 
     def _in_doubt(self, task: Task, status: ServiceStatus) -> list[InDoubt]:
-        settings, found = self._context.orders.project.settings, set[InDoubt]()
+        settings, found = self._context.assignment.project.settings, set[InDoubt]()
         for system, sinks in (task.plan or [])[1:]:
             if settings.is_store(system):
                 page = Journal(self._context.state.database, task.id, sinks[0]).read()

@@ -44,7 +44,7 @@ class Monitoring(Collector):
         self._stuck_after = stuck_after
         self._started = time.time()
         self._registry = CollectorRegistry()
-        self._roles = MultiProcessCollector(self._registry, context.orders.metrics)  # type: ignore[no-untyped-call]
+        self._roles = MultiProcessCollector(self._registry, context.assignment.metrics)  # type: ignore[no-untyped-call]
         self._registry.register(self)
 
     def metrics(self) -> bytes:
@@ -52,7 +52,7 @@ class Monitoring(Collector):
 
     def collect(self) -> Iterator[Metric]:
         statuses, failed = None, dict[str, bool]()
-        project, state = self._context.orders.project, self._context.state
+        project, state = self._context.assignment.project, self._context.state
         with suppress(IsmError):
             statuses = project_status(project, state)
             batch = (one.name for one in statuses if one.kind == "batch" and one.state != "new")
@@ -98,7 +98,7 @@ class Monitoring(Collector):
         }
         silent = [
             role
-            for role in self._context.orders.roles
+            for role in self._context.assignment.roles
             if beats.get(role, self._started) < time.time() - _SILENCE_SECONDS
         ]
         stuck = sum(self._watch.stuck(status, self._stuck_after) for status in self._watch.statuses)

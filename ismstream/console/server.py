@@ -54,7 +54,7 @@ def _status_of(error: IsmError) -> int:
 
 class Server:
     def __init__(self, context: Context, *, has_console: bool) -> None:
-        self.config = config = context.orders.project.settings.console
+        self.config = config = context.assignment.project.settings.console
         assert config is not None
         self._context = context
         self._has_console = has_console

@@ -49,7 +49,7 @@ class Watch:
             self._context.topics.ping()
 
     def _look_at_services(self) -> None:
-        self.statuses = statuses = project_status(self._context.orders.project, self._context.state)
+        self.statuses = statuses = project_status(self._context.assignment.project, self._context.state)
         for status in statuses:
             self.trends[status.name].append(Sample(int(time.time()), status.lag_rows, status.rows_per_second))
             has_work = status.blocks_under_way or (status.lag_rows and status.waiting)

@@ -39,7 +39,7 @@ def _opener(system: StoreSystem, scheme: str, folder: Path) -> Opener:
     raise Misconfigured(f"no store is installed for {scheme}://", "Install its package, or correct the URL.")
 
 
-class Site:
+class StoreConnection:
     """For one thread at a time."""
 
     def __init__(self, name: str, system: StoreSystem, folder: Path) -> None:

@@ -29,7 +29,7 @@ class Staged:
         return self.offset + self.size - self.head if self.offset else self.size
 
 
-def _witness(temp: str | None) -> str:
+def _second_name(temp: str | None) -> str:
     """A second name for the file that is appended to, which shows how far it got if it is taken away."""
     return f"{temp}.link"
 
@@ -39,14 +39,14 @@ def placed(store: Store, file: Staged) -> Staged:
     if file.if_exists != "append":
         return file
     if (offset := store.size(file.path) or 0) and store.has_links:
-        store.link(file.path, _witness(file.temp))
+        store.link(file.path, _second_name(file.temp))
     return replace(file, offset=offset)
 
 
 def discard(store: Store, temp: str) -> None:
     store.remove(temp)
     if store.has_links:
-        store.remove(_witness(temp))
+        store.remove(_second_name(temp))
 
 
 def in_the_way(path: str) -> Misconfigured:
@@ -87,7 +87,7 @@ def publish(store: Store, file: Staged, data: bytes | None, *, again: bool) -> N
                 raise
     reach(Point.FILE_PUBLISHED)
     if file.if_exists == "append" and store.has_links:
-        store.remove(_witness(file.temp))
+        store.remove(_second_name(file.temp))
 
 
 def _rename(store: Store, file: Staged) -> None:
@@ -118,9 +118,9 @@ def _append(store: Store, file: Staged, data: bytes | None, again: bool) -> bool
         if store.system.check_size and (kept := store.size(file.path)) and kept < file.final_size:
             raise OSError(f"the server has kept only a part of {file.path} when rows were appended to it")
         reach(Point.FILE_APPENDED)
-    elif size < file.offset and (not again or store.size(_witness(temp)) == file.offset):
+    elif size < file.offset and (not again or store.size(_second_name(temp)) == file.offset):
         return False
-    elif size > file.final_size or store.size(_witness(temp)) != file.final_size:
+    elif size > file.final_size or store.size(_second_name(temp)) != file.final_size:
         raise _changed(file)
     store.remove(temp)
     return True

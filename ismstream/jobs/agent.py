@@ -19,7 +19,7 @@ from pydantic import ValidationError, validate_call
 from pydantic_core import to_jsonable_python
 
 from ismstream.config.project import Project
-from ismstream.jobs.file_transfer import OPERATIONS, Relay
+from ismstream.jobs.file_transfer import OPERATIONS, FileTransfer
 from ismstream.model.errors import IsmError, Misconfigured, Superseded, WrongCall
 from ismstream.worker.http import bearer_of, is_same_token, tls_context
 
@@ -43,9 +43,9 @@ class _Call:
 
     def run(self, turn: threading.Lock) -> dict[str, Any]:
         try:
-            with turn, closing(Relay(self.project.settings, self.project.folder, self._progress)) as relay:
+            with turn, closing(FileTransfer(self.project.settings, self.project.folder, self._progress)) as transfer:
                 self._progress(0)
-                return {"result": to_jsonable_python(validate_call(getattr(relay, self.operation))(*self.arguments))}
+                return {"result": to_jsonable_python(validate_call(getattr(transfer, self.operation))(*self.arguments))}
         except ValidationError:
             error: IsmError = Misconfigured("the request is not understood", "Give both ends the same version.")
         except IsmError as known:

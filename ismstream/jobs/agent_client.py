@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from ismstream.config.project import Project
-from ismstream.jobs.file_transfer import OPERATIONS, Relay
+from ismstream.jobs.file_transfer import OPERATIONS, FileTransfer
 from ismstream.model.errors import IsmError, Misconfigured, Unavailable
 
 _SILENCE_SECONDS = 30
@@ -52,7 +52,7 @@ class _AgentClient:
                     raise self._refusal(answer.status_code)
                 for line in map(json.loads, answer.iter_lines()):
                     if "result" in line:
-                        kind = get_type_hints(getattr(Relay, operation))["return"]
+                        kind = get_type_hints(getattr(FileTransfer, operation))["return"]
                         return TypeAdapter(kind).validate_python(line["result"])
                     if error := line.get("error"):
                         failure = Unavailable if error["kind"] == "Unavailable" else Misconfigured
@@ -74,7 +74,7 @@ class _AgentClient:
         return Misconfigured(f"{self._name} answers with status {status}", "Check its url and its version.")
 
 
-def relay_for(project: Project, agent: str | None, progress: Callable[[int], None] = lambda _: None) -> Relay:
+def transfer_for(project: Project, agent: str | None, progress: Callable[[int], None] = lambda _: None) -> FileTransfer:
     if agent is None:
-        return Relay(project.settings, project.folder, progress)
-    return cast(Relay, _AgentClient(project, agent, progress))
+        return FileTransfer(project.settings, project.folder, progress)
+    return cast(FileTransfer, _AgentClient(project, agent, progress))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
-from ismstream.jobs.progress import Meter
+from ismstream.jobs.progress import JobProgress
 from ismstream.model.errors import Superseded
 from ismstream.state.jobs import Job
 from ismstream.worker.threads import Worker
@@ -23,7 +23,7 @@ class Attempt:
         self.state = worker.state
         self.service = worker.project.batch(job.service)
         self.steps = worker.state.jobs.steps(job.number)
-        self.meter = Meter(job.counts)
+        self.progress = JobProgress(job.counts)
         self.reading: tuple[float, str] | None = None  # since when it waits for a block, and of what
         self.task_until = 0.0  # for how long a task that is running is waited for
         self.interrupt: Callable[[], None] = lambda: None

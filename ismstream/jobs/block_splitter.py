@@ -7,7 +7,7 @@ import pyarrow as pa
 from ismstream.model.columns import tighten
 
 
-class Cutter:
+class BlockSplitter:
     def __init__(self, next_table: Callable[[], pa.Table | None]) -> None:
         self._next_table = next_table
         self._rest: pa.Table | None = None

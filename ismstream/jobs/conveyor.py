@@ -11,11 +11,11 @@ from ismstream.model.block import Block
 from ismstream.model.errors import Diverged, Superseded
 from ismstream.model.faults import Point, reach
 from ismstream.producers.publisher import Publisher, make_block
-from ismstream.producers.replay import batch_of, one_block
+from ismstream.producers.replay import one_block, rows_of_letters
 from ismstream.producers.resender import Resender
-from ismstream.producers.row_set import Batch
+from ismstream.producers.row_set import RowSet
 from ismstream.producers.sources.serial.reader import BLOCK_BUDGET
-from ismstream.state.records import Entry, Letter, Position, Task
+from ismstream.state.records import DeadLetter, Entry, Position, Task
 from ismstream.worker.metrics import count_block
 from ismstream.worker.threads import Worker
 
@@ -50,7 +50,7 @@ class Conveyor:
     def _from_source(self, task: Task, entry: Entry) -> Block | None:
         if entry.replay_for:
             letters = list(self._state.letters.replayed_by(task.id, entry.number))
-            return make_block(task, entry, batch_of(letters), task.generation)
+            return make_block(task, entry, rows_of_letters(letters), task.generation)
         if entry.number > self._state.job_blocks.rewind(task.id, entry.period):
             raise Superseded("it is lost from Kafka, so its job reads it again", block=entry.number)
         time.sleep(0.5)  # The sinks' reports lag a little.
@@ -59,14 +59,16 @@ class Conveyor:
             raise Diverged("a sink lacks it, and Kafka no longer has it", remedy, block=entry.number)
         return None
 
-    def record(self, job: int, day: date, source: str | None, batch: Batch, replayed: Sequence[Letter] = ()) -> Entry:
-        first, last = (batch.serials[0], batch.serials[-1]) if batch else (None, None)
+    def record(
+        self, job: int, day: date, source: str | None, row_set: RowSet, replayed: Sequence[DeadLetter] = ()
+    ) -> Entry:
+        first, last = (row_set.serials[0], row_set.serials[-1]) if row_set else (None, None)
         entry = Entry(
             *(self.last_block + 1, self._task.generation, job, day, source, (first or 1) - 1, last or 0),
-            *(first, last, len(batch), batch.digest(), time.time()),
+            *(first, last, len(row_set), row_set.digest(), time.time()),
         )
         if replayed:
-            entry = replace(entry, late=sorted(set(batch.serials)), replay_for=replayed[0].sinks)
+            entry = replace(entry, late=sorted(set(row_set.serials)), replay_for=replayed[0].sinks)
         published = max(self._published, self._publisher.acknowledged)
         reach(Point.BEFORE_LEDGER)
         self._state.ledger.append(
@@ -76,9 +78,9 @@ class Conveyor:
         self.last_block, self._published = entry.number, published
         return entry
 
-    def publish(self, entry: Entry, batch: Batch) -> None:
+    def publish(self, entry: Entry, row_set: RowSet) -> None:
         started = time.monotonic()
-        self._publisher.send(make_block(self._task, entry, batch, entry.generation))
+        self._publisher.send(make_block(self._task, entry, row_set, entry.generation))
         count_block(self._task.service, entry.row_count, started)
         reach(Point.AFTER_PUBLISH)
 
@@ -92,8 +94,8 @@ class Conveyor:
         """Send the next block of the dead letters that are wanted."""
         wanted = self._state.letters.wanted(self._task.id)
         if letters := one_block(wanted, self._worker.service.source.fetch_count, self.budget):
-            first, batch = letters[0], batch_of(letters)
-            self.publish(self.record(first.period, first.date, first.table, batch, letters), batch)
+            first, row_set = letters[0], rows_of_letters(letters)
+            self.publish(self.record(first.period, first.date, first.table, row_set, letters), row_set)
             self.flush()
         else:
             self._state.letters.end_replay(self._task.id)

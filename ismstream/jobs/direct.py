@@ -2,10 +2,10 @@
 
 from contextlib import closing
 
-from ismstream.jobs.agent_client import relay_for
+from ismstream.jobs.agent_client import transfer_for
 from ismstream.jobs.attempt import Attempt
 from ismstream.jobs.file_transfer import SourceFile
-from ismstream.jobs.target_files import TargetFiles, aims_in, target_of
+from ismstream.jobs.target_files import TargetFiles, planned_files, target_of
 
 
 def has_copied(attempt: Attempt) -> bool:
@@ -13,33 +13,38 @@ def has_copied(attempt: Attempt) -> bool:
 
 
 def copy_files(attempt: Attempt, files: list[SourceFile]) -> None:
-    meter, sources, aims, before = attempt.meter, {file.name: file for file in files}, aims_in(attempt.steps), 0
-    meter.total_bytes, is_first = sum(sources[aim["source"]].size for aim in aims), True
+    progress, sources, plans, before = (
+        attempt.progress,
+        {file.name: file for file in files},
+        planned_files(attempt.steps),
+        0,
+    )
+    progress.total_bytes, is_first = sum(sources[planned["source"]].size for planned in plans), True
 
-    def progress(done: int) -> None:
+    def on_progress(done: int) -> None:
         nonlocal is_first
         attempt.pause()
-        meter.bytes = before + done
+        progress.bytes = before + done
         if is_first:
-            meter.restart()
+            progress.restart()
         is_first = False
         if done and step not in attempt.steps:
             attempt.note({step: {"stamp": file.stamp}})
 
-    with closing(relay_for(attempt.project, attempt.service.agent, progress)) as relay:
-        for aim in aims:
-            file, step = sources[aim["source"]], f"copy {aim['tag']}"
+    with closing(transfer_for(attempt.project, attempt.service.agent, on_progress)) as transfer:
+        for planned in plans:
+            file, step = sources[planned["source"]], f"copy {planned['tag']}"
             earlier = attempt.steps.get(step, {})
             is_same = tuple(earlier.get("stamp", ())) == file.stamp
             if not (is_same and "size" in earlier):
-                meter.doing = f"copying {file.name}"
+                progress.doing = f"copying {file.name}"
                 if not is_same:  # It is noted with its first bytes, and then replaces those of any other version.
                     attempt.note({step: None})
-                size = relay.copy(file, target_of(aim), is_same)
+                size = transfer.copy(file, target_of(planned), is_same)
                 attempt.note({step: {"stamp": file.stamp, "size": size}})
-            meter.bytes = before = before + file.size
+            progress.bytes = before = before + file.size
 
 
 def publish_copies(attempt: Attempt, targets: TargetFiles) -> None:
-    for aim in aims_in(attempt.steps):
-        targets.publish(target_of(aim), attempt.steps[f"copy {aim['tag']}"]["size"])
+    for planned in planned_files(attempt.steps):
+        targets.publish(target_of(planned), attempt.steps[f"copy {planned['tag']}"]["size"])

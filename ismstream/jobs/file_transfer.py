@@ -17,7 +17,7 @@ from pydantic import Field
 
 from ismstream.config.project import Settings
 from ismstream.files import publication
-from ismstream.files.connection import Site
+from ismstream.files.connection import StoreConnection
 from ismstream.files.names import locate, temp_path
 from ismstream.files.publication import Staged
 from ismstream.files.stores.store import Store
@@ -78,34 +78,36 @@ def _with_lf(chunks: Iterator[bytes], file: SourceFile) -> Iterator[bytes]:
     yield held
 
 
-class Relay:
+class FileTransfer:
     def __init__(self, settings: Settings, folder: Path, progress: Callable[[int], None] = lambda _: None) -> None:
         """`progress` is told the bytes that a copy has at its target, and raises to end it."""
         self._settings = settings
         self._folder = folder
         self._progress = progress
-        self._sites: dict[object, Site] = {}
+        self._connections: dict[object, StoreConnection] = {}
 
     def close(self) -> None:
-        for site in self._sites.values():
-            site.close()
+        for connection in self._connections.values():
+            connection.close()
 
-    def site(self, system: str, target: TargetFile | None = None) -> Site:
+    def connection(self, system: str, target: TargetFile | None = None) -> StoreConnection:
         """Reading and writing have a connection each."""
         if not self._settings.is_store(system):
             known = ", ".join(filter(self._settings.is_store, self._settings.systems)) or "none"
             raise Misconfigured(f"there is no system {system} that holds files", f"The systems are: {known}.")
         own = {name: getattr(target, name, None) for name in ("permissions", "transfer_mode")}
-        if (key := (system, target is None, *own.values())) not in self._sites:
+        if (key := (system, target is None, *own.values())) not in self._connections:
             changes = {name: value for name, value in own.items() if value is not None}
-            self._sites[key] = Site(system, self._settings.store(system).model_copy(update=changes), self._folder)
-        return self._sites[key]
+            self._connections[key] = StoreConnection(
+                system, self._settings.store(system).model_copy(update=changes), self._folder
+            )
+        return self._connections[key]
 
     def writing(self, target: TargetFile) -> AbstractContextManager[Store]:
-        return self.site(target.system, target).use(target.server)
+        return self.connection(target.system, target).use(target.server)
 
     def probe(self, system: str) -> str:
-        with self.site(system).use() as store:
+        with self.connection(system).use() as store:
             return store.address.key
 
     def _described(self, store: Store, system: str, name: str) -> SourceFile | None:
@@ -119,7 +121,7 @@ class Relay:
     def find(self, system: str, pattern: str) -> tuple[list[SourceFile], str]:
         """The files in the order of their names, and where they were looked for. A wildcard takes no hidden file."""
         directory, last = posixpath.split(pattern)
-        with self.site(system).use() as store:
+        with self.connection(system).use() as store:
             path, names = locate(store, pattern), [last]
             if re.search("[*?]", last):
                 listed = store.names(posixpath.dirname(path)) if store.has_directory(posixpath.dirname(path)) else []
@@ -136,12 +138,12 @@ class Relay:
             return [file for file in found if file], path
 
     def look(self, file: SourceFile) -> SourceFile | None:
-        with self.site(file.system).use(file.server) as store:
+        with self.connection(file.system).use(file.server) as store:
             return self._described(store, file.system, file.name)
 
     def read(self, file: SourceFile, offset: int = 0) -> Generator[bytes]:
         """Raises Unavailable in place of its end if the file has changed, so that no half record passes for whole."""
-        with self.site(file.system).use(file.server) as store:
+        with self.connection(file.system).use(file.server) as store:
             with closing(store.read_from(locate(store, file.name), offset)) as chunks:
                 for chunk in chunks:
                     if (offset := offset + len(chunk)) > file.size:
@@ -154,7 +156,7 @@ class Relay:
             raise Unavailable(f"{file.system} has sent {offset:,} of the {file.size:,} bytes of {file.path}")
 
     def remove(self, file: SourceFile) -> None:
-        with self.site(file.system).use(file.server) as store:
+        with self.connection(file.system).use(file.server) as store:
             store.remove(locate(store, file.name))
 
     def aim(self, target: TargetFile, in_pieces: bool, makes_directory: bool) -> TargetFile:
@@ -185,7 +187,7 @@ class Relay:
         """To the target's temporary name. Returns the size that it has there."""
         with self.writing(target) as store:
             path, temp = self._paths(store, target)
-            is_exact, as_text = len(store.forms) == 1, self.site(file.system).system.transfer_mode == "ascii"
+            is_exact, as_text = len(store.forms) == 1, self.connection(file.system).system.transfer_mode == "ascii"
             can_resume = resume and is_exact and not as_text and temp != path and store.system.check_size
             offset = (store.size(temp) or 0) if can_resume and "append" not in store.lacks() else 0
             offset, breaks, pairs = offset if offset <= file.size else 0, 0, 0

@@ -10,7 +10,7 @@ from ismstream.state.store import State
 _RATE_SECONDS = 10
 
 
-class Meter:
+class JobProgress:
     def __init__(self, earlier: dict[str, Any]) -> None:
         self.rows: int = earlier.get("rows", 0)
         self.bytes: int = earlier.get("bytes", 0)

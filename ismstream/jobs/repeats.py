@@ -5,7 +5,7 @@ from functools import cached_property
 from ismstream.jobs.attempt import Attempt
 from ismstream.jobs.file_transfer import SourceFile
 from ismstream.jobs.source_files import SOURCE_FILES
-from ismstream.jobs.target_files import aims_in
+from ismstream.jobs.target_files import planned_files
 from ismstream.model.errors import Diverged
 
 
@@ -23,9 +23,9 @@ class Repeats:
             for name, _, digest, _ in state.job_blocks.committed(other.task, other.number):
                 firsts.setdefault(name, digest)
             appended = {
-                aim["source"]
-                for aim in aims_in(steps)
-                if aim["if_exists"] == "append" and f"placed {aim['tag']}" in steps
+                planned["source"]
+                for planned in planned_files(steps)
+                if planned["if_exists"] == "append" and f"placed {planned['tag']}" in steps
             }
             for file in steps.get(SOURCE_FILES, {"files": []})["files"]:
                 if firsts.get(name := file["name"]) or name in appended:

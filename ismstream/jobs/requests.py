@@ -16,7 +16,7 @@ from ismstream.jobs.parameters import Stage, check_given, given, needed
 from ismstream.jobs.progress import final_counts
 from ismstream.model.clock import iso_time, wall_clock
 from ismstream.model.errors import Misconfigured, WrongCall
-from ismstream.state.audit import Deed
+from ismstream.state.audit import AuditEvent
 from ismstream.state.jobs import Job, Request
 from ismstream.state.records import ACTIVE, CONFIG, OPEN, SOURCE, Task
 from ismstream.state.store import State
@@ -66,7 +66,7 @@ def new_id(service: str) -> str:
     return f"{service}-{datetime.fromtimestamp(wall_clock()):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
 
 
-def is_attended(task: Task) -> bool:
+def has_producer(task: Task) -> bool:
     """Whether a producer holds the task. One that has died on this host is not waited for."""
     host, _, rest = (task.owner or "").partition(":")
     process = rest.partition(":")[0]
@@ -75,7 +75,7 @@ def is_attended(task: Task) -> bool:
 
 
 def job_status(job: Job, task: Task | None) -> JobStatus:
-    attended = task is not None and is_attended(task)
+    attended = task is not None and has_producer(task)
     problems = task.problems if task and job.state in OPEN else {}
     stuck = [
         one
@@ -97,7 +97,7 @@ def job_status(job: Job, task: Task | None) -> JobStatus:
     )
 
 
-class Desk:
+class JobRequests:
     def __init__(self, project: Project, state: State, caller: str) -> None:
         self._project = project
         self._state = state
@@ -131,7 +131,7 @@ class Desk:
         self._state.tasks.start(name, service.destinations)
         task = self._state.tasks.get(name)
         if self._state.jobs.add(task, id_, request, self._caller):
-            self._state.audit.record(Deed(self._caller, name, "batch run", id_))
+            self._state.audit.record(AuditEvent(self._caller, name, "batch run", id_))
             self._wake(task)
             return id_
         job = self.job(id_)
@@ -188,18 +188,20 @@ class Desk:
             raise WrongCall(
                 f"it is no longer known how far the job {id_} had got", "Check the targets, and run a new job."
             )
-        self._state.jobs.retry(job, self._caller, accept=accept, interrupted=not is_attended(task))
-        self._state.audit.record(Deed(self._caller, job.service, "batch retry", id_ + ", accepting changes" * accept))
+        self._state.jobs.retry(job, self._caller, accept=accept, interrupted=not has_producer(task))
+        self._state.audit.record(
+            AuditEvent(self._caller, job.service, "batch retry", id_ + ", accepting changes" * accept)
+        )
         self._wake(task)
 
     def cancel(self, id_: str) -> None:
         job = self.job(id_)
         task = self._state.tasks.get(job.service)
         self._state.jobs.halt(job, task, "cancelled", None, f"cancelled by {self._caller}")
-        self._state.audit.record(Deed(self._caller, job.service, "batch cancel", id_))
+        self._state.audit.record(AuditEvent(self._caller, job.service, "batch cancel", id_))
         job, task = self.job(id_), self._state.tasks.get(job.service)
         passed = self._state.job_blocks.rewind(job.task, job.number) if job.state == "stopping" else None
-        if passed is not None and not is_attended(task) and passed <= min(task.applied(task.sinks)):
+        if passed is not None and not has_producer(task) and passed <= min(task.applied(task.sinks)):
             self._state.jobs.end(
                 job, job.outcome or "cancelled", final_counts(self._state, job, job.counts), wall_clock()
             )

@@ -14,8 +14,8 @@ from ismstream.databases.pool import Database, Databases
 from ismstream.databases.schema import Query, Relation
 from ismstream.databases.session import Session, UnreadableRow
 from ismstream.files.readers.choice import file_reader
-from ismstream.files.readers.reader import Surroundings
-from ismstream.jobs.file_transfer import Relay, SourceFile
+from ismstream.files.readers.reader import ReadSettings
+from ismstream.jobs.file_transfer import FileTransfer, SourceFile
 from ismstream.jobs.parameters import of_source
 from ismstream.model import sqltext
 from ismstream.model.columns import numbered
@@ -30,7 +30,9 @@ _COUNT_AFTER = 2.0
 class FileRows:
     """One pass over a file."""
 
-    def __init__(self, project: Project, period: Period, relay: Relay, databases: Databases, file: SourceFile) -> None:
+    def __init__(
+        self, project: Project, period: Period, transfer: FileTransfer, databases: Databases, file: SourceFile
+    ) -> None:
         source = project.batch(period.service).source
         try:
             layout = source.format_of(file.name)
@@ -38,10 +40,10 @@ class FileRows:
             raise Misconfigured(f"{file.name} cannot be read: {error}") from None
         names = cache(lambda: _known_names(project, period, databases))
         zone, parameters = ZoneInfo(source.timezone or "UTC"), {**period.parameters, **of_source(file.name, file.path)}
-        surroundings = Surroundings(source.max_row_size, zone, project.folder, names, parameters)
-        self.reader = file_reader(layout, file.name, surroundings)
+        settings = ReadSettings(source.max_row_size, zone, project.folder, names, parameters)
+        self.reader = file_reader(layout, file.name, settings)
         self.position = 0  # in bytes
-        self._chunks = relay.read(file)
+        self._chunks = transfer.read(file)
 
     def _counted(self) -> Iterator[bytes]:
         for chunk in self._chunks:

@@ -8,8 +8,8 @@ import pyarrow as pa
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.files.names import fill_name
-from ismstream.jobs.block_splitter import Cutter
-from ismstream.jobs.file_transfer import Relay
+from ismstream.jobs.block_splitter import BlockSplitter
+from ismstream.jobs.file_transfer import FileTransfer
 from ismstream.jobs.parameters import built_in, check_given, given, moment_of, needed, period_of
 from ismstream.jobs.rows import FileRows, QueryRows, source_table
 from ismstream.model.clock import wall_clock
@@ -40,20 +40,20 @@ def sample(project: Project, period: Period, request: Request, databases: Databa
         check_given(needed(service, request, project.settings, "main"), parameters, "main")
     except Misconfigured as error:
         raise NothingToRead(error.cause, error.remedy) from None
-    with closing(Relay(project.settings, project.folder)) as relay:
+    with closing(FileTransfer(project.settings, project.folder)) as transfer:
         if source.reads_files:
             if not (request.source_file or source.file):
                 raise NothingToRead("each request names the file")
             pattern = request.source_file or fill_name(str(source.file), parameters, moment_of(parameters))
-            files, path = relay.find(source.system, pattern)
+            files, path = transfer.find(source.system, pattern)
             if not files:
                 raise NothingToRead(f"no file matches {path} in {source.system}")
-            name, tables = files[0].name, FileRows(project, period, relay, databases, files[0]).tables()
+            name, tables = files[0].name, FileRows(project, period, transfer, databases, files[0]).tables()
         else:
             tables = QueryRows(project, period.service, parameters).tables(limit=count)
         with closing(tables):
-            cutter = Cutter(lambda: next(tables, None))
-            rows = cutter.take(count)
-    if rows is None and cutter.empty is None:
+            splitter = BlockSplitter(lambda: next(tables, None))
+            rows = splitter.take(count)
+    if rows is None and splitter.empty is None:
         raise NothingToRead(f"{name} is empty")
-    return Sample(None if name is None else str(name), cutter.empty if rows is None else rows)
+    return Sample(None if name is None else str(name), splitter.empty if rows is None else rows)

@@ -8,14 +8,14 @@ from datetime import date
 import pyarrow as pa
 
 from ismstream.jobs.attempt import Attempt
-from ismstream.jobs.block_splitter import Cutter
+from ismstream.jobs.block_splitter import BlockSplitter
 from ismstream.jobs.conveyor import Conveyor
 from ismstream.jobs.repeats import Repeats
 from ismstream.model.block import ENVELOPE_SIZE, digest
 from ismstream.model.columns import RECORD, row_label, tighten
 from ismstream.model.errors import BadRow, Diverged
 from ismstream.producers.publisher import WINDOW
-from ismstream.producers.row_set import Batch
+from ismstream.producers.row_set import RowSet
 
 _LOOK_SECONDS = 0.03
 
@@ -29,12 +29,12 @@ class Feed:
         self._flying: deque[tuple[int, int, int]] = deque()  # block, rows, and bytes of the sources read so far
         self._earlier: dict[str | None, list[tuple[int, str]]] = defaultdict(list)
         blocks, job = attempt.state.job_blocks, attempt.job
-        attempt.meter.doing = "waiting for the sinks"
+        attempt.progress.doing = "waiting for the sinks"
         while self._rewind() > conveyor.applied(fresh=True):
             attempt.pause(0.1)
         for source, count, hashed, _ in blocks.committed(job.task, job.number):
             self._earlier[source].append((count, hashed))
-        attempt.meter.rows = sum(count for earlier in self._earlier.values() for count, _ in earlier)
+        attempt.progress.rows = sum(count for earlier in self._earlier.values() for count, _ in earlier)
 
     def _rewind(self) -> int:
         with self._attempt.landing():
@@ -59,11 +59,11 @@ class Feed:
 
         def take(count: int, budget: float) -> pa.Table | None:
             with attempt.timed_read(what):
-                return cutter.take(count, budget)
+                return splitter.take(count, budget)
 
-        cutter, earlier, sent = Cutter(next_table), self._earlier.get(source, []), 0
+        splitter, earlier, sent = BlockSplitter(next_table), self._earlier.get(source, []), 0
         with closing(tables):
-            attempt.meter.doing = f"comparing {what} with what was delivered"
+            attempt.progress.doing = f"comparing {what} with what was delivered"
             for count, hashed in earlier:
                 if count and ((rows := take(count, float("inf"))) is None or digest(tighten(rows)) != hashed):
                     raise Diverged(
@@ -72,37 +72,37 @@ class Feed:
                     )
                 sent += count
             if earlier:
-                attempt.meter.bytes = position()
-                attempt.meter.restart()
-            attempt.meter.doing = f"reading {what}"
+                attempt.progress.bytes = position()
+                attempt.progress.restart()
+            attempt.progress.doing = f"reading {what}"
             while (rows := take(attempt.service.source.fetch_count, self._conveyor.budget)) is not None:
-                self._send(day, source, Batch(rows, RECORD, range(sent + 1, sent + 1 + rows.num_rows)), position())
+                self._send(day, source, RowSet(rows, RECORD, range(sent + 1, sent + 1 + rows.num_rows)), position())
                 sent += rows.num_rows
-            if not (sent or earlier) and cutter.empty is not None:  # The sinks still learn its columns.
-                self._send(day, source, Batch(cutter.empty, RECORD, []), position())
+            if not (sent or earlier) and splitter.empty is not None:  # The sinks still learn its columns.
+                self._send(day, source, RowSet(splitter.empty, RECORD, []), position())
 
-    def _send(self, day: date, source: str | None, batch: Batch, position: int) -> None:
+    def _send(self, day: date, source: str | None, row_set: RowSet, position: int) -> None:
         attempt, conveyor, service = self._attempt, self._conveyor, self._attempt.service
         limit = min(service.source.max_row_size, service.message_limit - 8 * ENVELOPE_SIZE)
-        if large := batch.first_larger_than(limit):
+        if large := row_set.first_larger_than(limit):
             raise BadRow(
                 f"{row_label(RECORD, large[0], source)} has {large[1]:,} bytes, and the limit is {limit:,}",
                 "Raise source.max_row_size (48MB at most), and max.message.bytes if the topic config sets it.",
             )
-        if batch and batch.serials[0] == 1:
-            self._repeats.check(source, batch.digest())
+        if row_set and row_set.serials[0] == 1:
+            self._repeats.check(source, row_set.digest())
         self._note(conveyor.applied())
         if len(self._flying) >= WINDOW:
             self.drain(WINDOW * 3 // 4)
         with attempt.landing():
-            entry = conveyor.record(attempt.job.number, day, source, batch)
+            entry = conveyor.record(attempt.job.number, day, source, row_set)
         self._flying.append((entry.number, entry.row_count, position))
-        conveyor.publish(entry, batch)
+        conveyor.publish(entry, row_set)
 
     def _note(self, applied: int) -> None:
         while self._flying and self._flying[0][0] <= applied:
-            _, rows, self._attempt.meter.bytes = self._flying.popleft()
-            self._attempt.meter.rows += rows
+            _, rows, self._attempt.progress.bytes = self._flying.popleft()
+            self._attempt.progress.rows += rows
 
     def finish(self) -> None:
         """A sink steps over a void block, so that it has passed the last one proves nothing."""
@@ -110,7 +110,7 @@ class Feed:
         job = self._attempt.job
         if (
             sum(count for _, count, *_ in self._attempt.state.job_blocks.committed(job.task, job.number))
-            != self._attempt.meter.rows
+            != self._attempt.progress.rows
         ):
             raise Diverged("some of its blocks were given up while it ran", "A retry goes on if those were the last.")
 

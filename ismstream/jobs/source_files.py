@@ -5,7 +5,7 @@ from functools import partial
 
 from ismstream.files.names import fill_name
 from ismstream.jobs.attempt import Attempt
-from ismstream.jobs.file_transfer import Relay, SourceFile
+from ismstream.jobs.file_transfer import FileTransfer, SourceFile
 from ismstream.jobs.parameters import moment_of
 from ismstream.model.errors import Diverged, Misconfigured
 from ismstream.model.faults import Point, reach
@@ -15,9 +15,9 @@ SOURCE_FILES = "source files"
 
 
 class SourceFiles:
-    def __init__(self, attempt: Attempt, relay: Relay) -> None:
+    def __init__(self, attempt: Attempt, transfer: FileTransfer) -> None:
         self._attempt = attempt
-        self._relay = relay
+        self._transfer = transfer
         self._config = attempt.service.source
 
     @property
@@ -35,11 +35,11 @@ class SourceFiles:
         attempt = self._attempt
         files = self._again() if has_begun else self._find(self.pattern(parameters))
         attempt.note({SOURCE_FILES: {"attempt": attempt.job.attempts, "files": [asdict(file) for file in files]}})
-        attempt.meter.files, attempt.meter.total_bytes = len(files), sum(file.size for file in files)
+        attempt.progress.files, attempt.progress.total_bytes = len(files), sum(file.size for file in files)
         return files
 
     def _find(self, pattern: str) -> list[SourceFile]:
-        found, path = self._relay.find(self._config.system, pattern)
+        found, path = self._transfer.find(self._config.system, pattern)
         if not (found := self._settled(found)) and not self._config.allow_missing:
             remedy = "Correct the name. If there need not be one, set source.allow_missing: true."
             raise Misconfigured(f"no file matches {path} in {self._config.system}", remedy)
@@ -63,12 +63,14 @@ class SourceFiles:
         return list(now.values())
 
     def _look(self, files: list[SourceFile]) -> list[SourceFile]:
-        return list(filter(None, map(self._relay.look, files)))
+        return list(filter(None, map(self._transfer.look, files)))
 
     def _settled(self, files: list[SourceFile]) -> list[SourceFile]:
         """One that is taken away meanwhile is dropped."""
         while young := [file for file in files if file.age < self._config.settle]:
-            self._attempt.meter.doing = f"waiting until {young[0].name} has not changed for {self._config.settle:g} s"
+            self._attempt.progress.doing = (
+                f"waiting until {young[0].name} has not changed for {self._config.settle:g} s"
+            )
             self._attempt.pause(self._config.settle - min(file.age for file in young))
             before, files = files, self._look(files)
             if [file.stamp for file in files] == [file.stamp for file in before]:
@@ -77,14 +79,14 @@ class SourceFiles:
 
     def delete(self) -> None:
         for file in self.noted if self._config.delete else ():
-            self._attempt.meter.doing = f"deleting {file.name}"
+            self._attempt.progress.doing = f"deleting {file.name}"
             self._attempt.once(f"deleted {file.name}", partial(self._delete, file))
 
     def _delete(self, file: SourceFile) -> None:
-        now = self._relay.look(file)
+        now = self._transfer.look(file)
         if now is None or now.stamp == file.stamp:
             with self._attempt.landing():
-                self._relay.remove(file)
+                self._transfer.remove(file)
             reach(Point.JOB_DELETED)
         elif self._attempt.job.accepts_changes:
             self._attempt.tell(f"{file.path} has changed since it was read, and is kept")

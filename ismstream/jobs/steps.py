@@ -6,7 +6,7 @@ from functools import partial
 
 from ismstream.config.format import Format
 from ismstream.databases.pool import Databases
-from ismstream.jobs.agent_client import relay_for
+from ismstream.jobs.agent_client import transfer_for
 from ismstream.jobs.attempt import Attempt
 from ismstream.jobs.conveyor import Conveyor
 from ismstream.jobs.direct import copy_files, has_copied, publish_copies
@@ -17,7 +17,7 @@ from ismstream.jobs.repeats import Repeats
 from ismstream.jobs.rows import FileRows, QueryRows, source_table
 from ismstream.jobs.sending import Feed
 from ismstream.jobs.source_files import SourceFiles
-from ismstream.jobs.target_files import TargetFiles, aims_in
+from ismstream.jobs.target_files import TargetFiles, planned_files
 from ismstream.jobs.tasks import PRE_TASKS, run_tasks
 from ismstream.jobs.work_files import publish_work_files
 from ismstream.kafka.cluster import Cluster
@@ -32,7 +32,7 @@ from ismstream.state.jobs import MAIN_PARAMETERS
 from ismstream.tasks.runner import TaskRunner
 
 
-class Course:
+class JobSteps:
     def __init__(
         self, attempt: Attempt, cluster: Cluster, databases: Databases, conveyor: Callable[[], Conveyor]
     ) -> None:
@@ -41,14 +41,14 @@ class Course:
         self._databases = databases
         self._conveyor = conveyor
         self._runner = TaskRunner(attempt.project, attempt.job.service, databases, cluster)
-        self._relay = relay_for(attempt.project, attempt.service.agent)
-        self._sources = SourceFiles(attempt, self._relay)
+        self._transfer = transfer_for(attempt.project, attempt.service.agent)
+        self._sources = SourceFiles(attempt, self._transfer)
         self._repeats = Repeats(attempt)
-        self._targets = TargetFiles(attempt, self._relay)
+        self._targets = TargetFiles(attempt, self._transfer)
 
     def run(self) -> None:
         attempt = self._attempt
-        with closing(self._relay), closing(self._runner):
+        with closing(self._transfer), closing(self._runner):
             self._check_shape()
             if "delivered" not in attempt.steps:
                 self._pre_tasks()
@@ -58,7 +58,7 @@ class Course:
             if self._service.is_direct:
                 publish_copies(attempt, self._targets)
             else:
-                publish_work_files(attempt, self._relay, self._targets, ended)
+                publish_work_files(attempt, self._transfer, self._targets, ended)
             self._post_tasks(ended)
             self._sources.delete()
 
@@ -96,7 +96,7 @@ class Course:
     def _shape(self) -> list[object]:
         """What the rest of a job must share with its beginning. Totals are written at the end, and may change."""
         service, layouts = self._service, set[str]()
-        for aim in () if service.is_direct else aims_in(self._attempt.steps):
+        for aim in () if service.is_direct else planned_files(self._attempt.steps):
             with suppress(KeyError, ValueError):
                 layout = service.target_format(aim["sink"], aim["name"])
                 kept = layout.model_dump(
@@ -131,7 +131,7 @@ class Course:
                 except (BadRow, Misconfigured):
                     feed.drain()  # What was read before the error lands, however far the sinks had got.
                     raise
-                self._attempt.meter.doing = "waiting for the sinks"
+                self._attempt.progress.doing = "waiting for the sinks"
                 feed.finish()
         return time_text(self._service, wall_clock())
 
@@ -153,26 +153,26 @@ class Course:
         name, rows = None if table is None else str(table), QueryRows(attempt.project, attempt.job.service, parameters)
         feed.expect([name])
         attempt.interrupt = rows.interrupt
-        feed.send(start_of(parameters).date(), name, rows.tables(partial(setattr, attempt.meter, "total_rows")))
+        feed.send(start_of(parameters).date(), name, rows.tables(partial(setattr, attempt.progress, "total_rows")))
 
     def _send_files(self, feed: Feed, parameters: Parameters, files: list[SourceFile]) -> None:
         attempt, period, before = self._attempt, period_of(parameters, self._attempt.job.number), 0
-        opened = partial(FileRows, attempt.project, period, self._relay, self._databases)
+        opened = partial(FileRows, attempt.project, period, self._transfer, self._databases)
         feed.expect([file.name for file in files])
         for file in files:
             # A file that was cut short shows that only at its end, and none of it should be loaded.
             if (layout := (rows := opened(file)).reader.layout).trailer or layout.parameters or layout.has_totals_first:
                 attempt.once(f"checked {file.name} {file.stamp}", partial(self._check_whole, rows))
-        attempt.meter.empty_rows = 0
+        attempt.progress.empty_rows = 0
         for file in files:
             rows = opened(file)
             rows.position = before
             feed.send(period.date, file.name, rows.tables(), partial(getattr, rows, "position"))
             before += file.size
-            attempt.meter.empty_rows += rows.reader.empty_rows
+            attempt.progress.empty_rows += rows.reader.empty_rows
 
     def _check_whole(self, rows: FileRows) -> None:
-        self._attempt.meter.doing = f"checking the totals of {rows.reader.name}"
+        self._attempt.progress.doing = f"checking the totals of {rows.reader.name}"
         with closing(rows.tables()) as tables:
             while True:
                 with self._attempt.timed_read(rows.reader.name):
@@ -205,6 +205,6 @@ class Course:
                 "FILE_SIZE": steps[f"published {aim['tag']}"],
                 "server": aim["server"],
             }
-            for aim in aims_in(steps)
+            for aim in planned_files(steps)
             if sink in (None, aim["sink"])
         ] or list(sources.values())

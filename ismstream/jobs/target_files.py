@@ -8,29 +8,29 @@ from typing import Any
 
 from ismstream.files.names import fill_name, promised_form
 from ismstream.jobs.attempt import Attempt
-from ismstream.jobs.file_transfer import Relay, SourceFile, TargetFile
+from ismstream.jobs.file_transfer import FileTransfer, SourceFile, TargetFile
 from ismstream.jobs.parameters import check_given, moment_of, of_source
 from ismstream.model.errors import Diverged, IsmError, Misconfigured
 from ismstream.model.faults import Point, reach
 from ismstream.model.handlers import load_handler
 from ismstream.model.hashing import short_hash
 from ismstream.model.parameters import Parameters
-from ismstream.state.jobs import aim_step
+from ismstream.state.jobs import file_step
 
 
 def target_of(aim: dict[str, Any]) -> TargetFile:
     return TargetFile(**{field.name: aim[field.name] for field in fields(TargetFile)})
 
 
-def aims_in(steps: dict[str, Any]) -> list[dict[str, Any]]:
+def planned_files(steps: dict[str, Any]) -> list[dict[str, Any]]:
     """Each is a target file with the `sink`, the `source` and the `parameters` that it is for."""
     return sorted((aim for name, aim in steps.items() if name.startswith("aim ")), key=lambda aim: aim["order"])
 
 
 class TargetFiles:
-    def __init__(self, attempt: Attempt, relay: Relay) -> None:
+    def __init__(self, attempt: Attempt, transfer: FileTransfer) -> None:
         self._attempt = attempt
-        self._relay = relay
+        self._transfer = transfer
         self._service = attempt.service
 
     def name(self, sink: str, parameters: Parameters) -> str:
@@ -49,12 +49,12 @@ class TargetFiles:
         """`files` is None for a database source. `if_exists` is decided here, once for the job."""
         attempt = self._attempt
         if not has_begun:
-            stale = aims_in(attempt.steps)
+            stale = planned_files(attempt.steps)
             for aim in stale:
                 with suppress(IsmError):  # It may be the very system that has been corrected.
-                    self._relay.discard(target_of(aim))
+                    self._transfer.discard(target_of(aim))
             attempt.note(
-                {step: None for aim in stale for step in (aim_step(aim["sink"], aim["source"]), f"copy {aim['tag']}")}
+                {step: None for aim in stale for step in (file_step(aim["sink"], aim["source"]), f"copy {aim['tag']}")}
             )
         sources: dict[Any, Parameters] = {parameters["SRC_TABLE_NAME"]: {}}
         sources = sources if files is None else {file.name: of_source(file.name, file.path) for file in files}
@@ -62,7 +62,7 @@ class TargetFiles:
         for sink in self._service.file_sinks:
             known: dict[str, TargetFile] = {}
             for source, about in sources.items():
-                if aim_step(sink, source) in attempt.steps:
+                if file_step(sink, source) in attempt.steps:
                     continue
                 if has_begun:
                     raise Misconfigured(f"the sink {sink} was not there when the job began", "Run a new job.")
@@ -71,7 +71,7 @@ class TargetFiles:
                 name = self.name(sink, own)
                 known[name] = target = self._target(sink, name, source, known.get(name), own)
                 more = {"sink": sink, "source": source, "order": len(aims)}
-                aims[aim_step(sink, source)] = {
+                aims[file_step(sink, source)] = {
                     **asdict(target),
                     **more,
                     "parameters": {**own, "TGT_FILE_NAME": target.path},
@@ -103,7 +103,7 @@ class TargetFiles:
         settings = (config.if_exists, config.permissions, config.transfer_mode, same and same.server)
         # A directory that a request names may be a slip of the hand.
         makes_directory = not (job.request.target_file and posixpath.dirname(name))
-        return self._relay.aim(TargetFile(str(config.system), name, tag, *settings), not is_direct, makes_directory)  # type: ignore[arg-type]
+        return self._transfer.aim(TargetFile(str(config.system), name, tag, *settings), not is_direct, makes_directory)  # type: ignore[arg-type]
 
     def publish(self, target: TargetFile, size: int, head: int = 0) -> None:
         attempt, step = self._attempt, f"placed {target.tag}"
@@ -113,12 +113,12 @@ class TargetFiles:
                 target.if_exists != "append" or attempt.job.accepts_changes
             ):
                 attempt.note({step: None, f"refused {target.tag}": None})  # It was not published, so look again.
-            again, attempt.meter.doing = step in attempt.steps, f"publishing {target.name}"
-            offset = attempt.once(step, partial(self._relay.place, target))
+            again, attempt.progress.doing = step in attempt.steps, f"publishing {target.name}"
+            offset = attempt.once(step, partial(self._transfer.place, target))
             reach(Point.JOB_PLACED)
             try:
                 with attempt.landing():
-                    self._relay.publish(target, size, head, offset, again)
+                    self._transfer.publish(target, size, head, offset, again)
             except (Misconfigured, Diverged) as error:
                 attempt.note({f"refused {target.tag}": True})
                 error.remedy += " A retry with --accept-changes appends them at its present end." * bool(offset)

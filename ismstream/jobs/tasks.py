@@ -47,8 +47,8 @@ def run_tasks(
             step = f"task {key} {attempt.job.attempts}" if task.each_attempt else f"task {key}"
             if task.each_attempt or stage == "post" or not (PRE_TASKS in attempt.steps or step in attempt.steps):
                 attempt.once(step, partial(_run, attempt, runner, name, task, parameters))
-            elif attempt.steps.get(step) != attempt.job.attempts and name not in attempt.meter.skipped_tasks:
-                attempt.meter.skipped_tasks.append(name)
+            elif attempt.steps.get(step) != attempt.job.attempts and name not in attempt.progress.skipped_tasks:
+                attempt.progress.skipped_tasks.append(name)
                 attempt.tell(f"{name} is skipped, because it has run before. each_attempt: true would run it again")
 
 
@@ -56,7 +56,7 @@ def _run(attempt: Attempt, runner: TaskRunner, name: str, task: JobTask, paramet
     """Returns the attempt in which it ran."""
     servers = [str(parameters["server"])] if "server" in parameters else []
     with attempt.landing():
-        attempt.meter.doing, attempt.task_until = name, time.monotonic() + task.timeout + 5
+        attempt.progress.doing, attempt.task_until = name, time.monotonic() + task.timeout + 5
     reach(Point.TASK_DUE)
     try:
         runner.run(

@@ -10,8 +10,8 @@ from typing import Any
 from ismstream.files.readers.reader import as_file
 from ismstream.files.writers.cells import added
 from ismstream.jobs.attempt import Attempt
-from ismstream.jobs.file_transfer import LEAVE_ALONE, Relay, TargetFile
-from ismstream.jobs.target_files import TargetFiles, aims_in, target_of
+from ismstream.jobs.file_transfer import LEAVE_ALONE, FileTransfer, TargetFile
+from ismstream.jobs.target_files import TargetFiles, planned_files, target_of
 from ismstream.model.errors import Diverged, Misconfigured
 from ismstream.model.parameters import Parameters
 from ismstream.sinks.file.sink import FileSink
@@ -43,39 +43,39 @@ def _disturbed(path: str) -> Diverged:
     )
 
 
-def publish_work_files(attempt: Attempt, relay: Relay, targets: TargetFiles, ended: Parameters) -> None:
-    aims = {aim["temp"]: aim for aim in reversed(aims_in(attempt.steps))}
-    pieces = {temp: _Pieces() for temp in aims}
-    for *_, outputs in attempt.state.job_blocks.committed(attempt.job.task, attempt.job.number) if aims else ():
+def publish_work_files(attempt: Attempt, transfer: FileTransfer, targets: TargetFiles, ended: Parameters) -> None:
+    plans = {planned["temp"]: planned for planned in reversed(planned_files(attempt.steps))}
+    pieces = {temp: _Pieces() for temp in plans}
+    for *_, outputs in attempt.state.job_blocks.committed(attempt.job.task, attempt.job.number) if plans else ():
         for output in (output for output in outputs["sinks"].values() if "offset" in output):
             pieces[output["TGT_FILE_NAME"]].add(output)
-    for temp, aim in reversed(aims.items()):
-        work = target_of(aim)
+    for temp, planned in reversed(plans.items()):
+        work = target_of(planned)
         tag, size, head = attempt.once(
-            f"whole {work.tag}", partial(_complete, attempt, relay, aim, pieces[temp], ended)
+            f"whole {work.tag}", partial(_complete, attempt, transfer, planned, pieces[temp], ended)
         )
         targets.publish(replace(work, tag=tag), size, head)
         if tag != work.tag:
-            relay.discard(work)
+            transfer.discard(work)
 
 
 def _complete(
-    attempt: Attempt, relay: Relay, aim: dict[str, Any], pieces: _Pieces, ended: Parameters
+    attempt: Attempt, transfer: FileTransfer, planned: dict[str, Any], pieces: _Pieces, ended: Parameters
 ) -> tuple[str, int, int]:
     """The tag, the size and the head's size of the whole file. A repeat writes the same bytes again."""
-    target, attempt.meter.doing = target_of(aim), f"completing {aim['name']}"
-    sink = FileSink(attempt.project, attempt.job.service, aim["sink"], relay.site(target.system, target))
-    sink.writer = writer = sink.writer_of(attempt.service.target_format(aim["sink"], target.name))
-    parameters = {**aim["parameters"], **ended, "DATA_COUNT": pieces.rows}
+    target, attempt.progress.doing = target_of(planned), f"completing {planned['name']}"
+    sink = FileSink(attempt.project, attempt.job.service, planned["sink"], transfer.connection(target.system, target))
+    sink.writer = writer = sink.writer_of(attempt.service.target_format(planned["sink"], target.name))
+    parameters = {**planned["parameters"], **ended, "DATA_COUNT": pieces.rows}
     is_rewritten = writer.is_rewritten or not pieces.size
     trailer = b"" if is_rewritten else writer.trailer(parameters, pieces.sums)
-    with relay.writing(target) as store:
+    with transfer.writing(target) as store:
         if pieces.size and not pieces.size <= (store.size(target.temp) or 0) <= pieces.size + len(trailer):
             raise _disturbed(target.temp)
         if is_rewritten:
-            with closing(_chunks(attempt, relay, target, pieces.size)) as chunks:
+            with closing(_chunks(attempt, transfer, target, pieces.size)) as chunks:
                 target = replace(target, tag=f"{target.tag}-whole")
-                temp, sent = str(relay.staged(store, target, 0).temp), list[int]()
+                temp, sent = str(transfer.staged(store, target, 0).temp), list[int]()
                 whole = writer.whole(as_file(chunks), parameters, pieces.sums)
                 store.write(temp, _measured(whole, sent))
             size = sum(sent) if len(store.forms) == 1 else store.size(temp) or 0
@@ -85,15 +85,15 @@ def _complete(
                 store.write_at(target.temp, pieces.size, trailer)
             temp, size, head = target.temp, pieces.size + len(trailer), pieces.head
         store.seal(temp, [size])
-        file, start = relay.staged(store, target, size, head), store.part(temp, 0, head) if head else b""
+        file, start = transfer.staged(store, target, size, head), store.part(temp, 0, head) if head else b""
     if target.if_exists == "append" and size > head and (file := sink.place(file, start)).offset:
         sink.check_ending(file)
     return target.tag, size, head
 
 
-def _chunks(attempt: Attempt, relay: Relay, work: TargetFile, size: int) -> Generator[bytes]:
+def _chunks(attempt: Attempt, transfer: FileTransfer, work: TargetFile, size: int) -> Generator[bytes]:
     if size:
-        with relay.site(work.system).use(work.server) as store, closing(store.read(work.temp)) as chunks:
+        with transfer.connection(work.system).use(work.server) as store, closing(store.read(work.temp)) as chunks:
             for chunk in chunks:
                 attempt.pause()
                 yield chunk

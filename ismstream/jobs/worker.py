@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from ismstream.config.loader import read_project
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
-from ismstream.jobs.agent_client import relay_for
+from ismstream.jobs.agent_client import transfer_for
 from ismstream.jobs.attempt import Attempt
 from ismstream.jobs.conveyor import Conveyor
 from ismstream.jobs.progress import final_counts
 from ismstream.jobs.schedule import due_id
-from ismstream.jobs.steps import Course
-from ismstream.jobs.target_files import aims_in, target_of
+from ismstream.jobs.steps import JobSteps
+from ismstream.jobs.target_files import planned_files, target_of
 from ismstream.model.clock import wall_clock
 from ismstream.model.errors import IsmError, Superseded, Unavailable
 from ismstream.producers.role import ProducerRole
@@ -115,7 +115,7 @@ class JobWorker(Worker):
 
         def run() -> None:
             try:
-                Course(attempt, self.context.cluster, self._databases, self._conveyor).run()
+                JobSteps(attempt, self.context.cluster, self._databases, self._conveyor).run()
                 outcome.set_result(None)
             except BaseException as error:
                 outcome.set_exception(error)
@@ -127,7 +127,7 @@ class JobWorker(Worker):
     def _look_after(self, attempt: Attempt, outcome: "Future[None]") -> None:
         job, timeouts, task = attempt.job, self._config.timeouts, self.current
         wait([outcome], TICK)
-        has_ended, counts, now, reading = outcome.done(), attempt.meter.counts(), time.monotonic(), attempt.reading
+        has_ended, counts, now, reading = outcome.done(), attempt.progress.counts(), time.monotonic(), attempt.reading
         if has_ended and outcome.exception() is None:
             self._end(job, counts | {"share": 1.0}, succeeded=True)
             return
@@ -203,13 +203,13 @@ class JobWorker(Worker):
 
     def _prune(self, task: Task) -> None:
         for job in self.state.jobs.overdue(task.id, wall_clock() - self.project.settings.ledger_retention):
-            aims = [] if job.state == "succeeded" else aims_in(self.state.jobs.steps(job.number))
-            if self.state.jobs.expire(job, min(task.applied(self.service.sinks))) and aims:
-                with suppress(IsmError), closing(relay_for(self.project, self._config.agent)) as relay:
-                    for target in map(target_of, aims):
-                        relay.discard(target)
-                        relay.discard(replace(target, tag=f"{target.tag}-whole"))
+            plans = [] if job.state == "succeeded" else planned_files(self.state.jobs.steps(job.number))
+            if self.state.jobs.expire(job, min(task.applied(self.service.sinks))) and plans:
+                with suppress(IsmError), closing(transfer_for(self.project, self._config.agent)) as transfer:
+                    for target in map(target_of, plans):
+                        transfer.discard(target)
+                        transfer.discard(replace(target, tag=f"{target.tag}-whole"))
 
 
 def _reached(attempt: Attempt) -> object:
-    return attempt.meter.rows, attempt.meter.bytes // 2**20, len(attempt.steps)
+    return attempt.progress.rows, attempt.progress.bytes // 2**20, len(attempt.steps)

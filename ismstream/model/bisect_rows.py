@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from ismstream.model.errors import BadRow
 
 
-def bad_rows(count: int, attempt: Callable[[int, int], object]) -> Iterator[tuple[int, BadRow]]:
+def failing_rows(count: int, attempt: Callable[[int, int], object]) -> Iterator[tuple[int, BadRow]]:
     """Attempt all rows, then the halves of any run that fails, first rows first. Yields those that fail alone."""
     runs = [(0, count)] if count else []
     while runs:

@@ -8,7 +8,7 @@ import sys
 _PR_SET_PDEATHSIG = 1
 
 
-def tethered(*command: str) -> list[str]:
+def dying_with_parent(*command: str) -> list[str]:
     """Start the result from the main thread: Linux takes the starting thread for the parent."""
     return [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
 

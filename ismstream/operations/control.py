@@ -9,7 +9,7 @@ from typing import Literal
 
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
-from ismstream.jobs.requests import is_attended
+from ismstream.jobs.requests import has_producer
 from ismstream.kafka.cluster import Cluster
 from ismstream.model.clock import wall_clock
 from ismstream.model.errors import IsmError, Superseded, WrongCall
@@ -17,10 +17,10 @@ from ismstream.model.faults import Point, reach
 from ismstream.operations.effects import Effect, effect_of
 from ismstream.operations.refill import prepare_refill
 from ismstream.producers.sources.serial.periods import Periods
-from ismstream.producers.sources.serial.reader import Source
+from ismstream.producers.sources.serial.reader import SerialReader
 from ismstream.producers.sources.serial.source import first_position
-from ismstream.sinks.commit.pause import shut_out
-from ismstream.state.audit import Deed
+from ismstream.sinks.commit.pause import fence_sinks
+from ismstream.state.audit import AuditEvent
 from ismstream.state.identity import check_not_copied, identity_of
 from ismstream.state.pausing import Move
 from ismstream.state.records import PAUSE, Position, ResendMode, Task
@@ -50,28 +50,28 @@ class Operator:
         check_not_copied(self._project, task := self._state.tasks.get(self._name))
         return task
 
-    def _deed(self, action: str, detail: str = "") -> Deed:
-        return Deed(self._caller, self._name, action, detail)
+    def _event(self, action: str, detail: str = "") -> AuditEvent:
+        return AuditEvent(self._caller, self._name, action, detail)
 
     def start(self) -> str:
         task = self._task()
-        self._state.pausing.go_on(task, self._deed("start"), anew=True)
+        self._state.pausing.go_on(task, self._event("start"), anew=True)
         skipped = task.mode == "aborted" and self._service.source.start_after == "latest"
         where = ", after the latest row" * skipped
-        return f"{self._name} is started{where}" + ", and runs with the next `ismstream run`" * (not is_attended(task))
+        return f"{self._name} is started{where}" + ", and runs with the next `ismstream run`" * (not has_producer(task))
 
     def resume(self) -> str:
-        self._state.pausing.go_on(self._task(), self._deed("resume"), anew=False)
+        self._state.pausing.go_on(self._task(), self._event("resume"), anew=False)
         return f"{self._name} is resumed"
 
     def adopt(self) -> str:
         task = self._state.tasks.get(self._name)
         self._state.control.adopt(task, identity_of(self._project, self._name))
-        self._state.audit.record(self._deed("adopt"))
+        self._state.audit.record(self._event("adopt"))
         return f"{self._name} goes on {f'after {_place(task.position)}' if task.position else 'as it is'}"
 
     def pause(self, patience: float) -> str:
-        self._state.pausing.pause(self._task(), self._deed("pause"))
+        self._state.pausing.pause(self._task(), self._event("pause"))
         return self._outcome("is paused", patience, lambda task: task.mode == "paused")
 
     def _outcome(self, done: str, patience: float, has_happened: Callable[[Task], bool]) -> str:
@@ -91,7 +91,7 @@ class Operator:
                     else "The command stands, and takes effect once that is over.",
                 )
             try:
-                is_in_hand = is_attended(task) and (time.monotonic() < own_turn or PAUSE in task.problems)
+                is_in_hand = has_producer(task) and (time.monotonic() < own_turn or PAUSE in task.problems)
                 time.sleep(0.1) if is_in_hand else self._settle(task)
             except IsmError as error:
                 cause, deadline = str(error), deadline if isinstance(error, Superseded) else 0
@@ -107,7 +107,7 @@ class Operator:
             else nullcontext(self._cluster or configured_cluster(project))
         )
         with closing(Databases(writing=True)) as databases, reaching as cluster:
-            self._state.pausing.settled(task, shut_out(project, self._state, self._name, databases, cluster))
+            self._state.pausing.settled(task, fence_sinks(project, self._state, self._name, databases, cluster))
 
     def _plan(self, change: Change, serial: int | None, day: date | None) -> tuple[Task, Move, Effect]:
         if self._service.kind == "batch":
@@ -120,7 +120,7 @@ class Operator:
         if task.mode != "paused" and change.startswith("set-"):
             raise WrongCall(f"{self._name} is not paused", f"Run `ismstream task pause {self._name}` first.")
         with closing(Databases()) as databases:
-            source = Source(self._name, self._project, databases)
+            source = SerialReader(self._name, self._project, databases)
             periods = Periods(source, wall_clock)
             first = task.position or first_position(source, periods)
             old = self._state.pausing.standing(task, first)
@@ -152,7 +152,7 @@ class Operator:
 
     def change(self, change: Change, patience: float, serial: int | None = None, day: date | None = None) -> str:
         task, move, effect = self._plan(change, serial, day)
-        self._state.pausing.pause(task, self._deed(change, effect.text), move, only_paused=change.startswith("set-"))
+        self._state.pausing.pause(task, self._event(change, effect.text), move, only_paused=change.startswith("set-"))
         done = {
             "abort": "is aborted",
             "reset": "is reset",
@@ -175,12 +175,12 @@ class Operator:
             f"blocks {first} to {task.last_block} are sent again" if first <= task.last_block else "no block is pending"
         )
         how = {"topic": "", "source": ", from the source", "accept": ", accepting changes"}[mode]
-        self._state.audit.record(self._deed("resend", pending + how + f", to refill {refill}" * bool(refill)))
+        self._state.audit.record(self._event("resend", pending + how + f", to refill {refill}" * bool(refill)))
         return f"{self._name} {'is resumed' if task.mode == 'running' else f'is still {task.mode}'}; {pending}"
 
     def skip(self, block: int) -> str:
         self._state.control.skip(self._task(), self._service.sinks, block)
-        self._state.audit.record(self._deed("skip", f"block {block}"))
+        self._state.audit.record(self._event("skip", f"block {block}"))
         return f"{self._name} goes on without block {block}"
 
 

@@ -11,10 +11,10 @@ from ismstream.model.clock import iso_time, wall_clock
 from ismstream.model.columns import as_dicts
 from ismstream.model.errors import Diverged, WrongCall
 from ismstream.producers.sources.serial.periods import Periods
-from ismstream.producers.sources.serial.reader import Source, View
-from ismstream.state.audit import Deed
+from ismstream.producers.sources.serial.reader import PeriodView, SerialReader
+from ismstream.state.audit import AuditEvent
 from ismstream.state.dead_letter_rows import pack_row, row_of
-from ismstream.state.records import Fate, Letter, Task
+from ismstream.state.records import DeadLetter, DeadLetterState, Task
 from ismstream.state.store import State
 
 
@@ -44,7 +44,7 @@ class DeadLetters:
         self._serials = set(serials)
         self._ids = set(ids)
 
-    def _chosen(self) -> Iterator[Letter]:
+    def _chosen(self) -> Iterator[DeadLetter]:
         for letter in self._state.letters.pending(self._task):
             if not (self._serials or self._ids) or letter.serial in self._serials or letter.id in self._ids:
                 yield letter
@@ -68,11 +68,11 @@ class DeadLetters:
                 )
         return found
 
-    def _decide(self, caller: str, action: str, fate: Fate, rows: dict[int, bytes | None]) -> int:
+    def _decide(self, caller: str, action: str, fate: DeadLetterState, rows: dict[int, bytes | None]) -> int:
         count = self._state.letters.decide(self._task.id, fate, rows)
         ids = ", ".join(map(str, list(rows)[:20])) + ", ..." * (len(rows) > 20)
         self._state.audit.record(
-            Deed(caller, self._task.service, f"dead-letters {action}", f"{count}, with ids {ids or 'none'}")
+            AuditEvent(caller, self._task.service, f"dead-letters {action}", f"{count}, with ids {ids or 'none'}")
         )
         return count
 
@@ -89,15 +89,15 @@ class DeadLetters:
         rows: dict[int, bytes | None] = dict.fromkeys(self.waiting())
         if from_source:
             with closing(Databases()) as databases:
-                source = Source(self._task.service, self._project, databases)
+                source = SerialReader(self._task.service, self._project, databases)
                 rows = {letter.id: self._reread(source, letter) for letter in self._chosen() if letter.id in rows}
         return self._decide(caller, "replay", "wanted", rows)
 
-    def _reread(self, source: Source, letter: Letter) -> bytes:
+    def _reread(self, source: SerialReader, letter: DeadLetter) -> bytes:
         remedy, position = "Replay it without --from-source, or discard it.", self._task.position
         if Periods(source, wall_clock).in_place and position and letter.period < position.period:
             raise Diverged(f"the source has been reset since it had the row with serial {letter.serial}", remedy)
-        batch = source.between(View(letter.period, letter.date, letter.table), letter.serial - 1, letter.serial)
+        batch = source.between(PeriodView(letter.period, letter.date, letter.table), letter.serial - 1, letter.serial)
         if len(batch) != 1:
             raise Diverged(f"the source has {len(batch)} rows with serial {letter.serial}, and not one", remedy)
         return pack_row(source.within_limit(batch).rows, 0)

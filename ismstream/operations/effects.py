@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import date, timedelta
 
 from ismstream.model.errors import IsmError, NoSuchTable
-from ismstream.producers.sources.serial.reader import Source
+from ismstream.producers.sources.serial.reader import SerialReader
 from ismstream.state.records import Position
 
 _LIMIT = 5_000_000
@@ -19,12 +19,12 @@ class Effect:
     rows_skipped: int | None
 
 
-def _rows_of(source: Source, period: int, day: date) -> object:
+def _rows_of(source: SerialReader, period: int, day: date) -> object:
     """The same for dates that share their rows, as those of a monthly table do."""
     return source.view(period, day).table, source.filters_by_date and day
 
 
-def effect_of(source: Source, old: Position, new: Position, lead: str) -> Effect:
+def effect_of(source: SerialReader, old: Position, new: Position, lead: str) -> Effect:
     is_one = _rows_of(source, old.period, old.date) == _rows_of(source, new.period, new.date)
     early, late = sorted((old, new), key=lambda at: (old.date if is_one else at.date, at.serial))
     is_back = early is new
@@ -42,7 +42,7 @@ def effect_of(source: Source, old: Position, new: Position, lead: str) -> Effect
     return Effect(f"{lead} {text}", count if is_back else 0, 0 if is_back else count)
 
 
-def _between(source: Source, early: Position, late: Position) -> int | None:
+def _between(source: SerialReader, early: Position, late: Position) -> int | None:
     total, days = 0, (late.date - early.date).days
     if days > _DAYS:
         raise IsmError(f"the dates are more than {_DAYS} days apart")

@@ -5,41 +5,43 @@ import time
 from collections.abc import Callable
 
 from ismstream.config.project import Project
-from ismstream.jobs.requests import Desk, JobStatus, is_attended
+from ismstream.jobs.requests import JobRequests, JobStatus, has_producer
 from ismstream.model.errors import WrongCall
 from ismstream.state.records import Task
 from ismstream.state.store import State
 from ismstream.supervisor.clusters import configured_cluster
-from ismstream.supervisor.reconciler import Keeper
-from ismstream.supervisor.supervisor import ROLES, Occupied, Supervisor, stop_signals
+from ismstream.supervisor.reconciler import Reconciler
+from ismstream.supervisor.supervisor import ROLES, AlreadyRunning, Supervisor, stop_signals
 from ismstream.worker.logs import keep_quiet
-from ismstream.worker.threads import Context, Orders
+from ismstream.worker.threads import Assignment, Context
 
 _TICK = 0.1
 _PATIENCE = 60  # for a run that is starting
 
 
-def see_through(project: Project, state: State, desk: Desk, id_: str, show: Callable[[JobStatus], None]) -> JobStatus:
+def wait_for_job(
+    project: Project, state: State, requests: JobRequests, id_: str, show: Callable[[JobStatus], None]
+) -> JobStatus:
     """A first signal cancels the job, and a second stops waiting for that."""
-    status, handled, unserved_since = desk.status(id_), 0, None
+    status, handled, unserved_since = requests.status(id_), 0, None
     keep_quiet()
 
     def is_over() -> bool:
         nonlocal status, handled
         if signals and not handled:
             handled = 1
-            desk.cancel(id_)
-        show(status := desk.status(id_))
+            requests.cancel(id_)
+        show(status := requests.status(id_))
         return not status.is_open or status.is_stuck or len(signals) > 1
 
     with stop_signals() as signals:
         while not is_over():
             task = state.tasks.get(status.service)
             try:
-                if not is_attended(task):
+                if not has_producer(task):
                     _serve(project.only([status.service]), task, is_over)
                 unserved_since = None
-            except Occupied as occupied:
+            except AlreadyRunning as occupied:
                 unserved_since = None if occupied.is_passing else unserved_since or time.monotonic()
                 if unserved_since and time.monotonic() > unserved_since + _PATIENCE:
                     raise WrongCall(
@@ -58,18 +60,18 @@ def _serve(project: Project, task: Task, is_over: Callable[[], bool]) -> None:
     from ismstream.supervisor.producer_role import run_producer  # Slow to load.
 
     is_alone = task.owner is not None  # The last holder is known to be dead.
-    keeper = Keeper(Orders(project, configured_cluster(project), is_alone=is_alone, passing=True))
-    context = Context(keeper.orders)
+    reconciler = Reconciler(Assignment(project, configured_cluster(project), is_alone=is_alone, passing=True))
+    context = Context(reconciler.assignment)
     producer = threading.Thread(target=run_producer, args=[context], daemon=True)
-    keeper.start()
+    reconciler.start()
     producer.start()
     try:
         while producer.is_alive() and not is_over():
-            if keeper.failure is not None:
-                raise keeper.failure
-            context.follow(keeper.orders)
+            if reconciler.failure is not None:
+                raise reconciler.failure
+            context.follow(reconciler.assignment)
             time.sleep(_TICK)
     finally:
-        keeper.stop.set()
+        reconciler.stop.set()
         context.stop.set()
         producer.join(10)

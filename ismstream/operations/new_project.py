@@ -28,7 +28,7 @@ insert into orders (region, amount, qty) values ('eu', 19.99, 2), ('us', 5.25, 1
 """
 
 
-def write_starter(
+def write_new_project(
     folder: Path, source: str | None, target: str | None, tables: Sequence[str], serial: str | None
 ) -> list[str]:
     """Returns what was written, which tables were left out, and any warning."""

@@ -19,12 +19,12 @@ from ismstream.model.errors import WrongCall
 from ismstream.model.handlers import Period
 from ismstream.model.routed import Routed
 from ismstream.processors.routing import Router
-from ismstream.producers.row_set import Batch
+from ismstream.producers.row_set import RowSet
 from ismstream.producers.sources.serial.periods import Periods
-from ismstream.producers.sources.serial.reader import Source, View
+from ismstream.producers.sources.serial.reader import PeriodView, SerialReader
 from ismstream.producers.sources.serial.source import begun, first_position
 from ismstream.sinks.commit.startup import table_targets
-from ismstream.sinks.file.sink import FileSink, site_of
+from ismstream.sinks.file.sink import FileSink, connection_of
 from ismstream.sinks.table.sink import TableSink
 from ismstream.state.jobs import Request
 from ismstream.state.store import State
@@ -68,7 +68,7 @@ def preview(
             yield Preview(sink, place, start, len(batch), _listed(batch, routed, sink, operations, rows, rejected))
 
 
-_Start = tuple[Period, str | None, int, Batch]  # with the source's name, and the serial before the rows
+_Start = tuple[Period, str | None, int, RowSet]  # with the source's name, and the serial before the rows
 
 
 def _of_job(
@@ -78,13 +78,13 @@ def _of_job(
         raise WrongCall(f"{service} moves files as they are, and reads no rows")
     period = period_now(project, service, request)
     source, rows = sample(project, period, request, databases, max(0, after) + count)
-    return repeat((period, source, after, Batch.of(rows[max(0, after) :], RECORD)), sinks)
+    return repeat((period, source, after, RowSet.of(rows[max(0, after) :], RECORD)), sinks)
 
 
 def _of_source(
     project: Project, service: str, databases: Databases, sinks: list[str], count: int, after: int | None
 ) -> Iterator[_Start]:
-    source = Source(service, project, databases)
+    source = SerialReader(service, project, databases)
     with State(project.settings) as state:
         for sink in sinks:
             view, start = _next_place(state, source, sink)
@@ -97,7 +97,7 @@ def _of_source(
             )
 
 
-def _next_place(state: State, source: Source, sink: str) -> tuple[View, int]:
+def _next_place(state: State, source: SerialReader, sink: str) -> tuple[PeriodView, int]:
     task = state.existing_tasks().get(source.name)
     if task is None or task.position is None:
         position = first_position(source, Periods(source, wall_clock))
@@ -105,7 +105,7 @@ def _next_place(state: State, source: Source, sink: str) -> tuple[View, int]:
         return view, begun(source, view, position).serial
     for entry in state.ledger.entries(task.id, task.applied([sink])[0] + 1, task.last_block):
         if entry.row_count and entry.late is None and not entry.void:
-            return View(entry.period, entry.date, entry.table), entry.after
+            return PeriodView(entry.period, entry.date, entry.table), entry.after
     return source.view(task.position.period, task.position.date), task.position.serial
 
 
@@ -122,7 +122,7 @@ def _fitted(
     if config.topic:
         return f"the topic {config.topic}", *fit_records(rows, avro=config.format.type == "avro")
     if config.writes_file:
-        files = FileSink(project, service, sink, site_of(project, service, sink, str(config.system)))
+        files = FileSink(project, service, sink, connection_of(project, service, sink, str(config.system)))
         try:
             writer = (
                 files.writer_of(project.batch(service).target_format(sink, config.file or source or ""))
@@ -151,7 +151,12 @@ def _fitted(
 
 
 def _listed(
-    batch: Batch, routed: Routed, sink: str, operations: list[Operation], rows: pa.Table, rejected: dict[int, Rejection]
+    batch: RowSet,
+    routed: Routed,
+    sink: str,
+    operations: list[Operation],
+    rows: pa.Table,
+    rejected: dict[int, Rejection],
 ) -> list[PreviewRow]:
     listed = [PreviewRow(batch.serials[at], None, None, why) for at, why in routed.routes[sink].rejected.items()]
     for row, (position, values) in enumerate(zip(routed.positions(sink), as_dicts(rows), strict=True)):

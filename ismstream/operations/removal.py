@@ -7,14 +7,14 @@ from contextlib import closing, nullcontext
 
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
-from ismstream.jobs.requests import is_attended
+from ismstream.jobs.requests import has_producer
 from ismstream.kafka.cluster import Cluster
 from ismstream.kafka.topics import Topics
 from ismstream.model.errors import Diverged, IsmError, WrongCall
 from ismstream.sinks.commit.coordinator import xid_prefix
-from ismstream.sinks.commit.pause import shut_out
+from ismstream.sinks.commit.pause import fence_sinks
 from ismstream.sinks.table.checkpoints import CheckpointTable
-from ismstream.state.audit import Deed
+from ismstream.state.audit import AuditEvent
 from ismstream.state.identity import check_not_copied
 from ismstream.state.journal import Journal
 from ismstream.state.records import Task
@@ -29,7 +29,7 @@ def removable(project: Project, state: State, name: str) -> Task:
     deadline = time.monotonic() + (0 if project.has_topic_config(name) else _LETTING_GO_SECONDS)
     while (task := state.existing_tasks().get(name)) is not None:
         check_not_copied(project, task)
-        if not is_attended(task):
+        if not has_producer(task):
             return task
         if time.monotonic() >= deadline:
             raise WrongCall(f"a `run` still serves {name}", "Take its file out of topics/, or stop the run.")
@@ -54,7 +54,7 @@ def remove_service(project: Project, state: State, name: str, caller: str) -> It
             used |= {str(sink.system) for sink in project.services[name].sinks.values()}
             systems = [system for system in systems if system in used]
             if cluster and _in_doubt(project, state, task, databases):
-                shut_out(project, state, name, databases, cluster)
+                fence_sinks(project, state, name, databases, cluster)
         if doubt := _in_doubt(project, state, task, databases):
             raise Diverged(f"a block is in doubt in {doubt}", "Put the service's file back, and remove it again.")
         is_shared = False
@@ -74,7 +74,7 @@ def remove_service(project: Project, state: State, name: str, caller: str) -> It
         # On a cluster that both may use, the topics have the same names too.
         yield from clear_kafka(cluster, task) if cluster and not (is_shared and settings.kafka) else ()
     state.control.remove(task)
-    state.audit.record(Deed(caller, name, "service remove"))
+    state.audit.record(AuditEvent(caller, name, "service remove"))
     yield "deleted its task, ledger, dead letters and jobs"
     if project.has_topic_config(name):
         yield f"its file is still in topics/, so the next run delivers {name} from the start"

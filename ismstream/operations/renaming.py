@@ -9,7 +9,7 @@ from ismstream.databases.pool import Databases
 from ismstream.model.errors import WrongCall
 from ismstream.operations.removal import clear_kafka, has_kafka, removable
 from ismstream.sinks.commit.startup import table_targets, topic_targets
-from ismstream.state.audit import Deed
+from ismstream.state.audit import AuditEvent
 from ismstream.state.store import State
 from ismstream.supervisor.clusters import configured_cluster, reached_cluster
 
@@ -44,5 +44,5 @@ def rename_service(project: Project, state: State, old: str, new: str, caller: s
         yield from clear_kafka(cluster, task) if has_kafka(project) else ()
     state.control.rename(task, new, unused)
     state.control.resend(state.tasks.get(new), sinks, "source")
-    state.audit.record(Deed(caller, new, "service rename", f"from {old}"))
+    state.audit.record(AuditEvent(caller, new, "service rename", f"from {old}"))
     yield f"{new} goes on where {old} was"

@@ -21,7 +21,7 @@ from ismstream.processors.overrides import App, make_app
 from ismstream.processors.routing import Router
 from ismstream.state.records import CONFIG, MAPPING, Task
 from ismstream.worker.metrics import beat, count_block
-from ismstream.worker.threads import TICK, Context, Reporter, keep_trying
+from ismstream.worker.threads import TICK, Context, Reporter, retry_until_stopped
 
 log = logging.getLogger("ismstream")
 _STUCK_SECONDS = 60
@@ -73,7 +73,7 @@ class ServiceProcessor:
 
     def _route(self, message: bytes) -> list[Block]:
         """The routed block's parts. There are none for a block that is dropped, which a resend repairs."""
-        keep_trying(self._load_task, self._context.stop, lambda error: log.warning("retrying: %s", error))
+        retry_until_stopped(self._load_task, self._context.stop, lambda error: log.warning("retrying: %s", error))
         task, reporter, number = self._task, self._reporter, None
         assert task is not None and reporter is not None
         try:
@@ -85,7 +85,7 @@ class ServiceProcessor:
             service = project.services[self._service]
             if self._router is None or self._router.service is not service:
                 self._router = Router(service, project.folder)
-            routed = keep_trying(partial(self._router.route, block), self._context.stop, reporter.retrying)
+            routed = retry_until_stopped(partial(self._router.route, block), self._context.stop, reporter.retrying)
             parts = routed.split(service.message_limit)
             count_block(self._service, block.row_count, started)
         except Unavailable:  # A handler was still waiting when the worker had to stop.
@@ -142,7 +142,7 @@ async def _serve(context: Context) -> None:
             raise Unavailable(f"Faust has not joined its consumer group in {_STUCK_SECONDS} s")
     if starting.done():
         await app.consumer.commit()
-        if not context.orders.is_alone:  # Leaving the group lets another host take over at once.
+        if not context.assignment.is_alone:  # Leaving the group lets another host take over at once.
             await app.stop()
 
 

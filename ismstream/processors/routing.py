@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from ismstream.config.service import Service
-from ismstream.model.bisect_rows import bad_rows
+from ismstream.model.bisect_rows import failing_rows
 from ismstream.model.block import Block, pack, unpack
 from ismstream.model.columns import PROBLEM, RECORD, positions_of, row_label, serials_in
 from ismstream.model.errors import BadRow
@@ -62,7 +62,7 @@ class Router:
             return route_without(unread)
         except BadRow:
             read = without(unread)
-            found = bad_rows(len(read), lambda start, stop: mapping.route(rows.take(read[start:stop]), serial))
+            found = failing_rows(len(read), lambda start, stop: mapping.route(rows.take(read[start:stop]), serial))
             bad = {read[position].as_py(): error.cause for position, error in islice(found, (allowance or 0) + 1)}
             if not bad:
                 raise

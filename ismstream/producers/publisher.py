@@ -9,7 +9,7 @@ from ismstream.kafka.cluster import translate
 from ismstream.model.block import Block, pack
 from ismstream.model.columns import RECORD
 from ismstream.model.errors import Misconfigured, Unavailable
-from ismstream.producers.row_set import Batch
+from ismstream.producers.row_set import RowSet
 from ismstream.state.records import Entry, Task
 from ismstream.worker.threads import Worker
 
@@ -17,9 +17,9 @@ WINDOW = 100  # blocks that may be in Kafka ahead of the fastest sink
 _SILENCE_SECONDS = 3
 
 
-def make_block(task: Task, entry: Entry, batch: Batch | None, generation: int) -> Block:
-    if batch is not None and not batch and batch.column != RECORD:  # A job's empty source still has its columns.
-        batch = None
+def make_block(task: Task, entry: Entry, row_set: RowSet | None, generation: int) -> Block:
+    if row_set is not None and not row_set and row_set.column != RECORD:  # A job's empty source still has its columns.
+        row_set = None
     return Block(
         service=task.service,
         task=task.id,
@@ -28,7 +28,7 @@ def make_block(task: Task, entry: Entry, batch: Batch | None, generation: int) -
         period=entry.period,
         date=entry.date,
         table=entry.table,
-        serial_column="" if batch is None else batch.column,
+        serial_column="" if row_set is None else row_set.column,
         first_serial=entry.first_serial,
         last_serial=entry.last_serial,
         row_count=entry.row_count,
@@ -36,7 +36,7 @@ def make_block(task: Task, entry: Entry, batch: Batch | None, generation: int) -
         fetched_at=entry.fetched_at,
         sent_at=time.time(),
         end_reached=entry.end_reached,
-        body=b"" if batch is None else pack([batch.table()]),
+        body=b"" if row_set is None else pack([row_set.table()]),
         replay_for=entry.replay_for or (),
     )
 

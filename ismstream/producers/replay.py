@@ -5,14 +5,14 @@ from itertools import islice
 
 import pyarrow as pa
 
-from ismstream.producers.row_set import Batch
+from ismstream.producers.row_set import RowSet
 from ismstream.state.dead_letter_rows import row_of
-from ismstream.state.records import Letter
+from ismstream.state.records import DeadLetter
 
 
-def one_block(letters: Iterable[Letter], count: int, budget: int) -> list[Letter]:
+def one_block(letters: Iterable[DeadLetter], count: int, budget: int) -> list[DeadLetter]:
     """The first letters, as far as they can share a block. They stay in serial order."""
-    chosen: list[Letter] = []
+    chosen: list[DeadLetter] = []
     shape, size = None, 0
     for letter in islice(letters, count):
         row = row_of(letter)
@@ -25,5 +25,5 @@ def one_block(letters: Iterable[Letter], count: int, budget: int) -> list[Letter
     return chosen
 
 
-def batch_of(letters: Sequence[Letter]) -> Batch:
-    return Batch.of(pa.concat_tables(map(row_of, letters)).combine_chunks(), letters[0].serial_column)
+def rows_of_letters(letters: Sequence[DeadLetter]) -> RowSet:
+    return RowSet.of(pa.concat_tables(map(row_of, letters)).combine_chunks(), letters[0].serial_column)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ismstream.model.block import Block
 from ismstream.producers.publisher import Publisher
-from ismstream.producers.topic_copies import Archive
+from ismstream.producers.topic_copies import TopicCopies
 from ismstream.state.records import Entry, Task
 from ismstream.worker.threads import Worker
 
@@ -17,7 +17,7 @@ class Resender:
         self._worker = worker
         self._publisher = publisher
         self._owner = owner
-        self._archive: tuple[int, Archive] | None = None
+        self._archive: tuple[int, TopicCopies] | None = None
 
     def close(self) -> None:
         if self._archive:
@@ -45,5 +45,5 @@ class Resender:
         if not self._archive or self._archive[0] != task.generation or entry.number > self._archive[1].last_block:
             self.close()
             self._publisher.wait()
-            self._archive = (task.generation, Archive(self._worker.context, task, entry))
+            self._archive = (task.generation, TopicCopies(self._worker.context, task, entry))
         return self._archive[1].copy(entry, task.generation)

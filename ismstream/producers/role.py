@@ -41,7 +41,7 @@ class ProducerRole:
         reports = threading.Thread(target=self._serve_reports, name="delivery reports", daemon=True)
         reports.start()
         try:
-            run_workers(self._context, self._shifts, self._make, self._renew)
+            run_workers(self._context, self._wanted_workers, self._make, self._renew)
         finally:
             self._done.set()
             reports.join()
@@ -60,7 +60,7 @@ class ProducerRole:
         context, tasks = self._context, self._context.state.tasks
         ids = {context.tasks[name].id for name in context.services if name in context.tasks}
         if ids != self._served or time.monotonic() > self._renewed + LEASE_SECONDS / 4:
-            if context.orders.is_alone and ids - self._served:  # So the last holder is dead.
+            if context.assignment.is_alone and ids - self._served:  # So the last holder is dead.
                 tasks.lease(self.owner, ids - self._served, force=True)
             if self._served - ids:
                 tasks.release(self.owner, ids)
@@ -68,7 +68,7 @@ class ProducerRole:
                 context.tasks = context.watch.read(fresh=True)
             self._served, self._renewed = ids, time.monotonic()
 
-    def _shifts(self, task: Task, _: Project) -> list[tuple[str, int]]:
+    def _wanted_workers(self, task: Task, _: Project) -> list[tuple[str, int]]:
         return [(SOURCE, 0)] if task.owner == self.owner and not task.has_failed(SOURCE) else []
 
     def _make(self, task: Task, project: Project, _origin: str, _number: int) -> Worker:

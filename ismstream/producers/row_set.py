@@ -14,31 +14,31 @@ from ismstream.state.records import Gap
 
 
 @dataclass(frozen=True)
-class Batch:
+class RowSet:
     rows: pa.Table
     column: str  # the serial's
     serials: Sequence[int]
     more: bool = False  # whether the source had further rows
 
     @classmethod
-    def of(cls, rows: pa.Table, column: str) -> "Batch":
+    def of(cls, rows: pa.Table, column: str) -> "RowSet":
         return cls(rows, column, serials_in(rows, column))
 
     def __len__(self) -> int:
         return len(self.serials)
 
-    def _slice(self, start: int, stop: int) -> "Batch":
-        return Batch(self.rows[start:stop], self.column, self.serials[start:stop], self.more or stop < len(self))
+    def _slice(self, start: int, stop: int) -> "RowSet":
+        return RowSet(self.rows[start:stop], self.column, self.serials[start:stop], self.more or stop < len(self))
 
-    def upto(self, serial: int) -> "Batch":
+    def upto(self, serial: int) -> "RowSet":
         return self._slice(0, bisect_right(self.serials, serial))
 
-    def only(self, serial: int) -> "Batch":
+    def only(self, serial: int) -> "RowSet":
         return self._slice(bisect_left(self.serials, serial), bisect_right(self.serials, serial))
 
-    def keep(self, wanted: list[bool]) -> "Batch":
+    def keep(self, wanted: list[bool]) -> "RowSet":
         serials = [serial for serial, kept in zip(self.serials, wanted, strict=True) if kept]
-        return Batch(self.rows.filter(pa.array(wanted, pa.bool_())), self.column, serials, self.more)
+        return RowSet(self.rows.filter(pa.array(wanted, pa.bool_())), self.column, serials, self.more)
 
     def gaps(self, after: int) -> list[Gap]:
         if not self.serials or self.serials[-1] - after == len(set(self.serials)):

@@ -16,7 +16,7 @@ from ismstream.worker.threads import Context
 _CLOCK_SKEW = 300
 
 
-class Archive:
+class TopicCopies:
     def __init__(self, context: Context, task: Task, first: Entry) -> None:
         self._task = task
         self._topic = context.cluster.source_topic(task.service)

@@ -12,7 +12,7 @@ from ismstream.producers.publisher import WINDOW, Publisher, make_block
 from ismstream.producers.resender import Resender
 from ismstream.producers.role import ProducerRole
 from ismstream.producers.sources.serial.backlog import Unread
-from ismstream.producers.sources.serial.reader import Source
+from ismstream.producers.sources.serial.reader import SerialReader
 from ismstream.producers.sources.serial.reread import reread
 from ismstream.producers.sources.serial.source import Poll, Poller
 from ismstream.state.records import MAPPING, SOURCE, Entry, Task, lane_origin
@@ -51,7 +51,7 @@ class ServiceProducer(Worker):
         if task.revision != self.task.revision:
             raise Superseded("an operator's command has come")
         divider = self.service.parallel.handler if self.service.parallel else None
-        source = Source(task.service, self.project, self._role.databases)
+        source = SerialReader(task.service, self.project, self._role.databases)
         poller = Poller(source, self.state, task, self._role.owner, divider)
         self._published = task.published
         if (acknowledged := max(task.published, self._publisher.acknowledged)) < task.last_block:
@@ -139,7 +139,7 @@ class ServiceProducer(Worker):
             self._unread.took(poller, outcome.entry.row_count)
             count_block(task.service, outcome.entry.row_count, started)
             log.debug("%s: block %d fetched, %s", task.service, outcome.entry.number, outcome.entry.serials)
-            self._publisher.send(make_block(task, outcome.entry, outcome.batch, generation))
+            self._publisher.send(make_block(task, outcome.entry, outcome.row_set, generation))
             faults.reach(faults.Point.AFTER_PUBLISH)
         self._due = time.monotonic() + self._pause(outcome)
         if not outcome.again or self._due > time.monotonic():
@@ -154,7 +154,7 @@ class ServiceProducer(Worker):
         source, now = self.service.source, time.monotonic()
         self._held_since = (self._held_since or now) if outcome.held else 0.0
         if outcome.again:
-            return source.busy_interval if outcome.batch else 0.0
+            return source.busy_interval if outcome.row_set else 0.0
         return min(source.interval, max(0.02, (now - self._held_since) / 4), 1.0) if outcome.held else source.interval
 
     def _report(self, outcome: Poll) -> None:
@@ -162,7 +162,7 @@ class ServiceProducer(Worker):
         if facts != self._reported and outcome.waiting and not outcome.held:
             log.info("%s: waiting for %s", self.task.service, outcome.waiting)
         # Only a supervisor that waits for the source to drain needs to hear the same again. Another host's might.
-        is_heard = self.context.orders.is_awaited or not self.context.orders.is_alone
+        is_heard = self.context.assignment.is_awaited or not self.context.assignment.is_alone
         if facts != self._reported or (is_heard and time.monotonic() > self._reported_at + SIGN_OF_LIFE):
             self._reported_at = time.monotonic()
             self.state.tasks.report_source(
@@ -182,7 +182,7 @@ class ServiceProducer(Worker):
 
     def _from_source(self, poller: Poller, task: Task, entry: Entry) -> Block | None:
         try:
-            now, batch = reread(poller, entry, accept=task.resend_mode == "accept")
+            now, row_set = reread(poller, entry, accept=task.resend_mode == "accept")
         except Diverged:
             # Only a block that some sink still needs is worth stopping for, and their reports lag a little.
             time.sleep(2 * TICK)
@@ -192,7 +192,7 @@ class ServiceProducer(Worker):
         if now != entry:
             log.warning("%s: block %d is sent as the source has it now", task.service, entry.number)
             self.state.ledger.accept(task.id, self._role.owner, now)
-        return make_block(task, now, batch, task.generation)
+        return make_block(task, now, row_set, task.generation)
 
     def _tidy(self, poller: Poller, task: Task) -> None:
         now = time.monotonic()

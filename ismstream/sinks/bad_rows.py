@@ -16,25 +16,25 @@ from ismstream.model.errors import BadRow
 from ismstream.model.faults import Point, reach
 from ismstream.model.routed import Routed
 from ismstream.state.dead_letter_rows import locate, pack_row
-from ismstream.state.dead_letters import Letters
-from ismstream.state.records import Letter, Task
+from ismstream.state.dead_letters import DeadLetterTable
+from ismstream.state.records import DeadLetter, Task
 
 log = logging.getLogger("ismstream")
 
 
 @dataclass(frozen=True)
-class Notice:
+class DeadLetterNote:
     """New dead letters, by the position of their rows. They count once `token` is in a committed checkpoint."""
 
     token: str
-    letters: Mapping[int, Letter]
+    letters: Mapping[int, DeadLetter]
 
 
-class Rejects:
+class BadRows:
     """The rows that every target leaves out of one commit. The targets add to them side by side."""
 
-    def __init__(self, box: "Letterbox", block: Block | None, routed: Routed, sinks: Collection[str]) -> None:
-        self._box = box
+    def __init__(self, box: "DeadLetterStore", block: Block | None, routed: Routed, sinks: Collection[str]) -> None:
+        self._store = box
         self._block = block
         self._routed = routed
         self._lock = threading.Lock()
@@ -76,7 +76,7 @@ class Rejects:
         cause = f"{label} {fate} (sink {sink}): {reason}"
         again = "batch retry ID" if self._block.serial_column == RECORD else f"task resend {self._block.service}"
         if self._allowance is not None:
-            error = self._box.commit.too_many(cause)
+            error = self._store.commit.too_many(cause)
         else:
             error = BadRow(
                 cause,
@@ -87,13 +87,13 @@ class Rejects:
         error.block = self._block.number
         raise error
 
-    def store(self) -> Notice | None:
+    def store(self) -> DeadLetterNote | None:
         """Put the new letters into the state database, before the commit that leaves their rows out."""
         block = self._block
         if block is None or not self.new:
             return None
         letters = {
-            position: Letter(
+            position: DeadLetter(
                 *(block.number, block.period, block.date, block.table, block.serial_column, self._serials[position]),
                 sink=sink,
                 sinks=sorted(name for name, has in self._earlier.items() if position not in has),
@@ -103,16 +103,16 @@ class Rejects:
             )
             for position, (sink, reason) in sorted(self.new.items())
         }
-        notice = Notice(uuid.uuid4().hex, letters)
-        self._box.letters.store(block.task, notice.token, list(letters.values()))
+        letter_note = DeadLetterNote(uuid.uuid4().hex, letters)
+        self._store.letters.store(block.task, letter_note.token, list(letters.values()))
         reach(Point.LETTERS_STORED)
-        return notice
+        return letter_note
 
 
-class Letterbox:
+class DeadLetterStore:
     """One worker's dealings with the dead letters."""
 
-    def __init__(self, letters: Letters, task: Task, commit: Commit) -> None:
+    def __init__(self, letters: DeadLetterTable, task: Task, commit: Commit) -> None:
         self.letters = letters
         self.commit = commit
         self.last_block = 0  # A block up to this one may have letters from when another sink took it.
@@ -120,13 +120,13 @@ class Letterbox:
         self._task = task
         self._recent: deque[tuple[int, int]] = deque(maxlen=SHARE_ROWS)  # each block's rows and bad rows
 
-    def confirm(self, tokens: Collection[str], applied: Mapping[str, int], *, opening: bool = False) -> None:
-        if opening or not self.confirmed.issuperset(tokens):
+    def confirm(self, tokens: Collection[str], applied: Mapping[str, int], *, startup: bool = False) -> None:
+        if startup or not self.confirmed.issuperset(tokens):
             self.letters.confirm(self._task.id, tokens, applied)
             self.last_block = self.letters.last_block(self._task.id)
             self.confirmed = frozenset(tokens)
 
-    def earlier(self, number: int) -> list[Letter]:
+    def earlier(self, number: int) -> list[DeadLetter]:
         return list(self.letters.of_blocks(self._task.id, number, number))
 
     def allowance(self, block: Block) -> int | None:
@@ -140,12 +140,12 @@ class Letterbox:
             allowed -= bad
         return allowed
 
-    def committed(self, block: Block, rejects: Rejects) -> None:
+    def committed(self, block: Block, bad_rows: BadRows) -> None:
         if block.row_count and not block.replay_for:
-            self._recent.append((block.row_count, len(rejects.new)))
-        if rejects.new:
-            sink, reason = rejects.new[min(rejects.new)]
+            self._recent.append((block.row_count, len(bad_rows.new)))
+        if bad_rows.new:
+            sink, reason = bad_rows.new[min(bad_rows.new)]
             log.warning(
                 "%s: block %d left dead letters: %d. The first, at the sink %s: %s",
-                *(block.service, block.number, len(rejects.new), sink, reason),
+                *(block.service, block.number, len(bad_rows.new), sink, reason),
             )

@@ -44,12 +44,12 @@ def moments(service: Service, parameters: Parameters) -> Callable[[Pattern], dat
 
 
 @dataclass(frozen=True)
-class Facts:
+class BlockParameters:
     common: Parameters
     outputs: Mapping[str, Parameters]  # by sink
 
     @classmethod
-    def merge(cls, parts: Iterable[dict[str, Any]]) -> "Facts":
+    def merge(cls, parts: Iterable[dict[str, Any]]) -> "BlockParameters":
         """From the lanes' own, as they were stored."""
         lanes = sorted((cls(**part) for part in parts), key=lambda lane: str(lane.common["PROC_END_TIME"]))
         return cls(lanes[-1].common, {sink: output for lane in lanes for sink, output in lane.outputs.items()})

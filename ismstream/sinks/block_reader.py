@@ -24,7 +24,7 @@ class _Partition:
     paused: bool = False
 
 
-class Inbox:
+class BlockReader:
     def __init__(self, consumer: Consumer, topic: str, partitions: int, *, merged: bool) -> None:
         """With `merged`, the member that is given partition 0 reads all of them, and the others stand by."""
         self._consumer = consumer
@@ -32,7 +32,7 @@ class Inbox:
         self._count = partitions
         self._merged = merged
         self._partitions: dict[int, _Partition] = {}
-        self.assignments = 0  # counts the changes
+        self.rebalances = 0  # counts the changes
         consumer.subscribe([topic], on_assign=self._assigned, on_revoke=self._revoked, on_lost=self._revoked)
 
     @property
@@ -47,11 +47,11 @@ class Inbox:
         consumer.assign(chosen)
         consumer.resume(chosen)
         self._partitions = {number: _Partition() for number in numbers}
-        self.assignments += 1
+        self.rebalances += 1
 
     def _revoked(self, _consumer: Consumer, _given: list[TopicPartition]) -> None:
         self._partitions = {}
-        self.assignments += 1
+        self.rebalances += 1
 
     def poll(self, seconds: float) -> bool:
         """Take in a message, if one comes. Must be called during every long wait, or the group cannot rebalance."""

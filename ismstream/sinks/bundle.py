@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from ismstream.config.service import Service
 from ismstream.model.routed import Route, Routed
-from ismstream.sinks.bad_rows import Letterbox, Rejects
-from ismstream.sinks.target import Parcel
+from ismstream.sinks.bad_rows import BadRows, DeadLetterStore
+from ismstream.sinks.target import Delivery
 
 MAX_ROWS, MAX_BYTES = 10_000, 2**21  # The bytes are compressed.
 _SMALLEST_FETCH = 1000  # Whoever sets a smaller one wants small transactions.
@@ -24,19 +24,21 @@ def may_bundle(service: Service) -> bool:
     return is_plain and fits and all(sink.writes_table for sink in service.sinks.values())
 
 
-def _shape(parcel: Parcel) -> object:
-    routes = {sink: (route.columns, route.computed.schema.serialize()) for sink, route in parcel.routed.routes.items()}
-    entry = parcel.entry
-    return entry.period, entry.date, entry.table, parcel.sinks, parcel.routed.source.schema.serialize(), routes
+def _shape(delivery: Delivery) -> object:
+    routes = {
+        sink: (route.columns, route.computed.schema.serialize()) for sink, route in delivery.routed.routes.items()
+    }
+    entry = delivery.entry
+    return entry.period, entry.date, entry.table, delivery.sinks, delivery.routed.source.schema.serialize(), routes
 
 
-def goes_with(first: Parcel, other: Parcel) -> bool:
+def goes_with(first: Delivery, other: Delivery) -> bool:
     return bool(other.routed.routes) and other.entry.late is None and _shape(first) == _shape(other)
 
 
-def bundle(parcels: list[Parcel], letterbox: Letterbox) -> Parcel:
+def bundle(deliveries: list[Delivery], dead_letters: DeadLetterStore) -> Delivery:
     """As one parcel under the last block's number."""
-    bodies, last = [parcel.routed for parcel in parcels], parcels[-1]
+    bodies, last = [delivery.routed for delivery in deliveries], deliveries[-1]
     starts = [0, *accumulate(body.source.num_rows for body in bodies)]
 
     def route(sink: str) -> Route:
@@ -55,5 +57,5 @@ def bundle(parcels: list[Parcel], letterbox: Letterbox) -> Parcel:
         pa.concat_tables(body.source for body in bodies).combine_chunks(),
         {sink: route(sink) for sink in last.routed.routes},
     )
-    earlier = tuple((parcel.number, parcel.mark) for parcel in parcels[:-1])
-    return replace(last, routed=routed, rejects=Rejects(letterbox, last.block, routed, last.sinks), earlier=earlier)
+    earlier = tuple((delivery.number, delivery.mark) for delivery in deliveries[:-1])
+    return replace(last, routed=routed, bad_rows=BadRows(dead_letters, last.block, routed, last.sinks), earlier=earlier)

@@ -7,13 +7,13 @@ from typing import Any
 
 from ismstream.model.faults import Point, reach
 from ismstream.model.handlers import Period
-from ismstream.sinks.target import Checkpoints, Parcel, Target, staged_outputs
+from ismstream.sinks.target import Checkpoints, Delivery, Target, staged_outputs
 from ismstream.state.jobs import MAIN_PARAMETERS
 from ismstream.state.records import Task
 from ismstream.state.store import State
 
 
-class JobGate:
+class JobAdmission:
     def __init__(self, state: State, task: Task) -> None:
         self._state = state
         self._task = task
@@ -24,25 +24,25 @@ class JobGate:
         self._epoch, self._furthest = epoch, max(checkpoint.block for checkpoint in checkpoints.values())
         self._state.job_blocks.withdraw(self._task.id, self._furthest, epoch)
 
-    def with_job(self, parcel: Parcel) -> Parcel:
-        entry = parcel.entry
-        if parcel.block is None:
-            return parcel
+    def with_job(self, delivery: Delivery) -> Delivery:
+        entry = delivery.entry
+        if delivery.block is None:
+            return delivery
         if self._period is None or self._period.number != entry.period:
             parameters = self._state.jobs.step(entry.period, MAIN_PARAMETERS) or {}
             # Dead letters can outlive the steps of their job.
             started = datetime.fromisoformat(parameters.get("PROC_START_TIME", entry.date.isoformat()))
             self._period = Period(self._task.service, entry.date, entry.period, started, parameters)
-        return replace(parcel, job=self._period)
+        return replace(delivery, job=self._period)
 
-    def before_decision(self, parcel: Parcel, rendered: Mapping[Target, Any]) -> None:
+    def before_decision(self, delivery: Delivery, rendered: Mapping[Target, Any]) -> None:
         """A block that some sink has already is only being caught up with."""
-        if parcel.block is None or parcel.block.replay_for or parcel.number <= self._furthest:
+        if delivery.block is None or delivery.block.replay_for or delivery.number <= self._furthest:
             return
         outputs = {
-            "sinks": staged_outputs(parcel, rendered, parcel.sinks),
-            "dead_letters": len(parcel.rejects.new),
-            "unmatched": parcel.routed.unmatched(),
+            "sinks": staged_outputs(delivery, rendered, delivery.sinks),
+            "dead_letters": len(delivery.bad_rows.new),
+            "unmatched": delivery.routed.unmatched(),
         }
-        self._state.job_blocks.let_pass(self._task.id, parcel.entry, self._epoch, outputs)
+        self._state.job_blocks.let_pass(self._task.id, delivery.entry, self._epoch, outputs)
         reach(Point.JOB_PASSED)

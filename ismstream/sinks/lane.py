@@ -11,20 +11,20 @@ from ismstream.model.block import Block
 from ismstream.model.errors import BadRow, Diverged, IsmError, Superseded, Unavailable
 from ismstream.model.faults import Point, reach
 from ismstream.model.hashing import short_hash
-from ismstream.sinks.bad_rows import Letterbox
-from ismstream.sinks.block_reader import Inbox
+from ismstream.sinks.bad_rows import DeadLetterStore
+from ismstream.sinks.block_reader import BlockReader
 from ismstream.sinks.bundle import MAX_BYTES, MAX_ROWS, bundle, goes_with, may_bundle
 from ismstream.sinks.commit.coordinator import Coordinator
 from ismstream.sinks.commit.parallel import Gate, ParallelCommit
-from ismstream.sinks.commit.startup import Opening
-from ismstream.sinks.job_admission import JobGate
+from ismstream.sinks.commit.startup import LaneStartup
+from ismstream.sinks.job_admission import JobAdmission
 from ismstream.sinks.post_tasks import PostTasks
-from ismstream.sinks.progress import Tally
-from ismstream.sinks.target import Checkpoints, Parcel, make_parcel, tokens_in
+from ismstream.sinks.progress import ProgressReporter
+from ismstream.sinks.target import Checkpoints, Delivery, make_delivery, tokens_in
 from ismstream.state.records import Entry, Task, lane_origin
 from ismstream.tasks.runner import TaskRunner
 from ismstream.worker.metrics import count_block
-from ismstream.worker.threads import Context, Shift, Worker
+from ismstream.worker.threads import Context, Worker, WorkerKey
 
 log = logging.getLogger("ismstream")
 _WAIT_SECONDS = 0.1
@@ -32,7 +32,7 @@ _IDLE_WAIT_SECONDS = 0.5
 _STALL_SECONDS = 2.0
 _SLOW_INTERVAL = 10.0
 _IDLE_SECONDS = 40.0  # longer than the default interval, so that a service with steady rows keeps its consumer
-Resting = dict[Shift, tuple[int, int]]  # the task's revision and last block when a worker ended as idle
+IdleLanes = dict[WorkerKey, tuple[int, int]]  # the task's revision and last block when a worker ended as idle
 
 
 class Lane(Worker):
@@ -45,7 +45,7 @@ class Lane(Worker):
         number: int,
         databases: Databases,
         gate: Gate,
-        resting: Resting,
+        resting: IdleLanes,
     ) -> None:
         super().__init__(context, task, project, lane_origin(sinks))
         self._sinks = sinks
@@ -56,14 +56,14 @@ class Lane(Worker):
         self._partitions = context.partitions[task.service]
         self._bundles = self._partitions == 1 and may_bundle(self.service)
         self._alone_until = 0
-        self._tally = Tally(self.state, task)
-        self._letterbox = Letterbox(self.state.letters, task, self.service.commit)
+        self._progress = ProgressReporter(self.state, task)
+        self._dead_letters = DeadLetterStore(self.state.letters, task, self.service.commit)
         runner = TaskRunner(project, task.service, databases, context.cluster)
         self._post_tasks = PostTasks(project, task, sinks, self.state.outbox, runner)
-        self._job_gate = JobGate(self.state, task) if self.service.kind == "batch" else None
+        self._admission = JobAdmission(self.state, task) if self.service.kind == "batch" else None
         self._coordinator: Coordinator | None = None
         self._checkpoints: Checkpoints = {}
-        self._assignment = 0
+        self._rebalances = 0
         self._entry: Entry | None = None
         self._catching_up = False
         self._asked: tuple[int, int] | None = None  # the block and the generation of the last request
@@ -73,11 +73,11 @@ class Lane(Worker):
         self._resting = resting
 
     @cached_property
-    def _inbox(self) -> Inbox:
+    def _reader(self) -> BlockReader:
         cluster, name, identity = self.context.cluster, self.task.service, self.context.identity(self.task.service)
         group = cluster.sink_group(name, None if self.service.commit.two_phase else self._sinks)
         consumer = cluster.consumer(group, identity and short_hash(identity, self._number))
-        return Inbox(consumer, cluster.routed_topic(name), self._partitions, merged=self.service.parallel is None)
+        return BlockReader(consumer, cluster.routed_topic(name), self._partitions, merged=self.service.parallel is None)
 
     def forget(self) -> None:
         if self._coordinator is not None:
@@ -88,34 +88,36 @@ class Lane(Worker):
         self.forget()
         self._post_tasks.close()
         try:
-            self._tally.flush(now=True)
+            self._progress.flush(now=True)
         finally:
-            if "_inbox" in vars(self):
-                self._inbox.close()
+            if "_reader" in vars(self):
+                self._reader.close()
 
     def step(self) -> None:
-        inbox = self._inbox
-        ready = self._coordinator is not None and inbox.peek(self._due() % self._partitions) is not None
-        is_idle = self._tally.is_reported and time.monotonic() > self._busy_at + 1  # A message ends the wait at once.
-        has_more = inbox.poll(0 if ready else _IDLE_WAIT_SECONDS if is_idle else _WAIT_SECONDS)
-        while has_more and self._bundles and not inbox.peek(0, MAX_ROWS // self.service.source.fetch_count):
-            has_more = inbox.poll(0)
-        if inbox.assignments != self._assignment:
+        reader = self._reader
+        ready = self._coordinator is not None and reader.peek(self._due() % self._partitions) is not None
+        is_idle = (
+            self._progress.is_reported and time.monotonic() > self._busy_at + 1
+        )  # A message ends the wait at once.
+        has_more = reader.poll(0 if ready else _IDLE_WAIT_SECONDS if is_idle else _WAIT_SECONDS)
+        while has_more and self._bundles and not reader.peek(0, MAX_ROWS // self.service.source.fetch_count):
+            has_more = reader.poll(0)
+        if reader.rebalances != self._rebalances:
             self.forget()
-            self._assignment = inbox.assignments
-        if inbox.partitions:
+            self._rebalances = reader.rebalances
+        if reader.partitions:
             coordinator = self._coordinator or self._open()
             self._run_post_tasks()
-            if inbox.assignments != self._assignment or self.stop.is_set():  # That may happen while a task runs.
+            if reader.rebalances != self._rebalances or self.stop.is_set():  # That may happen while a task runs.
                 return
-            parcel = self._next_parcel()
-            if parcel is not None:
-                self._apply(coordinator, self._bundled(parcel))
-            if parcel is not None or self._other_routing is None:
+            delivery = self._next_delivery()
+            if delivery is not None:
+                self._apply(coordinator, self._bundled(delivery))
+            if delivery is not None or self._other_routing is None:
                 self.reporter.fine()
-            if not self.context.orders.is_alone:  # Another host may be waiting to hear that the target is open.
-                self._tally.keep_alive(self._checkpoints)
-        self._tally.flush()
+            if not self.context.assignment.is_alone:  # Another host may be waiting to hear that the target is open.
+                self._progress.keep_alive(self._checkpoints)
+        self._progress.flush()
         self._rest_if_idle()
 
     def _rest_if_idle(self) -> None:
@@ -132,14 +134,14 @@ class Lane(Worker):
     def _open(self) -> Coordinator:
         self.state.tasks.start(self.task.service, self.service.destinations)
         task = self.state.tasks.get(self.task.service)
-        opening = Opening(self.project, self.state, task, self._sinks, self._databases, self.context.cluster)
-        last = self._job_gate or (self._post_tasks if self.service.block_tasks else None)
-        self._coordinator, self._checkpoints = opening.open(self._letterbox, last.before_decision if last else None)
+        startup = LaneStartup(self.project, self.state, task, self._sinks, self._databases, self.context.cluster)
+        last = self._admission or (self._post_tasks if self.service.block_tasks else None)
+        self._coordinator, self._checkpoints = startup.open(self._dead_letters, last.before_decision if last else None)
         # Read after the recovery: a pause either shows here, or shuts this worker out later.
         if self.state.tasks.get(self.task.service).mode != "running":
             raise Superseded("it is being paused")
-        if self._job_gate:
-            self._job_gate.open(self._checkpoints, self._coordinator.epoch)
+        if self._admission:
+            self._admission.open(self._checkpoints, self._coordinator.epoch)
         self._catching_up, self._looked_at = len(self.service.lanes) == 1, time.monotonic()
         self._note_caught_up()
         return self._coordinator
@@ -147,15 +149,15 @@ class Lane(Worker):
     def _run_post_tasks(self) -> None:
         """One worker of the service runs them: the first lane's that has partition 0."""
         task, lanes = self.current, self.service.lanes
-        if self._sinks[0] != lanes[0][0] or 0 not in self._inbox.partitions:
+        if self._sinks[0] != lanes[0][0] or 0 not in self._reader.partitions:
             return
         own = min(checkpoint.block for checkpoint in self._checkpoints.values())
         own = max(own, *task.applied(self._sinks)) if self.service.parallel else own
         applied = min([own, *task.applied(sink for lane in lanes[1:] for sink in lane)])
 
         def keep_alive() -> None:
-            self._inbox.poll(0)
-            self._tally.flush()
+            self._reader.poll(0)
+            self._progress.flush()
 
         self._post_tasks.catch_up(
             applied, keep_alive, pending=(task.outbox_from or applied + 1) <= applied, stop=self.stop
@@ -173,7 +175,7 @@ class Lane(Worker):
         """The first block that a sink lacks, among those of this worker's partitions."""
         number, mine = (
             min(checkpoint.block for checkpoint in self._checkpoints.values()) + 1,
-            self._inbox.partitions,
+            self._reader.partitions,
         )
         while mine and (number % self._partitions not in mine or not self._lacking(number)):
             number += 1
@@ -191,62 +193,64 @@ class Lane(Worker):
             )
         return self._entry
 
-    def _next_parcel(self) -> Parcel | None:
-        inbox, due = self._inbox, self._due()
-        for partition in inbox.partitions:
-            while (old := inbox.peek(partition)) and (
+    def _next_delivery(self) -> Delivery | None:
+        reader, due = self._reader, self._due()
+        for partition in reader.partitions:
+            while (old := reader.peek(partition)) and (
                 old.task != self.task.id or not self._lacking(old.number) or old.number % self._partitions != partition
             ):
-                inbox.done(partition)
+                reader.done(partition)
         partition = due % self._partitions
-        block = inbox.peek(partition)
+        block = reader.peek(partition)
         if block is None and due > self.current.last_block:
             self._looked_at = time.monotonic()
             return None
         entry = self._ledger_entry(due)
         if entry.void:
-            return self._parcel(entry, None)
+            return self._delivery(entry, None)
         if block is None:
             self._look_for_loss(due)
         elif block.number == due and block.routing == self._routing and self._is_current(block):
-            return self._parcel(entry, block)
+            return self._delivery(entry, block)
         else:
             self._pass_over(block, due)
-            inbox.done(partition)
+            reader.done(partition)
         return None
 
-    def _bundled(self, first: Parcel) -> Parcel:
+    def _bundled(self, first: Delivery) -> Delivery:
         """Adds the blocks that wait behind it. Any that is in doubt waits for its own turn, which sorts it out."""
-        if not (self._bundles and self._inbox.peek(0, 1) and first.block and goes_with(first, first)):
+        if not (self._bundles and self._reader.peek(0, 1) and first.block and goes_with(first, first)):
             return first
-        if first.number <= max(self._alone_until, self._letterbox.last_block) or first.sinks != set(self._sinks):
+        if first.number <= max(self._alone_until, self._dead_letters.last_block) or first.sinks != set(self._sinks):
             return first
-        parcels, rows, size = [first], first.entry.row_count, len(first.block.body)
+        deliveries, rows, size = [first], first.entry.row_count, len(first.block.body)
         for entry in self.state.ledger.entries(
             self.task.id, first.number + 1, first.number + MAX_ROWS // self.service.source.fetch_count
         ):
-            block = self._inbox.peek(0, len(parcels))
+            block = self._reader.peek(0, len(deliveries))
             if block is None or entry.void or (block.task, block.routing) != (self.task.id, self._routing):
                 break
             rows, size = rows + entry.row_count, size + len(block.body)
             if (
-                not (entry.number == first.number + len(parcels) and _is_copy(block, entry))
+                not (entry.number == first.number + len(deliveries) and _is_copy(block, entry))
                 or rows > MAX_ROWS
                 or size > MAX_BYTES
             ):
                 break
             try:
-                if not goes_with(first, parcel := self._parcel(entry, block)):
+                if not goes_with(first, delivery := self._delivery(entry, block)):
                     break
             except BadRow:
                 break
-            parcels.append(parcel)
-        return bundle(parcels, self._letterbox) if len(parcels) > 1 else first
+            deliveries.append(delivery)
+        return bundle(deliveries, self._dead_letters) if len(deliveries) > 1 else first
 
-    def _parcel(self, entry: Entry, block: Block | None) -> Parcel:
+    def _delivery(self, entry: Entry, block: Block | None) -> Delivery:
         assert self._coordinator is not None
-        parcel = make_parcel(entry, block, self._coordinator.together(self._lacking(entry.number)), self._letterbox)
-        return self._job_gate.with_job(parcel) if self._job_gate else parcel
+        delivery = make_delivery(
+            entry, block, self._coordinator.together(self._lacking(entry.number)), self._dead_letters
+        )
+        return self._admission.with_job(delivery) if self._admission else delivery
 
     def _is_current(self, block: Block) -> bool:
         """Whether a copy holds what the ledger says, which it need not after a restore of the state database."""
@@ -294,44 +298,46 @@ class Lane(Worker):
         if low < high and topics.committed(cluster.processor_group, source, partition) < high:
             return
         low, high = topics.bounds(cluster.routed_topic(task.service), partition)
-        if low == high or self._inbox.position(partition) >= high:
+        if low == high or self._reader.position(partition) >= high:
             self._asked = None
             self._ask_again(due, task.generation, "the topics are drained and it has not come")
 
-    def _apply(self, coordinator: Coordinator, parcel: Parcel) -> None:
+    def _apply(self, coordinator: Coordinator, delivery: Delivery) -> None:
         started = time.monotonic()
         try:
             if (parallel := self.service.parallel) is None:
-                moved = coordinator.commit(parcel)
+                moved = coordinator.commit(delivery)
             else:
-                moved = ParallelCommit(coordinator, parallel, self._gate, self._keep_alive).commit(parcel)
+                moved = ParallelCommit(coordinator, parallel, self._gate, self._keep_alive).commit(delivery)
         except IsmError as error:
-            error.block = parcel.number - len(parcel.earlier)
-            if parcel.earlier and not isinstance(error, Superseded):
+            error.block = delivery.number - len(delivery.earlier)
+            if delivery.earlier and not isinstance(error, Superseded):
                 # One at a time, so that the blocks before a bad row land and the error names the right one.
-                self._alone_until = parcel.number
+                self._alone_until = delivery.number
                 raise Superseded("several blocks could not be applied together") from error
             raise
-        count_block(self.task.service, parcel.routed.source.num_rows, started, 1 + len(parcel.earlier))
+        count_block(self.task.service, delivery.routed.source.num_rows, started, 1 + len(delivery.earlier))
         self._checkpoints |= moved
-        self._letterbox.confirm(tokens_in(moved), {sink: checkpoint.block for sink, checkpoint in moved.items()})
-        self._tally.add(parcel, moved)
+        self._dead_letters.confirm(tokens_in(moved), {sink: checkpoint.block for sink, checkpoint in moved.items()})
+        self._progress.add(delivery, moved)
         self._other_routing, self._looked_at = None, time.monotonic()
         reach(Point.BEFORE_OFFSET)
-        if parcel.block is None:
-            level = logging.DEBUG if self._job_gate or parcel.entry.is_move else logging.INFO
-            log.log(level, "%s: block %d was given up, and nothing of it is written", self.task.service, parcel.number)
+        if delivery.block is None:
+            level = logging.DEBUG if self._admission or delivery.entry.is_move else logging.INFO
+            log.log(
+                level, "%s: block %d was given up, and nothing of it is written", self.task.service, delivery.number
+            )
         else:
-            self._letterbox.committed(parcel.block, parcel.rejects)
-            if not self._lacking(parcel.number):
-                for _ in range(1 + len(parcel.earlier)):
-                    self._inbox.done(parcel.number % self._partitions)
+            self._dead_letters.committed(delivery.block, delivery.bad_rows)
+            if not self._lacking(delivery.number):
+                for _ in range(1 + len(delivery.earlier)):
+                    self._reader.done(delivery.number % self._partitions)
         self._note_caught_up()
 
     def _keep_alive(self) -> None:
-        self._inbox.poll(0)
-        self._tally.flush()
-        if self.stop.is_set() or self._inbox.assignments != self._assignment:
+        self._reader.poll(0)
+        self._progress.flush()
+        if self.stop.is_set() or self._reader.rebalances != self._rebalances:
             raise Superseded("its wait ended, because the worker stops or the partitions were shared out anew")
 
 

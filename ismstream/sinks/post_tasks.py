@@ -15,9 +15,9 @@ from ismstream.model.errors import IsmError, Misconfigured, Unavailable
 from ismstream.model.faults import Point, reach
 from ismstream.model.hashing import short_hash
 from ismstream.model.parameters import Parameters
-from ismstream.sinks.block_parameters import Facts, block_parameters, moments, time_text
+from ismstream.sinks.block_parameters import BlockParameters, block_parameters, moments, time_text
 from ismstream.sinks.table.target import TableTarget
-from ismstream.sinks.target import Parcel, Target, staged_outputs
+from ismstream.sinks.target import Delivery, Target, staged_outputs
 from ismstream.state.outbox import Outbox
 from ismstream.state.records import Task, lane_origin
 from ismstream.tasks.runner import TaskRunner
@@ -55,7 +55,7 @@ class PostTasks:
     def _sinks_of(self, task: PostTask) -> list[str]:
         return [task.sink] if task.sink else list(self._service.sinks)
 
-    def _parameters(self, facts: Facts, block: int, number: int) -> Parameters | None:
+    def _parameters(self, facts: BlockParameters, block: int, number: int) -> Parameters | None:
         """None if the task is not for this block."""
         task = self._tasks[number]
         found = facts.of(self._sinks_of(task))
@@ -66,29 +66,29 @@ class PostTasks:
             return None
         return {**found, "IDEMPOTENCY_KEY": f"{block}-{short_hash(self._task.id, self._names[number])}"}
 
-    def _facts(self, parcel: Parcel, rendered: Mapping[Target, Any]) -> Facts | None:
-        entry = parcel.entry
-        if parcel.block is None or not entry.job_order:
+    def _facts(self, delivery: Delivery, rendered: Mapping[Target, Any]) -> BlockParameters | None:
+        entry = delivery.entry
+        if delivery.block is None or not entry.job_order:
             return None
-        outputs = staged_outputs(parcel, rendered, parcel.sinks.intersection(self._sinks))
-        left_out = max((len(parcel.rejects.left_out_of(sink)) for sink in outputs), default=0)
+        outputs = staged_outputs(delivery, rendered, delivery.sinks.intersection(self._sinks))
+        left_out = max((len(delivery.bad_rows.left_out_of(sink)) for sink in outputs), default=0)
         common = block_parameters(self._task.service, self._service, entry, entry.row_count - left_out)
-        return Facts({**common, "PROC_END_TIME": time_text(self._service, wall_clock())}, outputs)
+        return BlockParameters({**common, "PROC_END_TIME": time_text(self._service, wall_clock())}, outputs)
 
-    def before_decision(self, parcel: Parcel, rendered: Mapping[Target, Any]) -> None:
+    def before_decision(self, delivery: Delivery, rendered: Mapping[Target, Any]) -> None:
         """Every target has its final rows in an open transaction."""
-        facts = self._facts(parcel, rendered) if self._tasks else None
+        facts = self._facts(delivery, rendered) if self._tasks else None
         for number, task in self._tasks.items():
             checkpoint = task_checkpoint(str(task.system))
-            joins = facts and task.in_commit and checkpoint in parcel.sinks
-            if facts and joins and (parameters := self._parameters(facts, parcel.number, number)):
+            joins = facts and task.in_commit and checkpoint in delivery.sinks
+            if facts and joins and (parameters := self._parameters(facts, delivery.number, number)):
                 [target] = (one for one in rendered if isinstance(one, TableTarget) and checkpoint in one.sinks)
-                with _named(number, task, parcel.number):
+                with _named(number, task, delivery.number):
                     run_sql(task, parameters, target.transaction)
                 reach(Point.TASK_JOINED)
         # A sink that catches up alone repeats a block that has had its tasks.
-        if self._later and parcel.sinks.issuperset(self._sinks):
-            self._outbox.put(self._task.id, parcel.number, lane_origin(self._sinks), asdict(facts) if facts else None)
+        if self._later and delivery.sinks.issuperset(self._sinks):
+            self._outbox.put(self._task.id, delivery.number, lane_origin(self._sinks), asdict(facts) if facts else None)
 
     def catch_up(
         self, applied: int, keep_alive: Callable[[], None], *, pending: bool = False, stop: Event | None = None
@@ -97,7 +97,7 @@ class PostTasks:
         if not (pending or (self._later and applied > self._ran_through)):
             return
         while due := self._outbox.first(self._task.id, applied):
-            facts, done = Facts.merge(due.parts), list(due.done)
+            facts, done = BlockParameters.merge(due.parts), list(due.done)
             for number, task in self._later.items():
                 name, parameters = self._names[number], self._parameters(facts, due.block, number)
                 if name in done or parameters is None:

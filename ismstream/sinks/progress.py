@@ -6,7 +6,7 @@ from collections import Counter, deque
 from dataclasses import replace
 
 from ismstream.config.service import is_sink
-from ismstream.sinks.target import Checkpoints, Parcel
+from ismstream.sinks.target import Checkpoints, Delivery
 from ismstream.state.records import Progress, Task
 from ismstream.state.store import State
 from ismstream.worker.threads import SIGN_OF_LIFE
@@ -17,7 +17,7 @@ _LOG_SECONDS = 2.0
 _RATE_SECONDS = 10.0
 
 
-class Tally:
+class ProgressReporter:
     def __init__(self, state: State, task: Task) -> None:
         self._state = state
         self._task = task
@@ -29,16 +29,16 @@ class Tally:
         self._serial: int | None = None
         self._reported_at = self._logged_at = 0.0
 
-    def add(self, parcel: Parcel, checkpoints: Checkpoints) -> None:
-        unmatched = parcel.routed.unmatched()
+    def add(self, delivery: Delivery, checkpoints: Checkpoints) -> None:
+        unmatched = delivery.routed.unmatched()
         for sink, checkpoint in (item for item in checkpoints.items() if is_sink(item[0])):
-            rows, earlier = parcel.count(sink), self._unreported.get(sink, Progress(0, None))
+            rows, earlier = delivery.count(sink), self._unreported.get(sink, Progress(0, None))
             self._unreported[sink] = Progress(
                 checkpoint.block, checkpoint.serial, earlier.rows + rows, earlier.unmatched + unmatched
             )
             self._rows[sink] += rows
-        self._unlogged += [*(number for number, _ in parcel.earlier), parcel.number]
-        self._serial = self._serial if parcel.mark.serial is None else parcel.mark.serial
+        self._unlogged += [*(number for number, _ in delivery.earlier), delivery.number]
+        self._serial = self._serial if delivery.mark.serial is None else delivery.mark.serial
 
     @property
     def is_reported(self) -> bool:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.sinks.commit.parallel import Gate
-from ismstream.sinks.commit.pause import Settler
-from ismstream.sinks.lane import Lane, Resting
+from ismstream.sinks.commit.pause import PauseWorker
+from ismstream.sinks.lane import IdleLanes, Lane
 from ismstream.sinks.restores import watch_targets
 from ismstream.state.records import PAUSE, Task, lane_origin
 from ismstream.worker.threads import Context, Worker, run_workers
@@ -15,10 +15,10 @@ from ismstream.worker.threads import Context, Worker, run_workers
 
 def run_sinks(context: Context) -> None:
     databases = Databases(writing=True)
-    resting: Resting = {}
+    resting: IdleLanes = {}
     gates: dict[str, Gate] = defaultdict(Gate)
 
-    def shifts(task: Task, project: Project) -> list[tuple[str, int]]:
+    def wanted_workers(task: Task, project: Project) -> list[tuple[str, int]]:
         service = project.services[task.service]
         if task.mode != "running":
             return [(PAUSE, 0)] if task.mode == "pausing" and not task.has_failed(PAUSE) else []
@@ -33,9 +33,9 @@ def run_sinks(context: Context) -> None:
 
     def make(task: Task, project: Project, origin: str, number: int) -> Worker:
         if origin == PAUSE:
-            return Settler(context, task, project, databases)
+            return PauseWorker(context, task, project, databases)
         sinks = next(lane for lane in project.services[task.service].lanes if lane_origin(lane) == origin)
         return Lane(context, task, project, sinks, number, databases, gates[task.service], resting)
 
     threading.Thread(target=watch_targets, args=[context, databases], name="restores", daemon=True).start()
-    run_workers(context, shifts, make)
+    run_workers(context, wanted_workers, make)

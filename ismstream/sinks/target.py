@@ -11,11 +11,11 @@ from ismstream.model.errors import Superseded
 from ismstream.model.handlers import Period
 from ismstream.model.parameters import Parameters
 from ismstream.model.routed import Routed
-from ismstream.sinks.bad_rows import Letterbox, Notice, Rejects
+from ismstream.sinks.bad_rows import BadRows, DeadLetterNote, DeadLetterStore
 from ismstream.state.records import Entry
 
 
-class Mark(NamedTuple):
+class BlockMark(NamedTuple):
     """What a block leaves in a checkpoint."""
 
     serial: int | None  # None for a block that does not move the serial
@@ -32,18 +32,18 @@ class Checkpoint:
     bounds: str = ""
     epoch: int = 0  # Raised by each recovery, which shuts out whoever worked under the old one.
     decided_by: int = 0  # The epoch in which `block` was committed.
-    ahead: Mapping[int, Mark] = field(default_factory=dict)  # Later blocks, applied without an order.
+    ahead: Mapping[int, BlockMark] = field(default_factory=dict)  # Later blocks, applied without an order.
     letters: tuple[str, ...] = ()  # Tokens of dead letters that the state database may not have confirmed yet.
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Checkpoint":
-        ahead = {int(number): Mark(*mark) for number, mark in stored["ahead"].items()}
+        ahead = {int(number): BlockMark(*mark) for number, mark in stored["ahead"].items()}
         return cls(**{**stored, "ahead": ahead, "letters": tuple(stored["letters"])})
 
     def has(self, number: int) -> bool:
         return number <= self.block or number in self.ahead
 
-    def adding(self, number: int, mark: Mark) -> "Checkpoint":
+    def adding(self, number: int, mark: BlockMark) -> "Checkpoint":
         ahead, moved = {**self.ahead, number: mark}, self
         while (next_mark := ahead.pop(moved.block + 1, None)) is not None:
             serial = moved.serial if next_mark.serial is None else next_mark.serial
@@ -62,18 +62,18 @@ def tokens_in(checkpoints: Checkpoints) -> set[str]:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Delivery:
     """A block on its way to the sinks that lack it."""
 
     entry: Entry
-    mark: Mark
+    mark: BlockMark
     sinks: frozenset[str]  # with the checkpoints of post tasks
     block: Block | None  # None if it was given up
     routed: Routed
-    rejects: Rejects
+    bad_rows: BadRows
     confirmed: frozenset[str] = frozenset()  # tokens that the checkpoints need not keep
     job: Period | None = None
-    earlier: tuple[tuple[int, Mark], ...] = ()  # the blocks before it whose rows it holds too
+    earlier: tuple[tuple[int, BlockMark], ...] = ()  # the blocks before it whose rows it holds too
 
     @property
     def number(self) -> int:
@@ -88,21 +88,21 @@ class Parcel:
         """Reject some of a sink's rows, by their index among that sink's."""
         positions = self.routed.positions(sink) if reasons else ()
         for row in sorted(reasons):
-            self.rejects.add(positions[row], sink, str(reasons[row]), place)
+            self.bad_rows.add(positions[row], sink, str(reasons[row]), place)
 
     def count(self, sink: str) -> int:
         """How many rows the sink gets."""
-        left_out = self.rejects.left_out_of(sink)
+        left_out = self.bad_rows.left_out_of(sink)
         if left_out and sink in self.routed.routes:
             return sum(position not in left_out for position in self.routed.positions(sink))
         return self.routed.count(sink)
 
 
-def make_parcel(entry: Entry, block: Block | None, sinks: frozenset[str], letterbox: Letterbox) -> Parcel:
+def make_delivery(entry: Entry, block: Block | None, sinks: frozenset[str], dead_letters: DeadLetterStore) -> Delivery:
     routed = Routed.read(block.body if block else b"")
-    mark = Mark(entry.last_serial if entry.is_move or (block and entry.late is None) else None, entry.bounds)
-    rejects = Rejects(letterbox, block, routed, frozenset(filter(is_sink, sinks)))
-    return Parcel(entry, mark, sinks, block, routed, rejects, letterbox.confirmed)
+    mark = BlockMark(entry.last_serial if entry.is_move or (block and entry.late is None) else None, entry.bounds)
+    bad_rows = BadRows(dead_letters, block, routed, frozenset(filter(is_sink, sinks)))
+    return Delivery(entry, mark, sinks, block, routed, bad_rows, dead_letters.confirmed)
 
 
 class Target(ABC):
@@ -131,7 +131,7 @@ class Target(ABC):
     def close(self) -> None:  # noqa: B027
         """Let go of what it keeps between transactions."""
 
-    def mend(self) -> None:  # noqa: B027
+    def complete_decided(self) -> None:  # noqa: B027
         """Complete a block that is committed but not yet whole. It shuts out no worker."""
 
     def preload(self, rendered: Any) -> None:  # noqa: B027
@@ -141,18 +141,18 @@ class Target(ABC):
         """For post tasks: the file or table to which each sink's rows are staged."""
         return {}
 
-    def advanced(self, found: Checkpoints, parcel: Parcel, epoch: int, ordered: bool) -> Checkpoints:
+    def advanced(self, found: Checkpoints, delivery: Delivery, epoch: int, ordered: bool) -> Checkpoints:
         """What `claim` stores, given the checkpoints that it found."""
         claimed = {}
-        for sink in (sink for sink in self.sinks if sink in parcel.sinks):
+        for sink in (sink for sink in self.sinks if sink in delivery.sinks):
             checkpoint = found.get(sink)
             if checkpoint is None or checkpoint.epoch != epoch:
                 raise Superseded(f"another worker has taken over the target {self.name}")
-            for number, mark in (*parcel.earlier, (parcel.number, parcel.mark)):
+            for number, mark in (*delivery.earlier, (delivery.number, delivery.mark)):
                 if checkpoint.has(number) or (ordered and checkpoint.block != number - 1):
                     raise Superseded(f"the target {self.name} is at block {checkpoint.block}", block=number)
                 checkpoint = checkpoint.adding(number, mark)
-            letters = tuple(token for token in checkpoint.letters if token not in parcel.confirmed)
+            letters = tuple(token for token in checkpoint.letters if token not in delivery.confirmed)
             claimed[sink] = replace(checkpoint, letters=letters)
         return claimed
 
@@ -177,26 +177,26 @@ class Target(ABC):
         """Raise the epoch and read the checkpoints, after any transaction that holds them has ended."""
 
     @abstractmethod
-    def render(self, parcel: Parcel) -> Any:
+    def render(self, delivery: Delivery) -> Any:
         """Bring the rows into the target's form, outside any transaction. Rejects those that do not fit."""
 
     @abstractmethod
     def begin(self, xid: str | None) -> None: ...
 
     @abstractmethod
-    def claim(self, parcel: Parcel, epoch: int, *, ordered: bool = True) -> Checkpoints:
+    def claim(self, delivery: Delivery, epoch: int, *, ordered: bool = True) -> Checkpoints:
         """Add the block to the checkpoints. Raises Superseded for another epoch, or a block that is not due."""
 
     @abstractmethod
-    def stage(self, rendered: Any, *, sift: bool = True) -> None:
-        """Write the rows that are not rejected, unseen until the commit. With `sift`, reject those that fail."""
+    def stage(self, rendered: Any, *, find_bad_rows: bool = True) -> None:
+        """Write the rows that are not rejected. With `find_bad_rows`, reject those that fail."""
 
     @abstractmethod
     def restage(self, rendered: Any) -> bool:
         """Stage anew if a row that was written has been rejected since. Returns whether it did."""
 
     @abstractmethod
-    def note(self, rendered: Any, notice: Notice) -> Checkpoints:
+    def note(self, rendered: Any, letter_note: DeadLetterNote) -> Checkpoints:
         """Put the token of the block's dead letters into the claimed checkpoints."""
 
     @abstractmethod
@@ -223,7 +223,7 @@ class Target(ABC):
         """Settle a transaction in doubt. It is settled only once `in_doubt` no longer lists it."""
 
 
-def staged_outputs(parcel: Parcel, rendered: Mapping[Target, Any], sinks: Iterable[str]) -> dict[str, Parameters]:
+def staged_outputs(delivery: Delivery, rendered: Mapping[Target, Any], sinks: Iterable[str]) -> dict[str, Parameters]:
     """Each sink's file or table, and how many rows it gets."""
     places = {sink: one for target, own in rendered.items() for sink, one in target.outputs(own).items()}
-    return {sink: {**places.get(sink, {}), "DATA_COUNT": parcel.count(sink)} for sink in sinks}
+    return {sink: {**places.get(sink, {}), "DATA_COUNT": delivery.count(sink)} for sink in sinks}

@@ -10,7 +10,7 @@ from ismstream.state.tables import audit
 
 
 @dataclass(frozen=True)
-class Deed:
+class AuditEvent:
     caller: str
     service: str
     action: str
@@ -30,12 +30,12 @@ class Audit:
     def __init__(self, database: StateDatabase) -> None:
         self._database = database
 
-    def record(self, deed: Deed, connection: Connection | None = None) -> None:
+    def record(self, event: AuditEvent, connection: Connection | None = None) -> None:
         """With a connection, in the transaction of the deed itself."""
         if connection is None:
             with self._database.writing() as own:
-                return self.record(deed, own)
-        values = {name: text.replace("\0", "\\0") for name, text in vars(deed).items()}
+                return self.record(event, own)
+        values = {name: text.replace("\0", "\\0") for name, text in vars(event).items()}
         connection.execute(insert(audit).values(project=self._database.project, at=self._database.now, **values))
         return None
 

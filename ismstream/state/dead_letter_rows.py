@@ -7,20 +7,20 @@ import pyarrow as pa
 
 from ismstream.model.block import digest, pack, unpack
 from ismstream.model.columns import tighten
-from ismstream.state.records import Letter
+from ismstream.state.records import DeadLetter
 
 
 def pack_row(rows: pa.Table, position: int) -> bytes:
     return pack([tighten(rows.take([position]))])
 
 
-def row_of(letter: Letter) -> pa.Table:
+def row_of(letter: DeadLetter) -> pa.Table:
     return unpack(letter.row)[0]
 
 
-def locate(letters: Iterable[Letter], rows: pa.Table, serials: Sequence[int]) -> dict[int, Letter]:
+def locate(letters: Iterable[DeadLetter], rows: pa.Table, serials: Sequence[int]) -> dict[int, DeadLetter]:
     """The position of each letter's row among these. Rows of one serial are told apart by their values."""
-    found: dict[int, Letter] = {}
+    found: dict[int, DeadLetter] = {}
     for letter in letters:
         tied = range(bisect_left(serials, letter.serial), bisect_right(serials, letter.serial))
         free = [position for position in tied if position not in found]

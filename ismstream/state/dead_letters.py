@@ -11,18 +11,18 @@ from sqlalchemy import ColumnElement, Connection, and_, delete, func, insert, or
 
 from ismstream.model.errors import Superseded
 from ismstream.state.database import StateDatabase
-from ismstream.state.records import Fate, Letter, Task
+from ismstream.state.records import DeadLetter, DeadLetterState, Task
 from ismstream.state.tables import letters, tasks
 
 _PAGE = 200
 _FIELDS = [column for column in letters.c if column.name not in ("task", "token")]
 
 
-class Letters:
+class DeadLetterTable:
     def __init__(self, database: StateDatabase) -> None:
         self._database = database
 
-    def store(self, task: str, token: str, new: Sequence[Letter]) -> None:
+    def store(self, task: str, token: str, new: Sequence[DeadLetter]) -> None:
         rows = [{**vars(letter), "task": task, "token": token} for letter in new]
         with self._database.writing() as connection:
             connection.execute(insert(letters), [{k: v for k, v in row.items() if k != "id"} for row in rows])
@@ -35,12 +35,12 @@ class Letters:
             connection.execute(update(letters).where(*unconfirmed, letters.c.token.in_(tokens)).values(fate="kept"))
             connection.execute(delete(letters).where(*unconfirmed, failed))
 
-    def _read(self, task: str, *where: ColumnElement[bool]) -> Iterator[Letter]:
+    def _read(self, task: str, *where: ColumnElement[bool]) -> Iterator[DeadLetter]:
         """In the order in which they were stored, a page at a time."""
         query, last = select(*_FIELDS).where(letters.c.task == task, *where).order_by(letters.c.id).limit(_PAGE), 0
         while True:
             with self._database.reading() as connection:
-                page = [Letter(**row._asdict()) for row in connection.execute(query.where(letters.c.id > last))]
+                page = [DeadLetter(**row._asdict()) for row in connection.execute(query.where(letters.c.id > last))]
             yield from page
             if len(page) < _PAGE:
                 return
@@ -50,7 +50,7 @@ class Letters:
         with self._database.reading() as connection:
             return int(connection.scalar(select(what).where(letters.c.task == task, *where)) or 0)
 
-    def pending(self, task: Task) -> Iterator[Letter]:
+    def pending(self, task: Task) -> Iterator[DeadLetter]:
         """Those that are not discarded, and whose replay, if any, some sink has yet to apply."""
         slowest = min(task.applied(task.sinks), default=0)
         for letter in self._read(task.id, or_(letters.c.fate.in_(("kept", "wanted")), letters.c.replay > slowest)):
@@ -68,18 +68,18 @@ class Letters:
     def last_block(self, task: str) -> int:
         return self._one(task, func.max(letters.c.block))
 
-    def of_blocks(self, task: str, first: int, last: int, tokens: Collection[str] = ()) -> Iterator[Letter]:
+    def of_blocks(self, task: str, first: int, last: int, tokens: Collection[str] = ()) -> Iterator[DeadLetter]:
         """All that these blocks left out, whatever has become of them."""
         counts = or_(letters.c.fate != "unconfirmed", letters.c.token.in_(tokens))
         return self._read(task, letters.c.block.between(first, last), counts)
 
-    def wanted(self, task: str) -> Iterator[Letter]:
+    def wanted(self, task: str) -> Iterator[DeadLetter]:
         return self._read(task, letters.c.fate == "wanted")
 
-    def replayed_by(self, task: str, block: int) -> Iterator[Letter]:
+    def replayed_by(self, task: str, block: int) -> Iterator[DeadLetter]:
         return self._read(task, letters.c.replay == block)
 
-    def decide(self, task: str, fate: Fate, rows: Mapping[int, bytes | None]) -> int:
+    def decide(self, task: str, fate: DeadLetterState, rows: Mapping[int, bytes | None]) -> int:
         """Mark letters, by id, to be replayed or discarded, each with a new row if one is given. Counts them."""
         waiting = update(letters).where(letters.c.task == task, letters.c.fate.in_(("kept", "wanted")))
         with self._database.writing() as connection:
@@ -98,7 +98,7 @@ class Letters:
             connection.execute(update(tasks).where(tasks.c.id == task).values(replay_wanted=more))
 
 
-def mark_replayed(connection: Connection, sent: Sequence[Letter], block: int) -> None:
+def mark_replayed(connection: Connection, sent: Sequence[DeadLetter], block: int) -> None:
     for letter in sent:
         same = (letters.c.id == letter.id, letters.c.fate == "wanted", letters.c.row == letter.row)
         if not connection.execute(update(letters).where(*same).values(fate="replayed", replay=block)).rowcount:

@@ -18,7 +18,7 @@ _HISTORY = 200
 MAIN_PARAMETERS = "parameters main"  # a step that the sinks read
 
 
-def aim_step(sink: str, source: str | None) -> str:
+def file_step(sink: str, source: str | None) -> str:
     """The step that says to which file a sink writes the rows of one source."""
     return f"aim {sink} {source or ''}"
 

@@ -13,7 +13,7 @@ from ismstream.state.tables import file_sinks, temp_files
 
 
 @dataclass
-class Page:
+class JournalEntry:
     checkpoint: dict[str, Any]
     held: dict[str, Any] | None = None  # the one block that is prepared or decided, and not yet whole
     data: bytes | None = None  # its bytes, where the server cannot keep them under another name
@@ -58,20 +58,20 @@ class Journal:
                 for table in (file_sinks, temp_files):
                     connection.execute(update(table).filter_by(**theirs).values(sink=self._key["sink"]))
 
-    def read(self) -> Page | None:
+    def read(self) -> JournalEntry | None:
         with self._database.reading() as connection:
             row = connection.execute(self._select).first()
-        return None if row is None else Page(*row)
+        return None if row is None else JournalEntry(*row)
 
     @contextmanager
-    def changing(self, settled: str | None = None) -> Iterator[Page]:
+    def changing(self, settled: str | None = None) -> Iterator[JournalEntry]:
         """The page is locked, and stored as the caller leaves it. The temporary file `settled` is forgotten."""
         with self._database.writing() as connection:
             row = connection.execute(self._select.with_for_update()).first()
             if row is None:
                 raise Superseded(f"the checkpoint of the sink {self._key['sink']} is gone")
-            yield (page := Page(*row))
-            connection.execute(self._update, vars(page))
+            yield (stored := JournalEntry(*row))
+            connection.execute(self._update, vars(stored))
             if settled is not None:
                 connection.execute(delete(temp_files).filter_by(**self._key, path=settled))
 

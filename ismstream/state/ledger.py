@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select,
 
 from ismstream.state.database import StateDatabase
 from ismstream.state.dead_letters import mark_replayed
-from ismstream.state.records import Entry, Gap, Letter, Position, ResendMode
+from ismstream.state.records import DeadLetter, Entry, Gap, Position, ResendMode
 from ismstream.state.tables import job_orders, ledger, progress, tasks
 from ismstream.state.tasks import change_owned
 
@@ -81,7 +81,7 @@ class Ledger:
         position: Position,
         *,
         watched: Entry | None = None,
-        replayed: Sequence[Letter] = (),
+        replayed: Sequence[DeadLetter] = (),
         **noted: Any,
     ) -> None:
         """Record the next block and the position after it. `watched` is the block in whose gaps it was found."""

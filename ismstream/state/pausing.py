@@ -12,7 +12,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from ismstream.model.errors import WrongCall
-from ismstream.state.audit import Audit, Deed
+from ismstream.state.audit import Audit, AuditEvent
 from ismstream.state.control import lift_problems
 from ismstream.state.database import StateDatabase
 from ismstream.state.ledger import watch_only
@@ -63,7 +63,7 @@ class Pausing:
     def _locked(self, connection: Connection, task: Task) -> Row[Any]:
         return connection.execute(select(tasks).where(tasks.c.id == task.id).with_for_update()).one()
 
-    def pause(self, task: Task, deed: Deed, move: Move | None = None, *, only_paused: bool = False) -> None:
+    def pause(self, task: Task, event: AuditEvent, move: Move | None = None, *, only_paused: bool = False) -> None:
         with self._database.writing() as connection:
             now = self._locked(connection, task)
             if now.mode == "aborted":
@@ -73,7 +73,7 @@ class Pausing:
             if only_paused and now.mode != "paused":
                 state = "still pausing" if now.mode == "pausing" else "not paused"
                 raise WrongCall(f"{task.service} is {state}", f"Run `ismstream task pause {task.service}` first.")
-            self._audit.record(deed, connection)
+            self._audit.record(event, connection)
             wanted = asdict(move) if move else now.move
             _change(connection, task.id, mode="pausing", move=wanted)
             connection.execute(delete(problems).filter_by(task=task.id, origin=PAUSE))
@@ -97,7 +97,7 @@ class Pausing:
             _move(connection, now, Move(**now.move), furthest)
             connection.execute(delete(problems).filter_by(task=task.id))
 
-    def go_on(self, task: Task, deed: Deed, *, anew: bool) -> None:
+    def go_on(self, task: Task, event: AuditEvent, *, anew: bool) -> None:
         """`anew` is for a task that was aborted."""
         with self._database.writing() as connection:
             now = self._locked(connection, task)
@@ -108,7 +108,7 @@ class Pausing:
             if anew and now.mode in ("pausing", "paused"):
                 raise WrongCall(f"{task.service} is paused", f"`ismstream task resume {task.service}` lets it go on.")
             dropped = ", which drops the change that was waiting for it to pause" * bool(now.move)
-            self._audit.record(replace(deed, detail=deed.detail + dropped), connection)
+            self._audit.record(replace(event, detail=event.detail + dropped), connection)
             _change(connection, task.id, mode="running", move=None, settled_block=None, idle_at=None)
             lift_problems(connection, task)
 

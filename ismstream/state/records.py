@@ -9,7 +9,7 @@ from typing import Any, Literal
 CONFIG, SOURCE, MAPPING, PAUSE = "config", "source", "mapping", "pause"
 Mode = Literal["running", "pausing", "paused", "aborted"]
 ResendMode = Literal["topic", "source", "accept"]
-Fate = Literal["unconfirmed", "kept", "wanted", "replayed", "discarded"]
+DeadLetterState = Literal["unconfirmed", "kept", "wanted", "replayed", "discarded"]
 Gap = tuple[int, int | None]  # The lowest and highest missing serial; None is open-ended.
 Plan = list[tuple[str, list[str]]]  # Each target's system and sinks, the decider first.
 
@@ -115,7 +115,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Letter:
+class DeadLetter:
     block: int
     period: int
     date: date
@@ -127,7 +127,7 @@ class Letter:
     reason: str
     row: bytes
     failed_at: float
-    fate: Fate = "unconfirmed"
+    fate: DeadLetterState = "unconfirmed"
     replay: int | None = None  # The block that sends it again.
     id: int = 0
 

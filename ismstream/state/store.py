@@ -2,7 +2,7 @@ from ismstream.config.project import Settings
 from ismstream.state.audit import Audit
 from ismstream.state.control import Control
 from ismstream.state.database import StateDatabase
-from ismstream.state.dead_letters import Letters
+from ismstream.state.dead_letters import DeadLetterTable
 from ismstream.state.job_blocks import JobBlocks
 from ismstream.state.jobs import Jobs
 from ismstream.state.ledger import Ledger
@@ -19,7 +19,7 @@ class State:
         self.database = StateDatabase(settings)
         self.tasks = Tasks(self.database)
         self.ledger = Ledger(self.database)
-        self.letters = Letters(self.database)
+        self.letters = DeadLetterTable(self.database)
         self.outbox = Outbox(self.database)
         self.jobs = Jobs(self.database)
         self.job_blocks = JobBlocks(self.database)

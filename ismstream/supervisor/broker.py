@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from ismstream.kafka.cluster import MAX_MESSAGE
 from ismstream.model.errors import Misconfigured, WrongCall
-from ismstream.model.parent_death import tethered
+from ismstream.model.parent_death import dying_with_parent
 from ismstream.supervisor.jars import KAFKA_VERSION, kafka_jars
 
 log = logging.getLogger("ismstream")
@@ -120,7 +120,7 @@ class Broker:
         class_path = os.pathsep.join(map(str, kafka_jars()))
         with (self.folder / "broker.log").open("ab") as output:
             return subprocess.Popen(
-                tethered(_java(), *_JVM, *arguments),
+                dying_with_parent(_java(), *_JVM, *arguments),
                 cwd=self.folder,
                 env={**os.environ, "CLASSPATH": class_path},
                 stdin=subprocess.DEVNULL,

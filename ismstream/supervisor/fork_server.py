@@ -48,7 +48,7 @@ def _beat(pipe: int) -> None:
         os._exit(1)  # The supervisor is gone.
 
 
-def _work(role: str, run: Callable[..., None], orders: int, pulse: int, listener: int | None = None) -> NoReturn:
+def _work(role: str, run: Callable[..., None], assignment: int, pulse: int, listener: int | None = None) -> NoReturn:
     from ismstream.worker.metrics import start_counting
     from ismstream.worker.threads import Context
 
@@ -59,10 +59,10 @@ def _work(role: str, run: Callable[..., None], orders: int, pulse: int, listener
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         threading.Thread(target=_beat, args=[pulse], daemon=True).start()
         gc.enable()
-        pipe = os.fdopen(orders, "rb")
+        pipe = os.fdopen(assignment, "rb")
         context = Context(pickle.load(pipe), None if listener is None else socket.socket(fileno=listener))
-        if context.orders.metrics:
-            start_counting(role, context.orders.metrics)
+        if context.assignment.metrics:
+            start_counting(role, context.assignment.metrics)
 
         def follow() -> None:
             with suppress(EOFError, pickle.UnpicklingError):
@@ -96,7 +96,7 @@ def main(descriptor: str, *roles: str) -> None:
     gc.disable()  # Importing makes many objects and no garbage.
     runs = {role: pkgutil.resolve_name(_ROLES[role]) for role in roles}
     gc.freeze()  # Else every full collection walks the libraries' objects again.
-    setproctitle("ismstream nursery")
+    setproctitle("ismstream fork server")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     requests, own = socket.socket(fileno=int(descriptor)), os.getpid()
     while True:

@@ -17,7 +17,7 @@ log = logging.getLogger("ismstream")
 _PORTS = {"console": 0, "producer": 1, "processor": 2, "sink": 3}  # above the console's
 
 
-def open_doorway(project: Project, roles: Sequence[str], listen: str | None) -> tuple[Project, socket.socket]:
+def open_endpoint(project: Project, roles: Sequence[str], listen: str | None) -> tuple[Project, socket.socket]:
     """Returns the project with the address and the token that are in force."""
     config = project.settings.console or Console()
     port = config.port and config.port + min(_PORTS[role] for role in roles)

@@ -9,20 +9,20 @@ from dataclasses import replace
 from ismstream.config.service import Service
 from ismstream.kafka.topics import Layout
 from ismstream.model.errors import IsmError, Unavailable
-from ismstream.state.audit import Deed
+from ismstream.state.audit import AuditEvent
 from ismstream.state.records import CONFIG, Task
 from ismstream.supervisor.reloading import Reloader
-from ismstream.worker.threads import TICK, Context, Orders, Reporter, keep_trying
+from ismstream.worker.threads import TICK, Assignment, Context, Reporter, retry_until_stopped
 
 log = logging.getLogger("ismstream")
 _TOPIC_SECONDS = 2
 
 
-class Keeper:
+class Reconciler:
     """Works in threads, since Kafka and the state database may take long to answer while a worker needs a restart."""
 
-    def __init__(self, first: Orders) -> None:
-        self.orders = first
+    def __init__(self, first: Assignment) -> None:
+        self.assignment = first
         self.tasks: dict[str, Task] = {}
         self.read_at = 0.0  # when `tasks` was read, by this host's monotonic clock
         self.started = 0.0  # by the state database's clock
@@ -36,7 +36,7 @@ class Keeper:
         self._changed: set[str] = set()  # whose workers have not been told yet
         self._seen: object = None
         self._topics_due = 0.0
-        self._kept: Orders | None = None
+        self._kept: Assignment | None = None
         self._has_brokers = False
         self._lock = threading.Lock()
 
@@ -59,26 +59,26 @@ class Keeper:
 
         try:
             while not self.stop.is_set():
-                keep_trying(keep, self.stop, complain)
+                retry_until_stopped(keep, self.stop, complain)
                 said = ""
                 self.stop.wait(max(TICK, self.rest) if self.is_ready else 0.05)
         except Exception as error:
             self.failure = None if self.stop.is_set() else error
 
-    def _order(self, **changes: object) -> None:
+    def _assign(self, **changes: object) -> None:
         with self._lock:
-            if any(getattr(self.orders, name) != value for name, value in changes.items()):
-                self.orders = replace(self.orders, **changes)  # type: ignore[arg-type]
+            if any(getattr(self.assignment, name) != value for name, value in changes.items()):
+                self.assignment = replace(self.assignment, **changes)  # type: ignore[arg-type]
 
     def _keep_tasks(self) -> None:
-        state, asked, known = self._context.state, time.monotonic(), self.orders.revisions
+        state, asked, known = self._context.state, time.monotonic(), self.assignment.revisions
         if not self.started:
             state.database.migrate()
-        self._order(is_awaited=self.is_eager)
+        self._assign(is_awaited=self.is_eager)
         # Read before the files, so that a command's revision never goes out with an older configuration.
         tasks, files_changed = (
             self._context.watch.read(fresh=self.is_eager),
-            self._reloader.is_due() and not self.orders.passing,
+            self._reloader.is_due() and not self.assignment.passing,
         )
         if tasks is self._seen and not files_changed:
             return
@@ -91,13 +91,13 @@ class Keeper:
         for name in sorted(self._changed & tasks.keys()):
             log.info("%s: its configuration has changed, and is taken over", name)
             state.control.resume(tasks[name])
-            state.audit.record(Deed("its file", name, "configuration changed"))
+            state.audit.record(AuditEvent("its file", name, "configuration changed"))
             self._changed.discard(name)
         if new := [name for name in project.services if name not in known or name not in tasks]:
             tasks = tasks | self._begin(new)
         self.tasks, self.read_at = {name: tasks[name] for name in project.services}, asked
         self._seen = tasks
-        self._order(project=project, revisions={name: task.revision for name, task in self.tasks.items()})
+        self._assign(project=project, revisions={name: task.revision for name, task in self.tasks.items()})
 
     def _begin(self, names: list[str]) -> dict[str, Task]:
         state = self._context.state
@@ -112,17 +112,17 @@ class Keeper:
         return tasks
 
     def _keep_topics(self) -> None:
-        orders, tasks = self.orders, self.tasks
-        if orders is self._kept and time.monotonic() < self._topics_due:
+        assignment, tasks = self.assignment, self.tasks
+        if assignment is self._kept and time.monotonic() < self._topics_due:
             return
         carried = {
             name: one
-            for name, one in orders.project.services.items()
-            if one.enabled and not one.is_direct and name in orders.revisions
+            for name, one in assignment.project.services.items()
+            if one.enabled and not one.is_direct and name in assignment.revisions
         }
         usable = {name: one for name, one in carried.items() if name in tasks and not tasks[name].has_failed(CONFIG)}
         changed = {name for name, service in usable.items() if self._ensured.get(name) != service}
-        if not orders.revisions:
+        if not assignment.revisions:
             return
         layouts: dict[str, Layout] = {}
         if carried:
@@ -130,7 +130,7 @@ class Keeper:
             self._has_brokers = self._has_brokers or bool(topics.brokers())
             layouts = topics.layouts(carried)
             if due := {name: service for name, service in usable.items() if name not in layouts or name in changed}:
-                for name in due.keys() & orders.layouts.keys() - layouts.keys():
+                for name in due.keys() & assignment.layouts.keys() - layouts.keys():
                     log.warning("%s: a topic has been deleted; making it again", name)
                 refused = topics.ensure(due)
                 for name, error in refused.items():
@@ -138,8 +138,8 @@ class Keeper:
                 layouts = self._await_topics(carried, {name: due[name] for name in due.keys() - refused.keys()})
                 self._ensured = {name: one for name, one in (self._ensured | due).items() if name not in refused}
                 self.stop.wait(2 * TICK if refused else 0)  # Until the tasks show the failures.
-        self._order(layouts=layouts)
-        self._kept = orders
+        self._assign(layouts=layouts)
+        self._kept = assignment
         self.is_ready, self._topics_due = True, time.monotonic() + _TOPIC_SECONDS * max(1, len(carried) / 10)
 
     def _await_topics(self, carried: dict[str, Service], made: dict[str, Service]) -> dict[str, Layout]:

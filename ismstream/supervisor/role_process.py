@@ -15,9 +15,9 @@ from queue import SimpleQueue
 
 import psutil
 
-from ismstream.model.parent_death import die_with, tethered
-from ismstream.supervisor import fork_server as worker
-from ismstream.worker.threads import Orders
+from ismstream.model.parent_death import die_with, dying_with_parent
+from ismstream.supervisor.fork_server import NAME_SIZE, main
+from ismstream.worker.threads import Assignment
 
 log = logging.getLogger("ismstream")
 _FROZEN_SECONDS = 25
@@ -26,7 +26,7 @@ _STOP_SECONDS = 5
 _HEALTHY_SECONDS = 10  # A process that ends sooner is restarted after a growing pause.
 
 
-class Nursery:
+class ForkServer:
     """Use it from the main thread. The roles' processes die with it."""
 
     def __init__(self, roles: Collection[str], *, may_fork: bool) -> None:
@@ -44,7 +44,7 @@ class Nursery:
             False,
         )
         if not may_fork:
-            command = tethered(sys.executable, "-P", "-m", "ismstream.supervisor.fork_server", *arguments)
+            command = dying_with_parent(sys.executable, "-P", "-m", "ismstream.supervisor.fork_server", *arguments)
             return psutil.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[requests.fileno()], start_new_session=True)
         sys.stdout.flush()
         if child := os.fork():
@@ -55,7 +55,7 @@ class Nursery:
             os.closerange(3, requests.fileno())
             os.closerange(requests.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
             if die_with(parent):
-                worker.main(*arguments)
+                main(*arguments)
         except Exception:
             log.exception("unexpected error")
         finally:
@@ -68,7 +68,7 @@ class Nursery:
             with theirs:
                 self._running = (self._start(theirs), ours)
         with suppress(ConnectionError):  # The pipes then close, as those of a process that has ended.
-            socket.send_fds(self._running[1], [role.encode().ljust(worker.NAME_SIZE)], pipes)
+            socket.send_fds(self._running[1], [role.encode().ljust(NAME_SIZE)], pipes)
 
     def close(self) -> None:
         if self._running is not None:
@@ -78,23 +78,23 @@ class Nursery:
         self._running = None
 
 
-class Child:
-    def __init__(self, role: str, nursery: Nursery, *sockets: socket.socket) -> None:
+class RoleProcess:
+    def __init__(self, role: str, fork_server: ForkServer, *sockets: socket.socket) -> None:
         self._sockets = sockets
         self.role = role
-        self._nursery = nursery
+        self._fork_server = fork_server
         self._process: psutil.Process | None = None  # once it has said who it is
         self._pulse: int | None = None
-        self._outbox = SimpleQueue[Orders | None]()
-        self._orders: Orders | None = None
+        self._outbox = SimpleQueue[Assignment | None]()
+        self._assignment: Assignment | None = None
         self._started = self._heard = self._not_before = self._pause = 0.0
 
     def start(self) -> None:
         (self._pulse, beat), (outlet, inlet) = os.pipe(), os.pipe()
         os.set_blocking(self._pulse, False)
-        self._nursery.fork(self.role, [outlet, beat, *(one.fileno() for one in self._sockets)])
+        self._fork_server.fork(self.role, [outlet, beat, *(one.fileno() for one in self._sockets)])
         self._outbox = SimpleQueue()
-        threading.Thread(target=_hand_over, args=[inlet, self._outbox], daemon=True).start()
+        threading.Thread(target=_send_assignments, args=[inlet, self._outbox], daemon=True).start()
         os.close(beat)
         os.close(outlet)
         self._started = self._heard = time.monotonic()
@@ -112,8 +112,12 @@ class Child:
         # Unless a handler has forked, and its child holds the pipe.
         return self._process is None or time.monotonic() < self._heard + 2 or self._process.is_running()
 
-    def keep_alive(self, orders: Orders) -> None:
-        if self._orders is not None and self._orders is not orders and self._is_outdated(self._orders, orders):
+    def keep_alive(self, assignment: Assignment) -> None:
+        if (
+            self._assignment is not None
+            and self._assignment is not assignment
+            and self._is_outdated(self._assignment, assignment)
+        ):
             self.stop()
         now = time.monotonic()
         if self._pulse is not None and not self._is_alive():
@@ -127,18 +131,18 @@ class Child:
             with suppress(psutil.NoSuchProcess):
                 self._process.kill()
         elif self._pulse is not None and now > self._heard + _LOADING_SECONDS:
-            self._nursery.close()
+            self._fork_server.close()
         if self._pulse is None and now >= self._not_before:
             self.start()
         # Until the tasks are known, only the console has something to do.
-        has_work = bool(orders.revisions or self._sockets)
-        if self.role == "processor" and not all(one.is_direct for one in orders.project.services.values()):
-            has_work = bool(orders.layouts)
-        if self._pulse is not None and self._orders is not orders and (has_work or self._orders):
-            self._orders = orders
-            self._outbox.put(orders)
+        has_work = bool(assignment.revisions or self._sockets)
+        if self.role == "processor" and not all(one.is_direct for one in assignment.project.services.values()):
+            has_work = bool(assignment.layouts)
+        if self._pulse is not None and self._assignment is not assignment and (has_work or self._assignment):
+            self._assignment = assignment
+            self._outbox.put(assignment)
 
-    def _is_outdated(self, old: Orders, new: Orders) -> bool:
+    def _is_outdated(self, old: Assignment, new: Assignment) -> bool:
         """Faust is slow to take a new topic, and no client follows one that was made again."""
         if self.role == "processor":
             return old.layouts != new.layouts
@@ -162,11 +166,11 @@ class Child:
                     self._process.kill()
         os.close(self._pulse)  # One that is still to be forked ends at its first beat.
         self._outbox.put(None)
-        self._process, self._orders, self._pulse = None, None, None
+        self._process, self._assignment, self._pulse = None, None, None
 
 
-def _hand_over(inlet: int, outbox: "SimpleQueue[Orders | None]") -> None:
+def _send_assignments(inlet: int, outbox: "SimpleQueue[Assignment | None]") -> None:
     with suppress(BrokenPipeError), os.fdopen(inlet, "wb") as pipe:
-        while (orders := outbox.get()) is not None:
-            pipe.write(pickle.dumps(orders))
+        while (assignment := outbox.get()) is not None:
+            pipe.write(pickle.dumps(assignment))
             pipe.flush()

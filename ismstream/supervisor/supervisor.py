@@ -18,11 +18,11 @@ from ismstream.config.project import Project
 from ismstream.model.errors import WrongCall
 from ismstream.supervisor.broker import Broker
 from ismstream.supervisor.clusters import configured_cluster
-from ismstream.supervisor.http_endpoint import open_doorway
+from ismstream.supervisor.http_endpoint import open_endpoint
 from ismstream.supervisor.idle import is_delivered, is_settled
-from ismstream.supervisor.reconciler import Keeper
-from ismstream.supervisor.role_process import Child, Nursery
-from ismstream.worker.threads import Orders
+from ismstream.supervisor.reconciler import Reconciler
+from ismstream.supervisor.role_process import ForkServer, RoleProcess
+from ismstream.worker.threads import Assignment
 
 log = logging.getLogger("ismstream")
 ROLES = ("producer", "processor", "sink")
@@ -46,7 +46,7 @@ def stop_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-class Occupied(WrongCall):
+class AlreadyRunning(WrongCall):
     """Another process has the project's own Kafka or state database."""
 
     def __init__(self, holder: str) -> None:
@@ -67,7 +67,7 @@ class Supervisor:
         self._roles = roles
         self._passing = passing
         self._listen = listen
-        self._children: dict[str, Child] = {}
+        self._children: dict[str, RoleProcess] = {}
         self._broker: Broker | None = None
         self._since: float | None = None
 
@@ -78,14 +78,14 @@ class Supervisor:
             project, working, metrics = self._project, tuple(role for role in self._roles if role in ROLES), ""
             sockets: dict[str, list[socket.socket]] = {role: [] for role in working}
             if self._listen != "":
-                project, listener = open_doorway(project, self._roles, self._listen)
+                project, listener = open_endpoint(project, self._roles, self._listen)
                 sockets["console" if "console" in self._roles else "monitor"] = [stack.enter_context(listener)]
                 metrics = stack.enter_context(tempfile.TemporaryDirectory(prefix="ismstream-metrics-"))
-            nursery = Nursery(
+            fork_server = ForkServer(
                 list(sockets), may_fork=sys.platform == "linux" and not self._passing and threading.active_count() == 1
             )
-            self._children = {role: Child(role, nursery, *own) for role, own in sockets.items()}
-            stack.callback(nursery.close)
+            self._children = {role: RoleProcess(role, fork_server, *own) for role, own in sockets.items()}
+            stack.callback(fork_server.close)
             for child in self._children.values():
                 child.start()
             cluster = configured_cluster(project, self._start_broker(stack))
@@ -93,11 +93,11 @@ class Supervisor:
             if self._broker is not None:
                 self._broker.wait()
             alone = bool(project.local_parts)
-            self._keeper = Keeper(
-                Orders(project, cluster, is_alone=alone, passing=self._passing, roles=working, metrics=metrics)
+            self._reconciler = Reconciler(
+                Assignment(project, cluster, is_alone=alone, passing=self._passing, roles=working, metrics=metrics)
             )
-            self._keeper.start()
-            stack.callback(self._keeper.stop.set)
+            self._reconciler.start()
+            stack.callback(self._reconciler.stop.set)
             yield
 
     def run(self, finish: Callable[[], bool] = lambda: False) -> bool:
@@ -109,8 +109,8 @@ class Supervisor:
         with self._running(), stop_signals() as signals:
             while not signals:
                 self._tend()
-                self._keeper.is_eager = self._keeper.is_ready and finish()
-                if self._keeper.is_eager and self._is_idle():
+                self._reconciler.is_eager = self._reconciler.is_ready and finish()
+                if self._reconciler.is_eager and self._is_idle():
                     return not self._report_failures()
             self._drain(signals)
         log.info("stopped")
@@ -131,7 +131,7 @@ class Supervisor:
             # A run that was just killed needs a moment to let go.
             stack.enter_context(FileLock(home / "run.lock", timeout=1))
         except Timeout:
-            raise Occupied((home / "run.pid").read_text()) from None
+            raise AlreadyRunning((home / "run.pid").read_text()) from None
         (home / "run.pid").write_text(f"{os.getpid()}{' passing' * self._passing}")
 
     def _start_broker(self, stack: ExitStack) -> str:
@@ -147,27 +147,27 @@ class Supervisor:
         return broker.address
 
     def _tend(self) -> None:
-        time.sleep(max(_TICK, self._keeper.rest))
-        if self._keeper.failure is not None:
-            raise self._keeper.failure
+        time.sleep(max(_TICK, self._reconciler.rest))
+        if self._reconciler.failure is not None:
+            raise self._reconciler.failure
         if self._broker is not None:
             self._broker.keep_alive()
         for child in self._children.values():
-            child.keep_alive(self._keeper.orders)
+            child.keep_alive(self._reconciler.assignment)
 
     def _is_idle(self) -> bool:
-        keeper = self._keeper
+        reconciler = self._reconciler
         if self._since is None:
             # By the state database's clock, from tasks that were read a moment ago.
-            self._since = max(task.now for task in keeper.tasks.values()) + time.monotonic() - keeper.read_at
-        started = keeper.started if "sink" in self._roles else 1  # Another host's sink may be resting.
-        services, tasks = keeper.orders.project.services, keeper.tasks
+            self._since = max(task.now for task in reconciler.tasks.values()) + time.monotonic() - reconciler.read_at
+        started = reconciler.started if "sink" in self._roles else 1  # Another host's sink may be resting.
+        services, tasks = reconciler.assignment.project.services, reconciler.tasks
         return all(
             name in tasks and is_settled(tasks[name], one, started, self._since) for name, one in services.items()
         )
 
     def _report_failures(self) -> bool:
-        failed = [name for name, task in self._keeper.tasks.items() if task.has_failed(*task.problems)]
+        failed = [name for name, task in self._reconciler.tasks.items() if task.has_failed(*task.problems)]
         if failed:
             log.error("stopped on an error: %s. `ismstream status` has the cause", ", ".join(failed))
         else:
@@ -176,23 +176,23 @@ class Supervisor:
 
     def _drain(self, signals: list[int]) -> None:
         """Stop reading, and let the blocks that are under way arrive."""
-        if not self._children.keys() >= set(ROLES) or not self._keeper.is_ready:
+        if not self._children.keys() >= set(ROLES) or not self._reconciler.is_ready:
             return
         log.info("stopping once the blocks under way have arrived; a second signal stops at once")
-        self._keeper.is_eager = True
+        self._reconciler.is_eager = True
         self._children.pop("producer").stop()
         started = moved = time.monotonic()
         progress = None
         while len(signals) < 2 and time.monotonic() < min(started + _DRAIN_SECONDS, moved + _DRAIN_PATIENCE):
             self._tend()
-            tasks, services = self._keeper.tasks, self._keeper.orders.project.services
+            tasks, services = self._reconciler.tasks, self._reconciler.assignment.project.services
             # A task that has an owner still is in another run's hands.
             ours = [
                 task
                 for task in tasks.values()
                 if task.service in services and (task.owner is None or self._project.local_parts)
             ]
-            if self._keeper.read_at > started and all(is_delivered(task, services[task.service]) for task in ours):
+            if self._reconciler.read_at > started and all(is_delivered(task, services[task.service]) for task in ours):
                 return
             if progress != (progress := [task.applied(task.sinks) for task in tasks.values()]):
                 moved = time.monotonic()

@@ -13,7 +13,7 @@ from shutil import which
 
 from ismstream.files.stores.store import Store
 from ismstream.model.errors import Misconfigured
-from ismstream.model.parent_death import tethered
+from ismstream.model.parent_death import dying_with_parent
 
 _SHOWN = 400  # of the last bytes that a failed command printed
 _LOOK_SECONDS = 0.02
@@ -45,7 +45,7 @@ def _watch(program: str, seconds: float, read: Callable[[], bytes], status: Call
 
 
 def run_here(arguments: list[str], seconds: float, folder: Path) -> None:
-    command = tethered(find_program(arguments[0], folder), *arguments[1:])
+    command = dying_with_parent(find_program(arguments[0], folder), *arguments[1:])
     with (
         subprocess.Popen(
             command,

@@ -10,7 +10,7 @@ from confluent_kafka import Producer
 from ismstream.config.project import Project
 from ismstream.config.task import PostTask
 from ismstream.databases.pool import Databases
-from ismstream.files.connection import Site
+from ismstream.files.connection import StoreConnection
 from ismstream.files.names import fill_name, locate, temp_path
 from ismstream.files.stores.store import Store
 from ismstream.files.writers.charset import Charset
@@ -32,7 +32,7 @@ class TaskRunner:
         self._replication = project.services[service].topic.replication
         self._databases = databases
         self._cluster = cluster
-        self._sites: dict[str, Site] = {}
+        self._connections: dict[str, StoreConnection] = {}
         self._topics: set[str] = set()
 
     @cached_property
@@ -41,14 +41,14 @@ class TaskRunner:
 
     def _use(self, name: str, servers: Sequence[str]) -> AbstractContextManager[Store]:
         """Of a system with fallbacks, the server that has the block's file."""
-        if name not in self._sites:
-            self._sites[name] = Site(name, self._project.settings.store(name), self._project.folder)
-        own = [address.key for address in self._sites[name].system.addresses]
-        return self._sites[name].use(next((server for server in servers if server in own), None))
+        if name not in self._connections:
+            self._connections[name] = StoreConnection(name, self._project.settings.store(name), self._project.folder)
+        own = [address.key for address in self._connections[name].system.addresses]
+        return self._connections[name].use(next((server for server in servers if server in own), None))
 
     def close(self) -> None:
-        for site in self._sites.values():
-            site.close()
+        for connection in self._connections.values():
+            connection.close()
 
     def run(
         self, task: PostTask, parameters: Parameters, moment: Callable[[Pattern], datetime], servers: Sequence[str]

@@ -33,7 +33,7 @@ _STARTS_AT_ONCE = 4  # in one tick. Each opens connections, of which a server ha
 
 
 @dataclass(frozen=True)
-class Orders:
+class Assignment:
     """What the supervisor hands to the workers, again after each change. No worker reads a half-edited file."""
 
     project: Project
@@ -50,32 +50,33 @@ class Orders:
 class Context:
     """One worker process's view of its project."""
 
-    def __init__(self, orders: Orders, listener: socket.socket | None = None) -> None:
-        self.cluster = orders.cluster
-        self.passing = orders.passing
+    def __init__(self, assignment: Assignment, listener: socket.socket | None = None) -> None:
+        self.cluster = assignment.cluster
+        self.passing = assignment.passing
         self.listener = listener
-        self.state = State(orders.project.settings)
+        self.state = State(assignment.project.settings)
         self.stop = threading.Event()
         self.tasks: dict[str, Task] = {}
         self.watch = TaskWatch(self.state.tasks)
         self._projects: dict[str, tuple[int, Project]] = {}
-        self.follow(orders)
+        self.follow(assignment)
 
-    def follow(self, orders: Orders) -> None:
+    def follow(self, assignment: Assignment) -> None:
         """A service keeps its configuration until its task has a new revision."""
-        known = {name: held for name, held in self._projects.items() if name in orders.revisions}
-        newer = {name: at for name, at in orders.revisions.items() if name not in known or at > known[name][0]}
+        known = {name: held for name, held in self._projects.items() if name in assignment.revisions}
+        newer = {name: at for name, at in assignment.revisions.items() if name not in known or at > known[name][0]}
         if newer and self._projects:
-            forget_handlers(orders.project.folder)
-        self._projects = known | {name: (revision, orders.project) for name, revision in newer.items()}
-        self.partitions = {name: layout.partitions for name, layout in orders.layouts.items()}
+            forget_handlers(assignment.project.folder)
+        self._projects = known | {name: (revision, assignment.project) for name, revision in newer.items()}
+        self.partitions = {name: layout.partitions for name, layout in assignment.layouts.items()}
         self.services = [
             name
-            for name in orders.revisions
-            if (service := orders.project.services[name]).enabled and (name in orders.layouts or service.is_direct)
+            for name in assignment.revisions
+            if (service := assignment.project.services[name]).enabled
+            and (name in assignment.layouts or service.is_direct)
         ]
 
-        self.orders = orders  # Last, since it tells others that the rest has changed.
+        self.assignment = assignment  # Last, since it tells others that the rest has changed.
 
     @cached_property
     def topics(self) -> Topics:
@@ -83,7 +84,9 @@ class Context:
 
     def identity(self, *services: str) -> str | None:
         """Of a consumer of these services' topics. It changes with them, since they must then be assigned anew."""
-        return short_hash([self.orders.layouts.get(name) for name in services]) if self.orders.is_alone else None
+        return (
+            short_hash([self.assignment.layouts.get(name) for name in services]) if self.assignment.is_alone else None
+        )
 
     def is_batch(self, service: str) -> bool:
         return service in self._projects and self._projects[service][1].services[service].kind == "batch"
@@ -94,7 +97,7 @@ class Context:
         return project if revision >= task.revision else None
 
 
-def keep_trying(action: Callable[[], T], stop: threading.Event, notify: Callable[[IsmError], None]) -> T:
+def retry_until_stopped(action: Callable[[], T], stop: threading.Event, notify: Callable[[IsmError], None]) -> T:
     """Call `action` until it gets through, with growing pauses. Raises the last error if stopped first."""
     pause = 0.1
     while True:
@@ -151,7 +154,7 @@ class Reporter:
             command = "pause" if self._origin == PAUSE else "resume"
             log.error("%s: stopped: %s [to go on: ismstream task %s %s]", service, error, command, service)
         with suppress(IsmError):
-            keep_trying(
+            retry_until_stopped(
                 lambda: self._context.state.tasks.report_problem(self._task, origin, known, failed=True),
                 self._context.stop,
                 lambda cause: log.warning("%s: %s", service, cause),
@@ -216,9 +219,9 @@ class Worker(threading.Thread, ABC):
         failure = None
         try:
             confirm = partial(confirm_identity, self.project, self.state, self.task.service)
-            keep_trying(confirm, self.stop, self.reporter.retrying)
+            retry_until_stopped(confirm, self.stop, self.reporter.retrying)
             while not self.stop.is_set():
-                keep_trying(self.step, self.stop, after_error)
+                retry_until_stopped(self.step, self.stop, after_error)
         except (Unavailable, Superseded):
             pass
         except Exception as error:
@@ -229,51 +232,51 @@ class Worker(threading.Thread, ABC):
             self.reporter.failed(failure)
 
 
-Shift = tuple[str, str, int]  # service, origin, and the worker's number among that origin's
+WorkerKey = tuple[str, str, int]  # service, origin, and the worker's number among that origin's
 
 
 def run_workers(
     context: Context,
-    shifts: Callable[[Task, Project], Iterable[tuple[str, int]]],
+    wanted_workers: Callable[[Task, Project], Iterable[tuple[str, int]]],
     make: Callable[[Task, Project, str, int], Worker],
     tick: Callable[[], None] = lambda: None,
 ) -> None:
     """Keep a worker on every shift that the tasks call for, until the process is told to stop."""
-    workers: dict[Shift, Worker] = {}
+    workers: dict[WorkerKey, Worker] = {}
 
     seen: tuple[object, object] = (None, None)
 
     def arrange() -> None:
         nonlocal seen
         # A worker stores its failure before it ends, so the tasks read next show it.
-        ended = [shift for shift, worker in workers.items() if worker.has_ended]
-        for shift in ended:
-            del workers[shift]
+        ended = [key for key, worker in workers.items() if worker.has_ended]
+        for key in ended:
+            del workers[key]
         context.tasks = context.watch.read(fresh=bool(ended))
         tick()
         beat()
-        if seen[0] is context.tasks and seen[1] is context.orders:
+        if seen[0] is context.tasks and seen[1] is context.assignment:
             return
-        seen = (context.tasks, context.orders)
-        wanted: dict[Shift, tuple[Task, Project]] = {}
+        seen = (context.tasks, context.assignment)
+        wanted: dict[WorkerKey, tuple[Task, Project]] = {}
         for task in (context.tasks[name] for name in context.services if name in context.tasks):
             if not task.has_failed(CONFIG) and (project := context.project_for(task)):
-                wanted |= {(task.service, *shift): (task, project) for shift in shifts(task, project)}
-        for shift, worker in workers.items():
-            if shift not in wanted or wanted[shift][0].revision != worker.task.revision:
+                wanted |= {(task.service, *key): (task, project) for key in wanted_workers(task, project)}
+        for key, worker in workers.items():
+            if key not in wanted or wanted[key][0].revision != worker.task.revision:
                 worker.end()
             elif worker.current.has_jobs or worker.current.replay_wanted or worker.current.resend_next is not None:
                 worker.wake()
-        leaving = {shift[0] for shift, worker in workers.items() if worker.task.revision != worker.current.revision}
-        waiting = [shift for shift in wanted if shift not in workers and shift[0] not in leaving]
-        for shift in waiting[:_STARTS_AT_ONCE]:
-            workers[shift] = make(*wanted[shift], *shift[1:])
-            workers[shift].start()
+        leaving = {key[0] for key, worker in workers.items() if worker.task.revision != worker.current.revision}
+        waiting = [key for key in wanted if key not in workers and key[0] not in leaving]
+        for key in waiting[:_STARTS_AT_ONCE]:
+            workers[key] = make(*wanted[key], *key[1:])
+            workers[key].start()
         seen = (None, None) if waiting[_STARTS_AT_ONCE:] else seen
 
     with suppress(Unavailable):
         while not context.stop.is_set():
-            keep_trying(arrange, context.stop, lambda error: log.warning("retrying: %s", error))
+            retry_until_stopped(arrange, context.stop, lambda error: log.warning("retrying: %s", error))
             has_more_to_start = seen[0] is None
             context.stop.wait(TICK if has_more_to_start else max(TICK, context.watch.rest))
     for worker in workers.values():

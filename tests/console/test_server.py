@@ -14,7 +14,7 @@ from ismstream.console.server import Server
 from ismstream.model.errors import WrongCall
 from ismstream.supervisor.broker import free_port
 from ismstream.supervisor.clusters import configured_cluster
-from ismstream.worker.threads import Context, Orders
+from ismstream.worker.threads import Assignment, Context
 from tests.file_servers import PASSWORD
 from tests.rig import READ_TOKEN, TOKEN, Rig, write_yaml
 from tests.servers import program, until
@@ -35,7 +35,7 @@ def client(url, token=None, **options):
 
 def routes(rig):
     async def registered():
-        context = Context(Orders(rig.project, configured_cluster(rig.project), metrics=str(rig.folder)))
+        context = Context(Assignment(rig.project, configured_cluster(rig.project), metrics=str(rig.folder)))
         return [
             (route.method, route.resource.canonical) for route in Server(context, has_console=True).app.router.routes()
         ]

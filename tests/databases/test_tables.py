@@ -167,11 +167,11 @@ def test_a_column_that_is_narrowed_between_two_blocks_rounds_nothing(direct, scr
     run.drain()
     coordinator, _ = run.open()
     with closing(coordinator):
-        coordinator.commit(run.parcel(run.blocks[0]))
+        coordinator.commit(run.delivery(run.blocks[0]))
         verb = "alter amount type" if target.dialect == "postgresql" else "modify amount"
         target.run(f"alter table copy {verb} decimal(12, 1)")
         with pytest.raises((Unavailable, BadRow)):
-            coordinator.commit(run.parcel(run.blocks[1]))
+            coordinator.commit(run.delivery(run.blocks[1]))
     with pytest.raises(BadRow, match="would be rounded"):
         run.copy()
     assert target.count("copy") == 1

@@ -19,7 +19,7 @@ from ismstream.config.project import System
 from ismstream.databases.pool import Database
 from ismstream.databases.values.fit import fit
 from ismstream.databases.writer import Destination
-from ismstream.model.bisect_rows import bad_rows
+from ismstream.model.bisect_rows import failing_rows
 from ismstream.model.errors import BadRow
 
 SERVERS = ("postgresql", "mysql", "mysql8", "sqlite")
@@ -224,4 +224,4 @@ def write(database, session, table, rows):
             raise
         session.commit()
 
-    return fitted.num_rows - len(list(bad_rows(fitted.num_rows, attempt)))
+    return fitted.num_rows - len(list(failing_rows(fitted.num_rows, attempt)))

@@ -16,7 +16,7 @@ from ismstream.config.format import Format, SourceFormat
 from ismstream.databases.values.fit import converted
 from ismstream.files.readers import splitting
 from ismstream.files.readers.choice import file_reader
-from ismstream.files.readers.reader import Surroundings
+from ismstream.files.readers.reader import ReadSettings
 from ismstream.files.writers.choice import file_writer
 from ismstream.model.columns import FILE, PROBLEM, RECORD, ColumnType, from_text, to_values
 from ismstream.model.errors import BadRow
@@ -25,7 +25,7 @@ from tests.files.test_formats import table, write
 
 def tables(data, known=(), limit=2**24, folder=None, **layout):
     chunks = [data.encode()] if isinstance(data, str) else [data] if isinstance(data, bytes) else data
-    around = Surroundings(limit, folder=folder, known_names=lambda: known)
+    around = ReadSettings(limit, folder=folder, known_names=lambda: known)
     return file_reader(SourceFormat.model_validate({"type": "csv", **layout}), "in.dat", around).read(chunks)
 
 

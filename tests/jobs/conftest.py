@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from ismstream.jobs.requests import Desk
+from ismstream.jobs.requests import JobRequests
 from ismstream.operations import job_wait as job_run
 from ismstream.state.jobs import Request
 from ismstream.state.store import State
@@ -31,7 +31,7 @@ class Yard:
     def desk(self, act):
         project = self.rig.project
         with State(project.settings) as state:
-            return act(Desk(project, state, "a test"))
+            return act(JobRequests(project, state, "a test"))
 
     def request(self, name="load", id_=None, **request):
         return self.desk(lambda desk: desk.request(name, id_, Request(**request)))
@@ -42,9 +42,9 @@ class Yard:
     def ended(self, id_, state="succeeded"):
         project = self.rig.project
         with State(project.settings) as opened:
-            desk = Desk(project, opened, "a test")
+            desk = JobRequests(project, opened, "a test")
             if project.services[desk.status(id_).service].is_direct and not self.rig.runs:
-                job_run.see_through(project, opened, desk, id_, lambda _: None)
+                job_run.wait_for_job(project, opened, desk, id_, lambda _: None)
             elif not self.rig.runs:
                 self.rig.start()
             job = until(

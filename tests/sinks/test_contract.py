@@ -9,7 +9,7 @@ import pytest
 
 from ismstream.model.errors import BadRow, Superseded, Unavailable
 from ismstream.sinks.commit.startup import file_targets, table_targets, topic_targets
-from ismstream.sinks.target import Checkpoint, Mark
+from ismstream.sinks.target import BlockMark, Checkpoint
 from tests.conftest import SERVERS
 
 URL = os.environ.get("ISMSTREAM_TEST_TARGET")
@@ -26,14 +26,14 @@ class Case:
     def __init__(self, run):
         self.run = run
         run.drain()
-        self.parcels = dict(enumerate(map(run.parcel, run.blocks), 1))
+        self.deliveries = dict(enumerate(map(run.delivery, run.blocks), 1))
         self.target = self.another()
         self.target.join("copy", Checkpoint("task"))
 
     def write(self, number, xid=None, epoch=0, **options):
-        rendered = self.target.render(self.parcels[number])
+        rendered = self.target.render(self.deliveries[number])
         self.target.begin(xid)
-        self.target.claim(self.parcels[number], epoch, **options)
+        self.target.claim(self.deliveries[number], epoch, **options)
         self.target.stage(rendered)
 
     def seen(self):
@@ -222,7 +222,7 @@ def test_a_row_that_the_target_refuses_is_named(case):
 
 @every_kind
 def test_a_block_that_was_given_up_moves_only_the_checkpoint(case):
-    case.parcels[1] = replace(case.parcels[1], block=None, mark=Mark(None, ""))
+    case.deliveries[1] = replace(case.deliveries[1], block=None, mark=BlockMark(None, ""))
     case.write(1)
     case.target.commit()
     assert case.seen() == (0, 1)

@@ -8,7 +8,7 @@ import pytest
 
 from ismstream.model.errors import Diverged, Unavailable
 from ismstream.model.faults import Point
-from ismstream.sinks.file.commit import Courier
+from ismstream.sinks.file.commit import FileCommit
 from tests.receiver import Watcher, copy_until_killed, filed, take_away
 
 MODES = ["fail", "overwrite", "append"]
@@ -162,12 +162,12 @@ def test_parallel_workers_are_exactly_once_under_kills(rig, scratch, place, leve
 
 @pytest.mark.parametrize("when", ["once", "always"])
 def test_550_for_the_temporary_files_size_does_not_count_as_published(direct, scratch, place, monkeypatch, when):
-    folder, finish = place("pyftpdlib"), Courier.finish
+    folder, finish = place("pyftpdlib"), FileCommit.finish
 
     def after_the_decision(*arguments, **options):
         (folder.folder / f"size-fails-{when}").touch()
         finish(*arguments, **options)
 
-    monkeypatch.setattr(Courier, "finish", after_the_decision)
+    monkeypatch.setattr(FileCommit, "finish", after_the_decision)
     direct(scratch().make_orders(2), folder, sinks={"out": {"file": "#JOB_ORDER#.csv"}}).copy()
     assert [name for name in folder.names() if not name.startswith("size-fails")] == ["1.csv"]

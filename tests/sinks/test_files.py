@@ -214,7 +214,7 @@ def test_temporary_files_can_be_kept_out_of_the_receivers_directory(to_file, pla
     coordinator, _ = run.open()
     with closing(coordinator):
         [target] = coordinator.targets
-        target.preload(target.render(run.parcel(run.blocks[0])))
+        target.preload(target.render(run.delivery(run.blocks[0])))
         assert [name.partition("/")[0] for name in out.names()] == ["work"]
     run.copy()
     assert filed(out) == source.orders()

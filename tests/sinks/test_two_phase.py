@@ -83,15 +83,15 @@ def test_the_target_servers_crash_between_prepare_and_commit(rig, scratch, point
 @pytest.mark.parametrize("dialects", [("postgresql", "mysql"), ("mysql", "postgresql")], ids="+".join)
 def test_the_deciders_reply_is_lost(rig, scratch, proxy, dialects):
     source, targets = fan_out(rig, scratch, dialects, 30)
-    relay = proxy(targets[0].server)
-    rig.systems(**{f"{dialects[0]}0": targets[0].url_at(relay.port)})
+    transfer = proxy(targets[0].server)
+    rig.systems(**{f"{dialects[0]}0": targets[0].url_at(transfer.port)})
     rig.arm(Point.BEFORE_DECISION, "stop 1")
     run = rig.start()
     sink = rig.fired(Point.BEFORE_DECISION)
-    relay.lose_answer_to = lambda request: b"commit" in request
+    transfer.lose_answer_to = lambda request: b"commit" in request
     os.kill(sink, signal.SIGCONT)
     rig.applied(30)
-    assert relay.dropped.is_set()
+    assert transfer.dropped.is_set()
     assert f"block 2 was in doubt in {dialects[1]}1; committing" in run.log
     assert_all_equal(source, targets)
 
@@ -187,9 +187,9 @@ def test_rows_go_to_all_some_or_no_sinks(rig, scratch):
 
 def test_without_two_phase_a_target_that_is_down_delays_no_other(rig, kafka, scratch, proxy):
     source, targets = fan_out(rig, scratch, ("sqlite", "sqlite", "postgresql"), 1500, commit={"two_phase": False})
-    relay = proxy(targets[2].server)
-    relay.flowing.clear()
-    rig.systems(postgresql2={"url": targets[2].url_at(relay.port), "timeout": "2s"})
+    transfer = proxy(targets[2].server)
+    transfer.flowing.clear()
+    rig.systems(postgresql2={"url": targets[2].url_at(transfer.port), "timeout": "2s"})
     rig.arm(Point.DECIDED, "kill 20")
     rig.start()
     until(lambda: [sink["serial"] for sink in rig.status()["sinks"]] == [1500, 1500, None])
@@ -202,7 +202,7 @@ def test_without_two_phase_a_target_that_is_down_delays_no_other(rig, kafka, scr
     ends = [TopicPartition(f"{rig.prefix}.orders.{name}", 0, -1) for name in ("source", "routed")]
     for deletion in admin.delete_records(ends).values():
         deletion.result()
-    relay.flowing.set()
+    transfer.flowing.set()
     rig.start()
     for _ in range(5):
         source.add_orders(20)

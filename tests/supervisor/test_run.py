@@ -64,7 +64,7 @@ def test_ten_services_share_three_processes_and_a_failure_stays_with_its_service
         rig.applied(100, f"good{n}")
         assert target.orders(f"copy{n}") == source.orders()
     workers = run.children()
-    assert len(workers) == 4  # with the nursery
+    assert len(workers) == 4  # with the fork server
     assert target.count("copy") == 40
 
     rig.service("bad_mapping", source={"fetch_count": 10}, sinks={"copy": {"columns": {**mapping, "qty": "qty + 0"}}})
@@ -115,20 +115,20 @@ def test_blocks_that_were_mapped_by_the_old_configuration_are_mapped_again(rig, 
 
 def test_a_frozen_source_and_a_dropped_connection_are_retried_visibly(rig, server_db, scratch, proxy):
     source, target = server_db.make_orders(), scratch().make_copy()
-    relay = proxy(source.server)
-    rig.systems(source={"url": source.url_at(relay.port), "timeout": "2s"}, target=target)
+    transfer = proxy(source.server)
+    rig.systems(source={"url": source.url_at(transfer.port), "timeout": "2s"}, target=target)
     rig.service()
-    relay.cut_answer_at = b"row 5"
+    transfer.cut_answer_at = b"row 5"
     source.insert("orders", [(f"row {n}", 1, 1) for n in range(1, 11)], "region, amount, qty")
     rig.start()
     rig.applied(10)
-    assert relay.dropped.is_set()
+    assert transfer.dropped.is_set()
 
-    relay.flowing.clear()
+    transfer.flowing.clear()
     frozen = rig.reaches("retrying", seconds=20)
     assert "time" in frozen["error"] and frozen["lag_rows"] is None
     source.add_orders(5)
-    relay.flowing.set()
+    transfer.flowing.set()
     rig.applied(15)
     rig.reaches("running")
     assert target.copied() == source.orders()

@@ -14,7 +14,7 @@ from ismstream.databases.values.convert import converter, integer_range, is_padd
 from ismstream.databases.values.families import converts
 from ismstream.databases.values.file_text import blanks_as_null, parsed
 from ismstream.databases.values.text import as_text
-from ismstream.model.bisect_rows import bad_rows
+from ismstream.model.bisect_rows import failing_rows
 from ismstream.model.columns import (
     FILE,
     MIXED,
@@ -158,7 +158,7 @@ def _read_back(session: Session, array: pa.Array, column: Column, reasons: dict[
         def ask(start: int, stop: int, some: list[str] = some) -> None:
             stored.update(zip(some[start:stop], session.read_back(column, some[start:stop]), strict=True))
 
-        refused |= {some[at]: f"is refused by {error.cause}" for at, error in bad_rows(len(some), ask)}
+        refused |= {some[at]: f"is refused by {error.cause}" for at, error in failing_rows(len(some), ask)}
     for row, value in enumerate(values):
         if value is not None and stored.get(value) is None:
             reasons[row] = f"the value {shown(value)} {refused.get(value, f'would be changed by {column.type}')}"

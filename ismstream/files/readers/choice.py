@@ -4,7 +4,7 @@ from ismstream.config.format import SourceFormat
 from ismstream.files.readers.binary import AvroReader, ParquetReader
 from ismstream.files.readers.json_lines import JsonLinesReader
 from ismstream.files.readers.layouts import CsvReader, DelimitedReader, FixedReader
-from ismstream.files.readers.reader import FileReader, Surroundings
+from ismstream.files.readers.reader import FileReader, ReadSettings
 
 _READERS: dict[str, type[FileReader]] = {
     "csv": CsvReader, "delimited": DelimitedReader, "fixed": FixedReader, "jsonl": JsonLinesReader,
@@ -12,5 +12,5 @@ _READERS: dict[str, type[FileReader]] = {
 }  # fmt: skip
 
 
-def file_reader(layout: SourceFormat, name: str, surroundings: Surroundings) -> FileReader:
-    return _READERS[layout.type](layout, name, surroundings)
+def file_reader(layout: SourceFormat, name: str, settings: ReadSettings) -> FileReader:
+    return _READERS[layout.type](layout, name, settings)

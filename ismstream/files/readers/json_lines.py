@@ -51,9 +51,9 @@ def _ended(texts: Iterator[str]) -> Iterator[str]:
 
 class JsonLinesReader(FileReader):
     def tables(self, file: IO[bytes]) -> Iterator[pa.Table]:
-        layout, limit = self.layout, self.surroundings.record_limit
+        layout, limit = self.layout, self.settings.record_limit
         if layout.splitter:
-            batches = by_handler(file, layout.splitter, layout.encoding, self.surroundings)
+            batches = by_handler(file, layout.splitter, layout.encoding, self.settings)
         else:
             batches = at_delimiter(_ended(without_lines(decoded(file, layout.encoding), layout, limit)), "\n", limit)
         names = {str(field.name).casefold(): str(field.name) for field in layout.groups["fields"] if field.is_column}
@@ -68,7 +68,7 @@ class JsonLinesReader(FileReader):
                 columns = {
                     name: pa.array([one.get(key) for one in objects], pa.string()) for key, name in names.items()
                 }
-                yield table_of(columns, layout.groups["fields"], self.surroundings.zone)
+                yield table_of(columns, layout.groups["fields"], self.settings.zone)
 
     def _object(self, line: str, row: int, names: dict[str, str]) -> dict[str, str | None]:
         """By the keys in lower case. A new key is added to `names`."""

@@ -25,9 +25,9 @@ _TITLE = " If it is a title, set skip_lines."
 class _SeparatedReader(FieldReader):
     def top(self, texts: Iterator[str]) -> Iterator[str]:
         layout = self.layout
-        texts = without_lines(texts, layout, self.surroundings.record_limit)
+        texts = without_lines(texts, layout, self.settings.record_limit)
         if layout.names_header and layout.record_delimiter in LINE_ENDS:
-            known = [*(field.name for field in layout.groups["fields"] if field.name), *self.surroundings.known_names()]
+            known = [*(field.name for field in layout.groups["fields"] if field.name), *self.settings.known_names()]
             texts, self.delimiter = from_header(texts, layout, known)
         return texts
 
@@ -44,7 +44,7 @@ class CsvReader(_SeparatedReader):
 
     def records(self, texts: Iterator[str]) -> Iterator[pa.Array]:
         texts = self.top(texts)
-        return outside_quotes(texts, self.delimiter, self.surroundings.record_limit)
+        return outside_quotes(texts, self.delimiter, self.settings.record_limit)
 
     def names_in(self, header: str) -> list[str]:
         sign = re.escape(self.delimiter)
@@ -92,7 +92,7 @@ class CsvReader(_SeparatedReader):
 
 class DelimitedReader(_SeparatedReader):
     def records(self, texts: Iterator[str]) -> Iterator[pa.Array]:
-        layout, limit = self.layout, self.surroundings.record_limit
+        layout, limit = self.layout, self.settings.record_limit
         if layout.record_delimiter:
             return at_delimiter(self.top(texts), layout.record_delimiter, limit)
         head, body, tail = map(len, layout.groups.values())
@@ -114,7 +114,7 @@ class FixedReader(FieldReader):
         return Charset(self.layout.encoding)
 
     def records(self, texts: Iterator[str]) -> Iterator[pa.Array]:
-        layout, limit, charset = self.layout, self.surroundings.record_limit, self._charset
+        layout, limit, charset = self.layout, self.settings.record_limit, self._charset
         check_names([str(field.name) for field in layout.groups["fields"] if field.is_column], "the format")
         if layout.record_delimiter:
             # Split as text: in some encodings a character's second byte can be the delimiter's.

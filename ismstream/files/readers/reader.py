@@ -31,7 +31,7 @@ class Damaged(BadRow):
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ReadSettings:
     record_limit: int = 16 * 2**20
     zone: ZoneInfo = ZoneInfo("UTC")  # noqa: RUF009
     folder: Path = Path()
@@ -63,10 +63,10 @@ class FileReader(ABC):
 
     unzips = True  # Else the format has its own compression.
 
-    def __init__(self, layout: SourceFormat, name: str, surroundings: Surroundings) -> None:
+    def __init__(self, layout: SourceFormat, name: str, settings: ReadSettings) -> None:
         self.layout = layout
         self.name = name
-        self.surroundings = surroundings
+        self.settings = settings
         self.count = 0
         self.empty_rows = 0
 

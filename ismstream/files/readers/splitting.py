@@ -9,7 +9,7 @@ from typing import IO, Any, TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.files.readers.reader import Damaged, Surroundings, too_large
+from ismstream.files.readers.reader import Damaged, ReadSettings, too_large
 from ismstream.model.columns import shown
 from ismstream.model.errors import IsmError, Misconfigured
 from ismstream.model.handlers import load_handler
@@ -126,15 +126,15 @@ def by_count(
     yield records(count) + [rest[count * body :]] * bool(tail and rest)
 
 
-def by_handler(file: IO[bytes], name: str, encoding: str, surroundings: Surroundings) -> Iterator[pa.Array]:
-    split: Callable[[IO[bytes]], Any] = load_handler(name, surroundings.folder)
+def by_handler(file: IO[bytes], name: str, encoding: str, settings: ReadSettings) -> Iterator[pa.Array]:
+    split: Callable[[IO[bytes]], Any] = load_handler(name, settings.folder)
 
     def texts() -> Iterator[str]:
         for record in split(file):
             if not isinstance(record, str | bytes):
                 raise Misconfigured(f"the splitter {name} gave {shown(record)}", "It must yield bytes or text.")
-            if len(record) > surroundings.record_limit:
-                raise too_large(surroundings.record_limit, str(record[:100]))
+            if len(record) > settings.record_limit:
+                raise too_large(settings.record_limit, str(record[:100]))
             yield record if isinstance(record, str) else record.decode(encoding)
 
     records = texts()

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ismstream.config.format import FileField, SourceFormat
-from ismstream.files.readers.reader import Damaged, FileReader, Surroundings, check_names, too_large
+from ismstream.files.readers.reader import Damaged, FileReader, ReadSettings, check_names, too_large
 from ismstream.files.readers.splitting import by_handler, decoded
 from ismstream.files.readers.values import TEXT, table_of
 from ismstream.files.writers.cells import added, cells, column_named, total
@@ -33,8 +33,8 @@ def check_sizes(records: pa.Array, limit: int) -> None:
 
 
 class FieldReader(FileReader):
-    def __init__(self, layout: SourceFormat, name: str, surroundings: Surroundings) -> None:
-        super().__init__(layout, name, surroundings)
+    def __init__(self, layout: SourceFormat, name: str, settings: ReadSettings) -> None:
+        super().__init__(layout, name, settings)
         self.delimiter = "" if layout.type == "fixed" else layout.delimiter
         self._fields = layout.groups["fields"]  # as they stand in a record
         self._sums: dict[str, Decimal] = defaultdict(Decimal)
@@ -54,11 +54,11 @@ class FieldReader(FileReader):
         layout, held = self.layout, pa.array([], pa.string())
         header: str | None = None if layout.names_header or layout.header else ""
         if layout.splitter:
-            batches = by_handler(file, layout.splitter, layout.encoding, self.surroundings)
+            batches = by_handler(file, layout.splitter, layout.encoding, self.settings)
         else:
             batches = self.records(decoded(file, layout.encoding))
         while (records := _next(batches, len(held))) is not None:
-            check_sizes(records, self.surroundings.record_limit)
+            check_sizes(records, self.settings.record_limit)
             if header is None and len(records) and _XML.match(records[0].as_py()):
                 raise Damaged("it is XML, which cannot be read as rows", "Convert it in a pre task.", place="line 1")
             if header is None and (first := pc.index(self._are_empty(records), False).as_py()) >= 0:
@@ -131,10 +131,10 @@ class FieldReader(FileReader):
                     raise Damaged(cause, row=row)
         if not (self.count or self.layout.names_header) and len(records) and len(columns) > 1 and _are_names(columns):
             raise Damaged("it holds the fields' names", "Set header: true, or skip_lines: 1.")
-        rows = table_of(columns, fields, self.surroundings.zone)
+        rows = table_of(columns, fields, self.settings.zone)
         for name in {field.sum for group in self.layout.groups.values() for field in group if field.sum}:
             try:
-                self._sums[name] = added(self._sums[name], total(*column_named(rows, name), self.surroundings.zone))
+                self._sums[name] = added(self._sums[name], total(*column_named(rows, name), self.settings.zone))
             except Misconfigured:
                 raise Misconfigured(f"the format has a sum of {name}, and no such field", "Correct it.") from None
         return rows
@@ -149,7 +149,7 @@ class FieldReader(FileReader):
             texts = [one[0].as_py() for one in self.cells(pa.array([record]), fields)]
         except Damaged as error:
             raise wrong(error.cause, of_form=True) from None
-        given = {name: value for name, value in self.surroundings.parameters.items() if value is not None}
+        given = {name: value for name, value in self.settings.parameters.items() if value is not None}
         known = {name: value for name, value in given.items() if name not in _OF_THIS_JOB} | {"DATA_COUNT": self.count}
         for number, (field, text) in enumerate(zip(fields, texts, strict=True), 1):
             used = used_in(field.value or "")
@@ -157,7 +157,7 @@ class FieldReader(FileReader):
                 continue
             expected = f"{self._sums[field.sum]:f}" if field.sum else fill(str(field.value), known)
             if field.format and used:
-                spelled = cells(field, TEXT, pa.array([expected]), self.surroundings.zone, {})
+                spelled = cells(field, TEXT, pa.array([expected]), self.settings.zone, {})
                 expected = spelled[0].as_py() or expected
             if not _is_same(field, text, expected):
                 meaning = f"the sum of {field.sum} is" if field.sum else f"{field.value} is" if used else "not"

@@ -6,7 +6,7 @@ from functools import partial
 
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
-from ismstream.jobs.agent_client import relay_for
+from ismstream.jobs.agent_client import transfer_for
 from ismstream.jobs.sample import NothingToRead, Sample, period_now, sample
 from ismstream.model.columns import PROBLEM, RECORD
 from ismstream.model.errors import NoSuchTable
@@ -57,9 +57,9 @@ class BatchCheck:
             yield "warning", f"{error.cause}, unless a pre task makes it"
 
     def _probe(self, system: str) -> str:
-        with closing(relay_for(self._project, self._service.agent)) as relay:
+        with closing(transfer_for(self._project, self._service.agent)) as transfer:
             way = f", through the agent {self._service.agent}" if self._service.agent else ""
-            return f"{system}: {relay.probe(system)}{way}"
+            return f"{system}: {transfer.probe(system)}{way}"
 
     def _source(self) -> Notes:
         service, source = self._service, self._service.source

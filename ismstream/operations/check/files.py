@@ -12,20 +12,20 @@ from ismstream.model.dates import patterns_in
 from ismstream.model.errors import Unavailable
 from ismstream.model.parameters import used_in
 from ismstream.operations.check.sinks import Notes
-from ismstream.sinks.file.sink import FileSink, site_of
+from ismstream.sinks.file.sink import FileSink, connection_of
 
 
 def check_file(project: Project, service: str, name: str, mapped: Callable[[], pa.Table | None]) -> Notes:
     config = project.services[service].sinks[name]
-    with closing(site_of(project, service, name, str(config.system))) as site:
-        sink = FileSink(project, service, name, site)
+    with closing(connection_of(project, service, name, str(config.system))) as connection:
+        sink = FileSink(project, service, name, connection)
         if sink.handler is None:
             yield from _name(project.services[service], config)
         if (rows := mapped()) is not None:
             sink.writer.encode(rows)
-        if not site.system.rename:
+        if not connection.system.rename:
             yield "warning", "with rename: false a receiver can see half a file, and can get one again after a crash"
-        addresses, down = site.system.addresses, []
+        addresses, down = connection.system.addresses, []
         for address in addresses:
             try:
                 yield from _server(sink, address.key)
@@ -36,7 +36,7 @@ def check_file(project: Project, service: str, name: str, mapped: Callable[[], p
 
 
 def _server(sink: FileSink, server: str) -> Notes:
-    with sink.site.use(server) as store:
+    with sink.connection.use(server) as store:
         if "offset" in sink.abilities(store) and sink.config.if_exists == "append":
             yield (
                 "warning",
@@ -44,7 +44,7 @@ def _server(sink: FileSink, server: str) -> Notes:
                 "its rows again when it wakes",
             )
         fate = "" if store.has_directory(store.address.directory) else ", which will be created"
-        yield "ok", f"{sink.site.name}: {sink.writer.layout.type} files in {server}{fate}"
+        yield "ok", f"{sink.connection.name}: {sink.writer.layout.type} files in {server}{fate}"
 
 
 def _name(service: Service, sink: Sink) -> Notes:

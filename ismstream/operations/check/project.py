@@ -24,7 +24,7 @@ from ismstream.operations.check.tasks import check_task
 from ismstream.producers.sources.serial.exact_guards import choose_guard, has_serial_index, table_behind
 from ismstream.producers.sources.serial.numbering import Numbering
 from ismstream.producers.sources.serial.periods import Periods
-from ismstream.producers.sources.serial.reader import Source, View
+from ismstream.producers.sources.serial.reader import PeriodView, SerialReader
 from ismstream.sinks.commit.startup import decider_first, table_targets
 from ismstream.sinks.table.target import TableTarget
 from ismstream.state.identity import check_identity
@@ -111,7 +111,7 @@ class _ServiceCheck:
         self._service = project.services[name]
         self._task = task
         self._databases = databases
-        self._view: View | None = None
+        self._view: PeriodView | None = None
         self._rows: pa.Table | None = None  # none of them: the source's columns
 
     def results(self) -> Iterator[Result]:
@@ -140,7 +140,7 @@ class _ServiceCheck:
             yield from _run(self._name, f"post task {at + 1}", notes)
 
     def _source(self) -> Notes:
-        self._reader = source = Source(self._name, self._project, self._databases)
+        self._reader = source = SerialReader(self._name, self._project, self._databases)
         config, periods = source.config, Periods(source, wall_clock)
         position = self._task.position if self._task else None
         today = periods.today()
@@ -220,7 +220,7 @@ class _ServiceCheck:
         else:
             yield "ok", "the source has no rows" if highest is None else f"the highest is {highest}"
 
-    def _index(self, view: View, table: Table, column: str) -> Notes:
+    def _index(self, view: PeriodView, table: Table, column: str) -> Notes:
         dated = table.column(self._service.source.date_column or "")
         with self._reader.database.session() as session:
             indexes = session.indexes(table)

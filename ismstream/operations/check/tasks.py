@@ -6,7 +6,7 @@ from contextlib import closing
 from ismstream.config.project import Project
 from ismstream.config.task import PostTask
 from ismstream.databases.pool import Databases
-from ismstream.files.connection import Site
+from ismstream.files.connection import StoreConnection
 from ismstream.model.handlers import load_handler
 from ismstream.operations.check.sinks import Notes
 from ismstream.tasks.command import find_program
@@ -22,7 +22,10 @@ def check_task(project: Project, service: str, tasks: Sequence[PostTask], at: in
         if not (created and database.is_missing):
             database.session().close()
     elif task.system:
-        with closing(Site(task.system, settings.store(task.system), project.folder)) as site, site.use():
+        with (
+            closing(StoreConnection(task.system, settings.store(task.system), project.folder)) as connection,
+            connection.use(),
+        ):
             pass
     elif task.command:
         find_program(task.command[0], project.folder)

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from ismstream.jobs.requests import is_attended
+from ismstream.jobs.requests import has_producer
 from ismstream.model.clock import wall_clock
 from ismstream.model.errors import NoSuchTable
 from ismstream.producers.sources.serial.periods import Periods
-from ismstream.producers.sources.serial.reader import BEFORE_ALL, Source, View
+from ismstream.producers.sources.serial.reader import BEFORE_ALL, PeriodView, SerialReader
 from ismstream.producers.sources.serial.source import begun, first_position
 from ismstream.state.records import Position, Task
 from ismstream.state.store import State
@@ -23,20 +23,20 @@ class Uncovered:
     absent: bool  # They are not in the target, are not on their way, and nobody chose that.
 
 
-def _count(source: Source, view: View, after: int, upto: int | None = None) -> int:
+def _count(source: SerialReader, view: PeriodView, after: int, upto: int | None = None) -> int:
     with suppress(NoSuchTable):
         return source.count(view, after, _ALL, upto) or 0
     return 0
 
 
-def _next_position(source: Source, periods: Periods, state: State, task: Task, block: int) -> Position:
+def _next_position(source: SerialReader, periods: Periods, state: State, task: Task, block: int) -> Position:
     for entry in state.ledger.entries(task.id, block + 1, task.last_block):
         if entry.late is None and not entry.void:
             return Position(entry.period, entry.date, entry.after)
     return task.position or first_position(source, periods)
 
 
-def outside_blocks(source: Source, state: State, task: Task, sink: str, block: int) -> Iterator[Uncovered]:
+def outside_blocks(source: SerialReader, state: State, task: Task, sink: str, block: int) -> Iterator[Uncovered]:
     """The rows before a sink's first block and after the one that it has reached, and those without a serial."""
     periods, config = Periods(source, wall_clock), source.config
     position = _next_position(source, periods, state, task, block)
@@ -65,7 +65,7 @@ def outside_blocks(source: Source, state: State, task: Task, sink: str, block: i
     if config.auto_serial:
         waiting, unnumbered = waiting + unnumbered, 0
     yield Uncovered(unnumbered, f"with NULL in {config.serial}, which are never delivered", True)
-    is_moving = is_attended(task) and task.mode == "running" and not task.problems
+    is_moving = has_producer(task) and task.mode == "running" and not task.problems
     yield Uncovered(
         waiting, "on their way" if is_moving else "not delivered yet, and the service is not running", not is_moving
     )

@@ -7,19 +7,19 @@ from dataclasses import dataclass, replace
 
 from ismstream.model.clock import wall_clock
 from ismstream.model.errors import NoSuchTable
-from ismstream.producers.replay import batch_of
-from ismstream.producers.row_set import Batch
+from ismstream.producers.replay import rows_of_letters
+from ismstream.producers.row_set import RowSet
 from ismstream.producers.sources.serial.periods import Periods
-from ismstream.producers.sources.serial.reader import Source, View
+from ismstream.producers.sources.serial.reader import PeriodView, SerialReader
 from ismstream.sinks.target import Checkpoint
 from ismstream.state.dead_letter_rows import locate
-from ismstream.state.records import Entry, Letter, Task
+from ismstream.state.records import DeadLetter, Entry, Task
 from ismstream.state.store import State
 
 
 @dataclass(frozen=True)
 class Span:
-    view: View
+    view: PeriodView
     after: int
     upto: int
     given_up: bool = False
@@ -27,7 +27,7 @@ class Span:
 
 
 class Delivered:
-    def __init__(self, source: Source, state: State, task: Task, sink: str, checkpoint: Checkpoint) -> None:
+    def __init__(self, source: SerialReader, state: State, task: Task, sink: str, checkpoint: Checkpoint) -> None:
         self._source = source
         self._periods = Periods(source, wall_clock)
         self._state = state
@@ -48,7 +48,7 @@ class Delivered:
             self._task.sinks[self._sink].joined_after,
         )
         for entry in self._state.ledger.entries(task.id, joined + 1, task.last_block):
-            view, applied = View(entry.period, entry.date, entry.table), self._checkpoint.has(entry.number)
+            view, applied = PeriodView(entry.period, entry.date, entry.table), self._checkpoint.has(entry.number)
             if entry.late is not None:
                 if entry.replay_for:
                     self._replays.add(entry.number)
@@ -89,9 +89,9 @@ class Delivered:
         restarts = [at for at, span in enumerate(current) if span.after <= 0 and span.entry is None]
         return current[restarts[-1] :] if restarts else []
 
-    def batches(self) -> Iterator[tuple[Span, Batch]]:
+    def batches(self) -> Iterator[tuple[Span, RowSet]]:
         """Without the rows that became dead letters."""
-        letters: dict[tuple[int, int | None], list[Letter]] = defaultdict(list)  # by period and replay
+        letters: dict[tuple[int, int | None], list[DeadLetter]] = defaultdict(list)  # by period and replay
         for letter in self._state.letters.of_blocks(self._task.id, 1, self._task.last_block, self._checkpoint.letters):
             if self._sink in letter.sinks and self._checkpoint.has(letter.block):
                 letters[letter.period, letter.block if letter.block in self._replays else None].append(letter)
@@ -101,22 +101,22 @@ class Delivered:
         for span in self.spans:
             own = letters[span.view.period, span.entry.number if span.entry and span.entry.replay_for else None]
             try:
-                for batch in filter(None, self._read(span)):
+                for row_set in filter(None, self._read(span)):
                     near = own[
-                        bisect_left(own, batch.serials[0], key=_serial) : bisect_right(
-                            own, batch.serials[-1], key=_serial
+                        bisect_left(own, row_set.serials[0], key=_serial) : bisect_right(
+                            own, row_set.serials[-1], key=_serial
                         )
                     ]
-                    dead = locate(near, batch.rows, batch.serials)
-                    yield span, batch.keep([at not in dead for at in range(len(batch))]) if dead else batch
+                    dead = locate(near, row_set.rows, row_set.serials)
+                    yield span, row_set.keep([at not in dead for at in range(len(row_set))]) if dead else row_set
             except NoSuchTable as error:
                 if not self._source.is_still_to_come(span.view, error):
                     raise
                 self.unseen.append(f"the source table {span.view.table} is gone, so its rows are not compared")
 
-    def _read(self, span: Span) -> Iterator[Batch]:
+    def _read(self, span: Span) -> Iterator[RowSet]:
         if span.entry and span.entry.replay_for:
-            yield batch_of(list(self._state.letters.replayed_by(self._task.id, span.entry.number)))
+            yield rows_of_letters(list(self._state.letters.replayed_by(self._task.id, span.entry.number)))
             return
         if span.entry:
             batches = iter([self._source.between(span.view, span.after, span.upto, span.entry.late or ())])
@@ -124,13 +124,13 @@ class Delivered:
             batches = self._source.scan(span.view, span.after, span.upto)
         late = set() if span.entry else self._late[span.view.period]
         final = self._periods.final_serial(span.view) if self._periods.reset.withholds_marker else None
-        for batch in batches:
+        for row_set in batches:
             if late:
-                batch = batch.keep([serial not in late for serial in batch.serials])
-            if batch and self._periods.reset.withholds_marker and (markers := self._periods.markers(batch, final)):
-                batch = batch.keep([not marked for marked in markers])
-            yield batch
+                row_set = row_set.keep([serial not in late for serial in row_set.serials])
+            if row_set and self._periods.reset.withholds_marker and (markers := self._periods.markers(row_set, final)):
+                row_set = row_set.keep([not marked for marked in markers])
+            yield row_set
 
 
-def _serial(letter: Letter) -> int:
+def _serial(letter: DeadLetter) -> int:
     return letter.serial

@@ -21,8 +21,8 @@ from ismstream.operations.verify.comparison import Comparison, Difference
 from ismstream.operations.verify.coverage import Uncovered, outside_blocks
 from ismstream.operations.verify.delivered import Delivered, Span
 from ismstream.processors.routing import Router
-from ismstream.producers.row_set import Batch
-from ismstream.producers.sources.serial.reader import BLOCK_BUDGET, Source
+from ismstream.producers.row_set import RowSet
+from ismstream.producers.sources.serial.reader import BLOCK_BUDGET, SerialReader
 from ismstream.sinks.commit.startup import check_owner, table_targets
 from ismstream.sinks.table.sink import TableSink
 from ismstream.sinks.table.target import TableTarget
@@ -69,7 +69,7 @@ def verify(project: Project, service: str, sinks: list[str], limit: int) -> Iter
     with State(project.settings) as state, closing(Databases()) as databases:
         if service not in state.existing_tasks():
             raise WrongCall(f"{service} has never run", "Start it with `ismstream run`.")
-        source = Source(service, project, databases)
+        source = SerialReader(service, project, databases)
         for sink in sinks:
             targets = table_targets(project, service, [sink], databases)
             member = targets[0].members[sink] if targets else None
@@ -102,7 +102,7 @@ class _Subject:
 
 class _Verifier:
     def __init__(
-        self, project: Project, state: State, source: Source, target: TableTarget, sink: TableSink, limit: int
+        self, project: Project, state: State, source: SerialReader, target: TableTarget, sink: TableSink, limit: int
     ) -> None:
         self._project = project
         self._state = state
@@ -127,11 +127,11 @@ class _Verifier:
                 verdict.unseen.append("its target has no checkpoint, so nothing has been applied to it")
                 return verdict
             last = None
-            for span, batch in delivered.batches():
-                if (subject := self._subjects.get(self._table_name(span))) and batch:
+            for span, row_set in delivered.batches():
+                if (subject := self._subjects.get(self._table_name(span))) and row_set:
                     if last not in (None, subject):
                         last.comparison.close()
-                    self._expect(last := subject, span, batch)
+                    self._expect(last := subject, span, row_set)
             if self._shares_table():
                 delivered.unseen.append("another sink writes to the same table")
             if not self._sink.config.operation.possible & {"insert", "insert_ignore", "upsert"}:
@@ -176,14 +176,14 @@ class _Verifier:
                 )
         return delivered
 
-    def _expect(self, subject: _Subject, span: Span, batch: Batch) -> None:
-        sink, source = self._sink, batch.table()
-        route = self._router.route_rows(sink.name, source, batch.column, len(batch))
+    def _expect(self, subject: _Subject, span: Span, row_set: RowSet) -> None:
+        sink, source = self._sink, row_set.table()
+        route = self._router.route_rows(sink.name, source, row_set.column, len(row_set))
         routed = Routed(source, {sink.name: route})
         rows, positions = routed.rows(sink.name), routed.positions(sink.name)
         operations = routed.operations(sink.name, sink.config.operation.name)
         self._passed["that the sink's `where` or handler does not take"] += routed.unmatched()
-        self._passed["that were skipped"] += (len(batch) - routed.unmatched()) * span.given_up
+        self._passed["that were skipped"] += (len(row_set) - routed.unmatched()) * span.given_up
         # A column that the source has gained since the last block is not the target's fault.
         new = sink.new_columns(rows, subject.destination.table)
         self._verdict.unseen += [f"the table has no column {name}" for name in new if not subject.columns]
@@ -191,20 +191,20 @@ class _Verifier:
         rows = rows.drop_columns(new)
         fitted, rejected = sink.fitted(subject.destination, rows, operations)
         if not subject.columns:
-            self._choose_columns(subject, rows, route, batch.column)
+            self._choose_columns(subject, rows, route, row_set.column)
         refused = {**{positions[row]: str(why) for row, why in rejected.items()}, **route.rejected}
         for position, reason in () if span.given_up else sorted(refused.items()):
             self._verdict.missing += 1
             if self._verdict.missing <= self._limit:
                 table, detail = subject.destination.table.name, f"it cannot be written as it is now: {reason}"
-                self._verdict.differences.append(Difference("missing", table, batch.serials[position], {}, detail))
+                self._verdict.differences.append(Difference("missing", table, row_set.serials[position], {}, detail))
         if refused:
             kept = [row for row, position in enumerate(positions) if position not in refused]
             fitted = fitted.take(pa.array(kept, pa.int64()))
             operations, positions = [operations[row] for row in kept], [positions[row] for row in kept]
         if "insert" in sink.duplicates_ignored_by:
             operations = [_ignoring(operation) for operation in operations]
-        serials = (batch.serials[position] for position in positions)
+        serials = (row_set.serials[position] for position in positions)
         subject.comparison.expects(fitted, serials, operations, unsure=span.given_up)
 
     def _choose_columns(self, subject: _Subject, rows: pa.Table, route: Route, serial: str) -> None:

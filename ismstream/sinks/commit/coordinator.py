@@ -13,12 +13,12 @@ from typing import Any
 from ismstream.model.errors import BadRow, Diverged, Superseded, Unavailable
 from ismstream.model.faults import Point, reach
 from ismstream.model.hashing import short_hash
-from ismstream.sinks.bad_rows import Notice
-from ismstream.sinks.target import Checkpoints, Parcel, Target
+from ismstream.sinks.bad_rows import DeadLetterNote
+from ismstream.sinks.target import Checkpoints, Delivery, Target
 
 log = logging.getLogger("ismstream")
 
-Finale = Callable[[Parcel, Mapping[Target, Any]], None]  # runs when all have staged, and none has prepared
+BeforeDecision = Callable[[Delivery, Mapping[Target, Any]], None]  # runs when all have staged, and none has prepared
 
 
 def xid_prefix(project: str, task: str, system: str) -> str:
@@ -27,10 +27,15 @@ def xid_prefix(project: str, task: str, system: str) -> str:
 
 class Coordinator:
     def __init__(
-        self, project: str, service: str, task: str, targets: Sequence[Target], finale: Finale | None = None
+        self,
+        project: str,
+        service: str,
+        task: str,
+        targets: Sequence[Target],
+        before_decision: BeforeDecision | None = None,
     ) -> None:
         self.targets = list(targets)
-        self.finale = finale
+        self.before_decision = before_decision
         self.epoch = 0
         self._service = service
         self._names = (project, task)
@@ -59,19 +64,21 @@ class Coordinator:
         # A target that catches up without the decider has nobody to agree with.
         return lacking if first is self.targets[0] else lacking.intersection(first.sinks)
 
-    def commit(self, parcel: Parcel) -> Checkpoints:
+    def commit(self, delivery: Delivery) -> Checkpoints:
         """Apply a block to all targets or to none. After an error, call `recover` before anything else."""
-        targets = [target for target in self.targets if parcel.sinks.intersection(target.sinks)]
-        rendered = dict(zip(targets, self._on_all(lambda target: target.render(parcel), targets), strict=True))
+        targets = [target for target in self.targets if delivery.sinks.intersection(target.sinks)]
+        rendered = dict(zip(targets, self._on_all(lambda target: target.render(delivery), targets), strict=True))
         reach(Point.RENDERED)
         decider, *others = targets
-        checkpoints, notice = self._decide(parcel, decider, [other for other in others if not other.follows], rendered)
+        checkpoints, letter_note = self._decide(
+            delivery, decider, [other for other in others if not other.follows], rendered
+        )
         for follower in (other for other in others if other.follows):
             try:
                 follower.begin(None)
-                checkpoints |= follower.claim(parcel, self.epoch)
+                checkpoints |= follower.claim(delivery, self.epoch)
                 follower.stage(rendered[follower])
-                checkpoints |= follower.note(rendered[follower], notice) if notice else {}
+                checkpoints |= follower.note(rendered[follower], letter_note) if letter_note else {}
                 reach(Point.FOLLOWER_STAGED)
                 follower.commit()
                 reach(Point.FOLLOWER_COMMITTED)
@@ -80,19 +87,19 @@ class Coordinator:
         return checkpoints
 
     def _decide(
-        self, parcel: Parcel, decider: Target, branches: list[Target], rendered: dict[Target, Any]
-    ) -> tuple[Checkpoints, Notice | None]:
-        targets, lenient, notice = [decider, *branches], parcel.rejects.lenient, None
+        self, delivery: Delivery, decider: Target, branches: list[Target], rendered: dict[Target, Any]
+    ) -> tuple[Checkpoints, DeadLetterNote | None]:
+        targets, lenient, letter_note = [decider, *branches], delivery.bad_rows.lenient, None
         # Another target may yet reject one of a branch's rows, or a post task write to it.
-        waits = lenient or self.finale is not None
+        waits = lenient or self.before_decision is not None
 
         def stage(target: Target) -> None:
             if target is decider:
                 target.stage(rendered[target])
                 reach(Point.DECIDER_STAGED)
                 return
-            target.begin(f"{self._prefix(target)}{self.epoch}-{parcel.number}")
-            checkpoints.update(target.claim(parcel, self.epoch))
+            target.begin(f"{self._prefix(target)}{self.epoch}-{delivery.number}")
+            checkpoints.update(target.claim(delivery, self.epoch))
             target.stage(rendered[target])
             reach(Point.BRANCH_STAGED)
             if not waits:
@@ -112,17 +119,17 @@ class Coordinator:
             self._on_all(lambda target: target.preload(rendered[target]), targets)
             # 1. Hold the decider's checkpoint, so that no recovery can pass until this block is decided.
             decider.begin(None)
-            checkpoints = dict(decider.claim(parcel, self.epoch))
+            checkpoints = dict(decider.claim(delivery, self.epoch))
             # 2. Write everywhere, and prepare the branches.
             self._on_all(stage, targets)
             if lenient:
-                while parcel.rejects.new and any(self._on_all(lambda one: one.restage(rendered[one]), targets)):
+                while delivery.bad_rows.new and any(self._on_all(lambda one: one.restage(rendered[one]), targets)):
                     pass
-                if notice := parcel.rejects.store():
+                if letter_note := delivery.bad_rows.store():
                     for target in targets:
-                        checkpoints |= target.note(rendered[target], notice)
-            if self.finale is not None:
-                self.finale(parcel, {target: rendered[target] for target in targets})
+                        checkpoints |= target.note(rendered[target], letter_note)
+            if self.before_decision is not None:
+                self.before_decision(delivery, {target: rendered[target] for target in targets})
             if waits:
                 self._on_all(prepare, branches)
             reach(Point.BEFORE_DECISION)
@@ -140,7 +147,7 @@ class Coordinator:
         finally:
             for target in targets:
                 target.release()
-        return checkpoints, notice
+        return checkpoints, letter_note
 
     def recover(self, at_least: int = 0) -> Checkpoints:
         """Shut out earlier workers, settle what they left in doubt, and return the checkpoints."""

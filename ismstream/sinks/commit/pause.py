@@ -3,8 +3,8 @@
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.kafka.cluster import Cluster
-from ismstream.sinks.bad_rows import Letterbox
-from ismstream.sinks.commit.startup import Opening
+from ismstream.sinks.bad_rows import DeadLetterStore
+from ismstream.sinks.commit.startup import LaneStartup
 from ismstream.state.identity import check_not_copied
 from ismstream.state.records import PAUSE, Task
 from ismstream.state.sink_names import former_names
@@ -12,21 +12,21 @@ from ismstream.state.store import State
 from ismstream.worker.threads import TICK, Context, Worker
 
 
-def shut_out(project: Project, state: State, name: str, databases: Databases, cluster: Cluster) -> int:
+def fence_sinks(project: Project, state: State, name: str, databases: Databases, cluster: Cluster) -> int:
     """Returns the last block that any sink has."""
     service, furthest = project.services[name], 0
     state.tasks.start(name, service.destinations)
     for lane in service.lanes:
         check_not_copied(project, task := state.tasks.get(name))
         former_names({sink: at.destination for sink, at in task.sinks.items()}, service.destinations)
-        opening = Opening(project, state, task, lane, databases, cluster)
-        coordinator, checkpoints = opening.open(Letterbox(state.letters, task, service.commit), to_pause=True)
+        startup = LaneStartup(project, state, task, lane, databases, cluster)
+        coordinator, checkpoints = startup.open(DeadLetterStore(state.letters, task, service.commit), to_pause=True)
         coordinator.close()
         furthest = max(furthest, *(max([at.block, *at.ahead]) for at in checkpoints.values()))
     return furthest
 
 
-class Settler(Worker):
+class PauseWorker(Worker):
     def __init__(self, context: Context, task: Task, project: Project, databases: Databases) -> None:
         super().__init__(context, task, project, PAUSE)
         self._databases = databases
@@ -36,6 +36,6 @@ class Settler(Worker):
 
     def step(self) -> None:
         if self.state.tasks.get(self.task.service).revision == self.task.revision:
-            furthest = shut_out(self.project, self.state, self.task.service, self._databases, self.context.cluster)
+            furthest = fence_sinks(self.project, self.state, self.task.service, self._databases, self.context.cluster)
             self.state.pausing.settled(self.task, furthest)
         self.stop.wait(TICK)

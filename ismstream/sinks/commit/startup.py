@@ -10,8 +10,8 @@ from ismstream.config.service import is_sink
 from ismstream.databases.pool import Databases
 from ismstream.kafka.cluster import Cluster
 from ismstream.model.errors import Diverged, Misconfigured, WrongTask
-from ismstream.sinks.bad_rows import Letterbox
-from ismstream.sinks.commit.coordinator import Coordinator, Finale
+from ismstream.sinks.bad_rows import DeadLetterStore
+from ismstream.sinks.commit.coordinator import BeforeDecision, Coordinator
 from ismstream.sinks.file.target import FileTarget
 from ismstream.sinks.table.target import TableTarget
 from ismstream.sinks.target import Checkpoint, Checkpoints, Target, tokens_in
@@ -72,7 +72,7 @@ def check_owner(task: Task | None, service: str, target: Target, sink: str, chec
         )
 
 
-class Opening:
+class LaneStartup:
     def __init__(
         self, project: Project, state: State, task: Task, sinks: Sequence[str], databases: Databases, cluster: Cluster
     ) -> None:
@@ -84,11 +84,11 @@ class Opening:
         self._databases = databases
         self._service = project.services[task.service]
 
-    def _coordinator(self, targets: Sequence[Target], finale: Finale | None = None) -> Coordinator:
-        return Coordinator(self._project.settings.prefix, self._task.service, self._task.id, targets, finale)
+    def _coordinator(self, targets: Sequence[Target], before_decision: BeforeDecision | None = None) -> Coordinator:
+        return Coordinator(self._project.settings.prefix, self._task.service, self._task.id, targets, before_decision)
 
     def open(
-        self, letterbox: Letterbox, finale: Finale | None = None, *, to_pause: bool = False
+        self, dead_letters: DeadLetterStore, before_decision: BeforeDecision | None = None, *, to_pause: bool = False
     ) -> tuple[Coordinator, Checkpoints]:
         """`to_pause` shuts out parallel workers too, and takes no interest in whether a block could be written."""
         project, task = self._project, self._task
@@ -99,15 +99,15 @@ class Opening:
         targets = decider_first([*tables, *file_targets(project, self._state, task, self._sinks)])
         plan = [(target.name, list(target.sinks)) for target in targets] if len(self._service.lanes) == 1 else None
         targets += topic_targets(project, task.service, self._sinks, self._cluster)
-        coordinator = self._coordinator(targets, finale)
+        coordinator = self._coordinator(targets, before_decision)
         try:
             self._join(targets)
             catch_up = task.catch_up or plan != task.plan
             if plan != task.plan:
                 self._state.tasks.store_plan(task.id, plan, catch_up=catch_up)
             checkpoints = coordinator.recover() if to_pause else self._recover(coordinator)
-            letterbox.confirm(
-                tokens_in(checkpoints), {sink: at.block for sink, at in checkpoints.items()}, opening=True
+            dead_letters.confirm(
+                tokens_in(checkpoints), {sink: at.block for sink, at in checkpoints.items()}, startup=True
             )
             self._check(checkpoints, catch_up)
             # A job's pre task may make the table.
@@ -131,7 +131,7 @@ class Opening:
                     target.rename(str(former), sink)
                 elif sink not in found[target]:
                     target.join(sink, self._first_checkpoint(target, sink))
-            target.mend()
+            target.complete_decided()
         planned = {name for _, names in task.plan or () for name in names}
         for target in targets:
             for name in (name for name in target.sinks if not is_sink(name)):

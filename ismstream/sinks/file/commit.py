@@ -12,12 +12,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
-from ismstream.files.connection import Site
+from ismstream.files.connection import StoreConnection
 from ismstream.files.publication import Staged, discard, is_staged, placed, publish
 from ismstream.model.errors import IsmError, Misconfigured
 from ismstream.model.faults import Point, reach
 from ismstream.sinks.target import Checkpoint
-from ismstream.state.journal import Journal, Page, TempFile
+from ismstream.state.journal import Journal, JournalEntry, TempFile
 
 log = logging.getLogger("ismstream")
 _SWEEP_SECONDS = 300  # before a server that was down is asked again to delete a temporary file
@@ -25,7 +25,7 @@ _turns: dict[object, threading.RLock] = defaultdict(threading.RLock)
 
 
 @dataclass(frozen=True)
-class Held:
+class PendingBlock:
     xid: str | None
     number: int
     checkpoint: Checkpoint  # as it will be
@@ -33,22 +33,22 @@ class Held:
     decided: bool
 
     @classmethod
-    def of(cls, page: Page | None) -> "Held | None":
-        if page is None or (held := page.held) is None:
+    def of(cls, stored: JournalEntry | None) -> "PendingBlock | None":
+        if stored is None or (held := stored.held) is None:
             return None
         file = held["file"] and Staged(**held["file"])
         return cls(**{**held, "checkpoint": Checkpoint.from_json(held["checkpoint"]), "file": file})
 
-    def on(self, page: Page) -> "Held | None":
+    def on(self, stored: JournalEntry) -> "PendingBlock | None":
         """This attempt at this block as the page has it, if it still does."""
-        held = Held.of(page)
+        held = PendingBlock.of(stored)
         same = held and (held.number, held.checkpoint.epoch) == (self.number, self.checkpoint.epoch)
         return held if same and held and (held.file and held.file.temp) == (self.file and self.file.temp) else None
 
 
-class Courier:
-    def __init__(self, site: Site, journal: Journal) -> None:
-        self._site = site
+class FileCommit:
+    def __init__(self, connection: StoreConnection, journal: Journal) -> None:
+        self._connection = connection
         self._journal = journal
         self._sweep_after = 0.0
         self.turn = _turns[journal.identity]  # The parallel workers of one process publish one at a time.
@@ -56,63 +56,63 @@ class Courier:
     def is_intact(self, file: Staged | None) -> bool:
         if file is None or file.temp is None:
             return True
-        with self._site.use(file.server) as store:
+        with self._connection.use(file.server) as store:
             return is_staged(store, file)
 
-    def commit(self, prepared: Held, data: bytes | None) -> bool:
+    def commit(self, prepared: PendingBlock, data: bytes | None) -> bool:
         """False if the block is no longer prepared, or its file has been deleted, which undoes it."""
         file, intact = prepared.file, self.is_intact(prepared.file)
         if file is not None and intact:
-            with self._site.use(file.server) as store:
+            with self._connection.use(file.server) as store:
                 file = placed(store, file)
         decided = replace(prepared, file=file, decided=True)
-        with self._journal.changing() as page:
-            if (found := prepared.on(page)) is None or found.decided:
+        with self._journal.changing() as stored:
+            if (found := prepared.on(stored)) is None or found.decided:
                 return False
-            page.held, page.data = (asdict(decided), page.data) if intact else (None, None)
+            stored.held, stored.data = (asdict(decided), stored.data) if intact else (None, None)
         if intact:
             self.finish(decided, data, again=False)
         else:
-            log.warning("the prepared file of block %d has been deleted in %s", prepared.number, self._site.name)
+            log.warning("the prepared file of block %d has been deleted in %s", prepared.number, self._connection.name)
         return intact
 
-    def roll_back(self, prepared: Held) -> bool:
+    def roll_back(self, prepared: PendingBlock) -> bool:
         """Returns whether its file is of no more use."""
-        with self._journal.changing() as page:
-            if (found := prepared.on(page)) and not found.decided:
-                page.held = page.data = None
+        with self._journal.changing() as stored:
+            if (found := prepared.on(stored)) and not found.decided:
+                stored.held = stored.data = None
         return not (found and found.decided)
 
-    def finish(self, held: Held, data: bytes | None, *, again: bool) -> None:
+    def finish(self, held: PendingBlock, data: bytes | None, *, again: bool) -> None:
         reach(Point.FILE_DECIDED)
         if file := held.file:
             self._publish(file, data, again=again)
-        with self._journal.changing(settled=file.temp if file else None) as page:
-            if held.on(page):
-                page.checkpoint = asdict(replace(held.checkpoint, epoch=page.checkpoint["epoch"]))
+        with self._journal.changing(settled=file.temp if file else None) as stored:
+            if held.on(stored):
+                stored.checkpoint = asdict(replace(held.checkpoint, epoch=stored.checkpoint["epoch"]))
                 if file and file.if_exists == "append":
-                    page.appended = {"path": file.path, "size": file.final_size}
-                page.held = page.data = None
+                    stored.appended = {"path": file.path, "size": file.final_size}
+                stored.held = stored.data = None
 
     def _publish(self, file: Staged, data: bytes | None, *, again: bool) -> None:
         try:
-            with self._site.use(file.server) as store:
+            with self._connection.use(file.server) as store:
                 publish(store, file, data, again=again)
         except Misconfigured as error:
             if file.temp is not None:
                 error.remedy += f" The block is decided, so else deliver {file.temp} as {file.path} by hand."
             raise
 
-    def mend(self) -> None:
+    def complete_decided(self) -> None:
         with self.turn:
-            page = self._journal.read()
-            if page and (held := Held.of(page)) and held.decided:
-                self.finish(held, page.data, again=True)
+            stored = self._journal.read()
+            if stored and (held := PendingBlock.of(stored)) and held.decided:
+                self.finish(held, stored.data, again=True)
 
     def delete(self, temp: TempFile) -> bool:
         """A server that is down holds up nothing. The journal keeps the file for a later sweep."""
         with suppress(IsmError):
-            with self._site.use(temp.server) as store:
+            with self._connection.use(temp.server) as store:
                 discard(store, temp.path)
             self._journal.forget(temp)
             return True
@@ -122,7 +122,7 @@ class Courier:
     def sweep(self, epoch: int, is_stale: Callable[[TempFile], bool]) -> None:
         stale = list(filter(is_stale, self._journal.temp_files())) if time.monotonic() > self._sweep_after else []
         # Listed first: while the epoch is still this worker's, none of them is a successor's.
-        if stale and (page := self._journal.read()) and page.checkpoint["epoch"] == epoch:
+        if stale and (stored := self._journal.read()) and stored.checkpoint["epoch"] == epoch:
             down: set[str] = set()
             for temp in stale:
                 if temp.server not in down and not self.delete(temp):

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from ismstream.config.format import Format
 from ismstream.config.project import Project
-from ismstream.files.connection import Site
+from ismstream.files.connection import StoreConnection
 from ismstream.files.names import fill_name, locate, temp_path
 from ismstream.files.publication import Staged, in_the_way, placed
 from ismstream.files.stores.store import Ability, Store
@@ -23,7 +23,7 @@ from ismstream.model.errors import Misconfigured, WrongTask
 from ismstream.model.handlers import load_handler
 from ismstream.model.parameters import Parameters
 from ismstream.sinks.block_parameters import block_parameters, moments
-from ismstream.sinks.target import Parcel
+from ismstream.sinks.target import Delivery
 from ismstream.state.journal import TempFile
 
 
@@ -40,22 +40,22 @@ class Draft:
 
 @dataclass
 class Rendered:
-    parcel: Parcel
+    delivery: Delivery
     rows: pa.Table | None = None
     records: pa.Table | None = None
     draft: Draft | None = None  # None if there is no row to write
 
 
-def site_of(project: Project, service: str, sink: str, name: str) -> Site:
+def connection_of(project: Project, service: str, sink: str, name: str) -> StoreConnection:
     """The system with the sink's own settings, unless the sink is gone from the configuration."""
     config, system = project.services[service].sinks.get(sink), project.settings.store(name)
-    return Site(name, config.overriding(system) if config else system, project.folder)
+    return StoreConnection(name, config.overriding(system) if config else system, project.folder)
 
 
 class FileSink:
-    def __init__(self, project: Project, service: str, name: str, site: Site) -> None:
+    def __init__(self, project: Project, service: str, name: str, connection: StoreConnection) -> None:
         self.name = name
-        self.site = site
+        self.connection = connection
         self._project = project
         self._service_name = service
         self._service = project.services[service]
@@ -67,7 +67,9 @@ class FileSink:
         return self.writer_of(self.config.file_format)
 
     def writer_of(self, layout: Format) -> FileWriter:
-        return file_writer(layout, self._service.source.timezone, ascii_mode=self.site.system.transfer_mode == "ascii")
+        return file_writer(
+            layout, self._service.source.timezone, ascii_mode=self.connection.system.transfer_mode == "ascii"
+        )
 
     @cached_property
     def handler(self) -> Callable[[Parameters], object] | None:
@@ -75,7 +77,7 @@ class FileSink:
 
     def abilities(self, store: Store) -> set[Ability]:
         """Returns what the server lacks, and raises if no block could be written for that."""
-        lacking, system = store.lacks(), self.site.name
+        lacking, system = store.lacks(), self.connection.name
         if "rename" in lacking and store.system.rename:
             raise Misconfigured(
                 f"{system} cannot rename a file, so a receiver could see half of one, or get one twice after a crash",
@@ -95,37 +97,41 @@ class FileSink:
             raise Misconfigured(f"the handler {self.config.file_handler} returned {name!r}", "It must return a name.")
         return name
 
-    def render(self, parcel: Parcel) -> Rendered:
-        if parcel.block is None or not parcel.routed.count(self.name):
-            return Rendered(parcel)
-        rows = parcel.routed.rows(self.name)
+    def render(self, delivery: Delivery) -> Rendered:
+        if delivery.block is None or not delivery.routed.count(self.name):
+            return Rendered(delivery)
+        rows = delivery.routed.rows(self.name)
         encoded = self.writer.encode(rows)
-        parcel.reject(self.name, f"a file in {self.site.name}", encoded.rejected)
-        rendered = Rendered(parcel, rows, encoded.records)
+        delivery.reject(self.name, f"a file in {self.connection.name}", encoded.rejected)
+        rendered = Rendered(delivery, rows, encoded.records)
         self.redraft(rendered)
         return rendered
 
     def redraft(self, rendered: Rendered) -> bool:
         """Leave out the rows that have been rejected since the last draft. Returns whether there were any."""
-        parcel, rows, records = rendered.parcel, rendered.rows, rendered.records
-        if rows is None or records is None or parcel.count(self.name) == (rendered.draft.rows if rendered.draft else 0):
+        delivery, rows, records = rendered.delivery, rendered.rows, rendered.records
+        if (
+            rows is None
+            or records is None
+            or delivery.count(self.name) == (rendered.draft.rows if rendered.draft else 0)
+        ):
             return False
-        if left_out := parcel.rejects.left_out_of(self.name):
-            kept = pa.array([position not in left_out for position in parcel.routed.positions(self.name)])
+        if left_out := delivery.bad_rows.left_out_of(self.name):
+            kept = pa.array([position not in left_out for position in delivery.routed.positions(self.name)])
             rows, records = rows.filter(kept), records.filter(kept)
-        rendered.draft = self.draft(parcel, rows, records)
+        rendered.draft = self.draft(delivery, rows, records)
         return True
 
-    def draft(self, parcel: Parcel, rows: pa.Table, records: pa.Table) -> Draft | None:
+    def draft(self, delivery: Delivery, rows: pa.Table, records: pa.Table) -> Draft | None:
         if not rows.num_rows:
             return None
-        parameters = block_parameters(self._service_name, self._service, parcel.entry, rows.num_rows)
+        parameters = block_parameters(self._service_name, self._service, delivery.entry, rows.num_rows)
         return Draft(self._file_name(parameters), self.writer.content(rows, records, parameters), rows.num_rows)
 
     def upload(self, draft: Draft, block: int, announce: Callable[[TempFile], None]) -> tuple[Staged, bytes]:
         """Returns the file and its bytes as they are stored. `announce` is called before it is written."""
         data = b"".join(draft.content)
-        with self.site.use(draft.server) as store:
+        with self.connection.use(draft.server) as store:
             path = draft.name if draft.server else locate(store, draft.name)
             store.ensure_directory(posixpath.dirname(path))
             file = Staged(store.address.key, None, path, self.config.if_exists, len(data), volume=store.volume())
@@ -139,13 +145,15 @@ class FileSink:
             size = store.size(temp) if store.system.check_size or file.if_exists == "append" else None
             form = next((form for form in store.forms if len(form(data)) == size), None)
             if form is None and file.if_exists == "append":
-                raise Misconfigured(f"{self.site.name} changes a file in ascii mode", "Set transfer_mode: binary.")
+                raise Misconfigured(
+                    f"{self.connection.name} changes a file in ascii mode", "Set transfer_mode: binary."
+                )
             form = form or bytes
             return replace(file, temp=temp, size=len(form(data)), head=len(form(draft.content.head))), form(data)
 
     def place(self, file: Staged, data: bytes) -> Staged:
         """Raises Misconfigured if a file of that name does not allow this one."""
-        with self.site.use(file.server) as store:
+        with self.connection.use(file.server) as store:
             if file.if_exists == "fail" and store.exists(file.path):
                 raise in_the_way(file.path)
             file, head = placed(store, file), data[: file.head]
@@ -163,7 +171,7 @@ class FileSink:
         if not (ending := self.writer.ending):
             return
         # A receiver may have taken it, and some servers hand no file out.
-        with self.site.use(file.server) as store, suppress(FileNotFoundError, PermissionError):
+        with self.connection.use(file.server) as store, suppress(FileNotFoundError, PermissionError):
             size = store.size(file.path)
             if size and b"".join(store.read_from(file.path, max(0, size - len(ending)))) != ending:
                 raise Misconfigured(
@@ -176,7 +184,7 @@ class FileSink:
         start = appended["size"] if appended and appended["path"] == file.path else file.head
         if start >= file.offset:
             return
-        with self.site.use(file.server) as store, suppress(FileNotFoundError, PermissionError):
+        with self.connection.use(file.server) as store, suppress(FileNotFoundError, PermissionError):
             rows = data[file.head :][: file.offset - start]
             if rows and store.part(file.path, start, len(rows)) == rows:
                 raise WrongTask(

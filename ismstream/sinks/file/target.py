@@ -9,11 +9,11 @@ from ismstream.files.publication import Staged
 from ismstream.model.errors import Misconfigured, Superseded
 from ismstream.model.faults import Point, reach
 from ismstream.model.parameters import Parameters
-from ismstream.sinks.bad_rows import Notice
-from ismstream.sinks.file.commit import Courier, Held
+from ismstream.sinks.bad_rows import DeadLetterNote
+from ismstream.sinks.file.commit import FileCommit, PendingBlock
 from ismstream.sinks.file.job_sink import JobFileSink
-from ismstream.sinks.file.sink import FileSink, Rendered, site_of
-from ismstream.sinks.target import Checkpoint, Checkpoints, Parcel, Target
+from ismstream.sinks.file.sink import FileSink, Rendered, connection_of
+from ismstream.sinks.target import Checkpoint, Checkpoints, Delivery, Target
 from ismstream.state.journal import Journal, TempFile
 from ismstream.state.records import Task
 from ismstream.state.store import State
@@ -29,7 +29,7 @@ class _Transaction:
     temp: TempFile | None = None
     file: Staged | None = None
     data: bytes = b""
-    held: Held | None = None  # from the moment at which the journal may have it
+    held: PendingBlock | None = None  # from the moment at which the journal may have it
 
 
 class FileTarget(Target):
@@ -41,9 +41,9 @@ class FileTarget(Target):
         self._service = task.service
         self._sink = sink
         self._jobs = state.jobs
-        self._site = site_of(project, task.service, sink, system)
+        self._connection = connection_of(project, task.service, sink, system)
         self._journal = Journal(state.database, task.id, sink)
-        self._courier = Courier(self._site, self._journal)
+        self._file_commit = FileCommit(self._connection, self._journal)
         self._open = _Transaction()
         self._ends_whole: str | None = None  # the last file found to end with a whole record
 
@@ -51,15 +51,15 @@ class FileTarget(Target):
     def _member(self) -> FileSink:
         """A target from a former plan may have a sink that is gone."""
         if self._project.services[self._service].kind == "batch":
-            return JobFileSink(self._project, self._service, self._sink, self._site, self._jobs)
-        return FileSink(self._project, self._service, self._sink, self._site)
+            return JobFileSink(self._project, self._service, self._sink, self._connection, self._jobs)
+        return FileSink(self._project, self._service, self._sink, self._connection)
 
     def check(self) -> None:
-        with self._site.use() as store:
+        with self._connection.use() as store:
             self._member.abilities(store)
 
     def close(self) -> None:
-        self._site.close()
+        self._connection.close()
 
     def cannot_prepare(self) -> str | None:
         return None
@@ -76,26 +76,26 @@ class FileTarget(Target):
     def fence(self, at_least: int) -> Checkpoints:
         if self._journal.read() is None:
             return {}
-        with self._journal.changing() as page:
-            page.checkpoint = {**page.checkpoint, "epoch": max(at_least, page.checkpoint["epoch"] + 1)}
-        fenced = Checkpoint.from_json(page.checkpoint)
-        if (held := Held.of(page)) is not None:
+        with self._journal.changing() as stored:
+            stored.checkpoint = {**stored.checkpoint, "epoch": max(at_least, stored.checkpoint["epoch"] + 1)}
+        fenced = Checkpoint.from_json(stored.checkpoint)
+        if (held := PendingBlock.of(stored)) is not None:
             if not held.decided:  # A frozen worker has woken since the list was made.
                 raise Superseded(f"{self.name} has block {held.number} in doubt")
-            self.mend()
+            self.complete_decided()
             fenced = replace(held.checkpoint, epoch=fenced.epoch)
-        self._courier.sweep(fenced.epoch, lambda _: True)
+        self._file_commit.sweep(fenced.epoch, lambda _: True)
         return {self._sink: fenced}
 
-    def mend(self) -> None:
-        self._courier.mend()
+    def complete_decided(self) -> None:
+        self._file_commit.complete_decided()
 
-    def render(self, parcel: Parcel) -> Rendered:
-        return self._member.render(parcel)
+    def render(self, delivery: Delivery) -> Rendered:
+        return self._member.render(delivery)
 
     def preload(self, rendered: Rendered) -> None:
         now = self._open
-        now.number = rendered.parcel.number
+        now.number = rendered.delivery.number
         if self._member.redraft(rendered):
             self._discard()
         if rendered.draft is not None and now.file is None:
@@ -110,19 +110,19 @@ class FileTarget(Target):
     def _discard(self) -> None:
         temp, self._open.temp, self._open.file = self._open.temp, None, None
         if temp is not None:
-            self._courier.delete(temp)
+            self._file_commit.delete(temp)
 
     def begin(self, xid: str | None) -> None:
         self._open.xid = xid
 
-    def claim(self, parcel: Parcel, epoch: int, *, ordered: bool = True) -> Checkpoints:
+    def claim(self, delivery: Delivery, epoch: int, *, ordered: bool = True) -> Checkpoints:
         """Only a look. The claim is made again when the journal takes the block."""
         now = self._open
-        now.number, now.claim = parcel.number, partial(self.advanced, parcel=parcel, epoch=epoch, ordered=ordered)
+        now.number, now.claim = delivery.number, partial(self.advanced, delivery=delivery, epoch=epoch, ordered=ordered)
         now.claimed = now.claim(self.checkpoints())
         return now.claimed
 
-    def stage(self, rendered: Rendered, *, sift: bool = True) -> None:
+    def stage(self, rendered: Rendered, *, find_bad_rows: bool = True) -> None:
         self.preload(rendered)
         self._place()
 
@@ -132,19 +132,21 @@ class FileTarget(Target):
             now.file = now.file and self._member.place(now.file, now.data)
             if now.file and now.file.offset and now.file.path != self._ends_whole and self._is_next():
                 self._member.check_ending(now.file)
-                if self._project.services[self._service].kind == "deferred" and (page := self._journal.read()):
-                    self._member.check_is_new(now.file, now.data, page.appended)
+                if self._project.services[self._service].kind == "deferred" and (stored := self._journal.read()):
+                    self._member.check_is_new(now.file, now.data, stored.appended)
                 self._ends_whole = now.file.path
         except Misconfigured:
-            page = self._journal.read()
-            held = Held.of(page)
-            if (page and Checkpoint.from_json(page.checkpoint).has(now.number)) or (held and held.number == now.number):
+            stored = self._journal.read()
+            held = PendingBlock.of(stored)
+            if (stored and Checkpoint.from_json(stored.checkpoint).has(now.number)) or (
+                held and held.number == now.number
+            ):
                 raise Superseded("another worker has written its file", block=now.number) from None
             raise
 
     def _is_next(self) -> bool:
-        page = self._journal.read()
-        return bool(page and not page.held and page.checkpoint["block"] == self._open.number - 1)
+        stored = self._journal.read()
+        return bool(stored and not stored.held and stored.checkpoint["block"] == self._open.number - 1)
 
     def restage(self, rendered: Rendered) -> bool:
         if not self._member.redraft(rendered):
@@ -162,16 +164,16 @@ class FileTarget(Target):
         about = {"offset": file.offset, "head": file.head, **rendered.draft.about} if rendered.draft.about else {}
         return {self._sink: {"TGT_FILE_NAME": file.path, "FILE_SIZE": file.final_size, "server": file.server, **about}}
 
-    def note(self, rendered: Rendered, notice: Notice) -> Checkpoints:
-        self._open.token = notice.token
-        return {sink: checkpoint.noting(notice.token) for sink, checkpoint in self._open.claimed.items()}
+    def note(self, rendered: Rendered, letter_note: DeadLetterNote) -> Checkpoints:
+        self._open.token = letter_note.token
+        return {sink: checkpoint.noting(letter_note.token) for sink, checkpoint in self._open.claimed.items()}
 
-    def _hold(self, *, decided: bool) -> Held:
+    def _hold(self, *, decided: bool) -> PendingBlock:
         now = self._open
-        intact = self._courier.is_intact(now.file)
-        with self._journal.changing() as page:
-            checkpoint = now.claim({self._sink: Checkpoint.from_json(page.checkpoint)})[self._sink]
-            if (other := Held.of(page)) is not None:
+        intact = self._file_commit.is_intact(now.file)
+        with self._journal.changing() as stored:
+            checkpoint = now.claim({self._sink: Checkpoint.from_json(stored.checkpoint)})[self._sink]
+            if (other := PendingBlock.of(stored)) is not None:
                 raise Superseded(f"{self.name} is busy with block {other.number}", block=now.number)
             if not intact:  # And no successor has swept it away, or the claim would have failed.
                 raise Misconfigured(
@@ -179,8 +181,8 @@ class FileTarget(Target):
                     "Have the receiver leave .ismstream-*.tmp alone, or set the system's temp_directory.",
                 )
             checkpoint = checkpoint.noting(now.token) if now.token else checkpoint
-            now.held = Held(now.xid, now.number, checkpoint, now.file, decided)
-            page.held, page.data = asdict(now.held), now.data if now.file and not now.file.temp else None
+            now.held = PendingBlock(now.xid, now.number, checkpoint, now.file, decided)
+            stored.held, stored.data = asdict(now.held), now.data if now.file and not now.file.temp else None
         return now.held
 
     def prepare(self) -> None:
@@ -189,20 +191,20 @@ class FileTarget(Target):
     def commit(self) -> None:
         now = self._open
         try:
-            with self._courier.turn:
+            with self._file_commit.turn:
                 if (held := now.held) is None:
-                    self.mend()
+                    self.complete_decided()
                     self._place()
-                    self._courier.finish(held := self._hold(decided=True), now.data, again=False)
-                elif not self._courier.commit(held, now.data):
+                    self._file_commit.finish(held := self._hold(decided=True), now.data, again=False)
+                elif not self._file_commit.commit(held, now.data):
                     raise Superseded(f"{self.name} no longer has it prepared", block=now.number)
         finally:
             self.abort() if now.held is None else self.release()
-        self._courier.sweep(held.checkpoint.epoch, lambda temp: held.checkpoint.has(temp.block))
+        self._file_commit.sweep(held.checkpoint.epoch, lambda temp: held.checkpoint.has(temp.block))
 
     def abort(self) -> None:
         try:
-            if self._open.held is None or self._courier.roll_back(self._open.held):
+            if self._open.held is None or self._file_commit.roll_back(self._open.held):
                 self._discard()
         finally:
             self.release()
@@ -211,10 +213,10 @@ class FileTarget(Target):
         self._open = _Transaction()
 
     def in_doubt(self) -> list[str]:
-        held = Held.of(self._journal.read())
+        held = PendingBlock.of(self._journal.read())
         return [str(held.xid)] if held and not held.decided else []
 
     def recover(self, xid: str, *, commit: bool) -> None:
-        held = Held.of(page := self._journal.read())
-        if page and held and held.xid == xid and not held.decided:
-            self._courier.commit(held, page.data) if commit else self._courier.roll_back(held)
+        held = PendingBlock.of(stored := self._journal.read())
+        if stored and held and held.xid == xid and not held.decided:
+            self._file_commit.commit(held, stored.data) if commit else self._file_commit.roll_back(held)

@@ -8,7 +8,7 @@ from ismstream.databases.session import Session
 from ismstream.model.columns import ColumnType
 from ismstream.model.errors import BadRow, Misconfigured
 from ismstream.model.sqltext import PARAM
-from ismstream.sinks.target import Checkpoint, Checkpoints, Mark
+from ismstream.sinks.target import BlockMark, Checkpoint, Checkpoints
 
 FORMAT = 2
 _NAME, _NUMBER, _TEXT = ColumnType("text", 100), ColumnType("integer", 64), ColumnType("text")
@@ -54,7 +54,7 @@ class CheckpointTable:
                 raise Misconfigured(f"{self._name} was written in format {version}", "Upgrade ismstream on this host.")
             found[name] = Checkpoint(
                 *(task, int(block), None if serial is None else int(serial), bounds or "", int(epoch), int(decided_by)),
-                ahead={int(number): Mark(*mark) for number, mark in json.loads(ahead).items()},
+                ahead={int(number): BlockMark(*mark) for number, mark in json.loads(ahead).items()},
                 letters=tuple(json.loads(letters)),
             )
         return found

@@ -17,9 +17,9 @@ from ismstream.model.columns import ColumnType, as_dicts, columns_of, make_table
 from ismstream.model.dates import fill_date
 from ismstream.model.errors import BadRow, Misconfigured
 from ismstream.model.expressions import Evaluator
-from ismstream.sinks.bad_rows import Notice
-from ismstream.sinks.target import Parcel
-from ismstream.state.records import Letter
+from ismstream.sinks.bad_rows import DeadLetterNote
+from ismstream.sinks.target import Delivery
+from ismstream.state.records import DeadLetter
 
 log = logging.getLogger("ismstream")
 _NAME, _TEXT = ColumnType("text", 100), ColumnType("text")
@@ -45,7 +45,7 @@ class ErrorTable:
         self._evaluator = Evaluator(project.services[service].source.timezone)
         self._table: Table | None = None
 
-    def _rows(self, source: pa.Table, letters: Sequence[Letter]) -> pa.Table:
+    def _rows(self, source: pa.Table, letters: Sequence[DeadLetter]) -> pa.Table:
         facts = [
             (
                 *(self._service, letter.sink, letter.block, str(letter.serial), letter.reason),
@@ -82,9 +82,9 @@ class ErrorTable:
             target_columns(rows.column_names, table)
         return table
 
-    def prepare(self, parcel: Parcel) -> None:
+    def prepare(self, delivery: Delivery) -> None:
         """Before the transaction, in which no table can be created."""
-        name, source = fill_date(self._config.table, parcel.period.date), parcel.routed.source
+        name, source = fill_date(self._config.table, delivery.period.date), delivery.routed.source
         if self._table is None or self._table.name != name:
             with self._database.session() as session:
                 self._table = self.find(session, name, source)
@@ -98,10 +98,12 @@ class ErrorTable:
         assert self._table is not None
         return self._table.sql
 
-    def write(self, session: Session, parcel: Parcel, notice: Notice) -> None:
+    def write(self, session: Session, delivery: Delivery, letter_note: DeadLetterNote) -> None:
         assert self._table is not None
         try:
-            rows = self._rows(parcel.routed.source.take(list(notice.letters)), list(notice.letters.values()))
+            rows = self._rows(
+                delivery.routed.source.take(list(letter_note.letters)), list(letter_note.letters.values())
+            )
             fitted, rejected = fit(rows, self._table, self._database.kind, (), self._database.session)
             if rejected:
                 raise BadRow(str(rejected[min(rejected)]))

@@ -8,11 +8,11 @@ from itertools import groupby
 import pyarrow as pa
 
 from ismstream.databases.session import Session, Ties
-from ismstream.model.bisect_rows import bad_rows
+from ismstream.model.bisect_rows import failing_rows
 from ismstream.model.columns import Operation
 from ismstream.model.errors import BadRow, Duplicate
 from ismstream.model.faults import Point, reach
-from ismstream.sinks.bad_rows import Rejects
+from ismstream.sinks.bad_rows import BadRows
 
 _SAVEPOINT, _PLAN = "ismstream_rows", "ismstream_sinks"
 
@@ -38,13 +38,13 @@ class Load:
     def _count(self, position: int) -> int:
         return bisect_right(self.positions, position) - bisect_left(self.positions, position)
 
-    def is_stale(self, rejects: Rejects) -> bool:
+    def is_stale(self, bad_rows: BadRows) -> bool:
         """Whether it has written a row that was rejected later."""
-        return any(map(self._count, rejects.left_out_of(self.sink) - self._left_out))
+        return any(map(self._count, bad_rows.left_out_of(self.sink) - self._left_out))
 
-    def stage(self, session: Session, rejects: Rejects, run: slice, *, sift: bool) -> None:
-        """Writes a run of its rows. Without `sift` the first error is raised as it is."""
-        left_out = rejects.left_out_of(self.sink)
+    def stage(self, session: Session, bad_rows: BadRows, run: slice, *, find_bad_rows: bool) -> None:
+        """Writes a run of its rows. Without `find_bad_rows` the first error is raised as it is."""
+        left_out = bad_rows.left_out_of(self.sink)
         rows, operations, positions = self.rows[run], self.operations[run], self.positions[run]
         if not run.start:
             self._left_out = set()
@@ -66,36 +66,36 @@ class Load:
             if stop - start < len(positions):  # Savepoints that pile up slow every later statement.
                 session.release(_SAVEPOINT)
 
-        if positions and not sift:
+        if positions and not find_bad_rows:
             self.write(session, rows, operations)
             return
-        for row, error in bad_rows(len(positions), attempt):
+        for row, error in failing_rows(len(positions), attempt):
             ignorable = isinstance(error, Duplicate) and operations[row] in self.duplicates_ignored_by
             if not (ignorable and self.repeats(session, rows[row : row + 1])):
-                rejects.add(positions[row], self.sink, error.cause, self.place)
+                bad_rows.add(positions[row], self.sink, error.cause, self.place)
                 if self._count(positions[row]) == 1:
                     self._left_out.add(positions[row])
 
 
-def stage_all(loads: Sequence[Load], session: Session, rejects: Rejects, *, sift: bool) -> None:
+def stage_all(loads: Sequence[Load], session: Session, bad_rows: BadRows, *, find_bad_rows: bool) -> None:
     """With the outcome of writing the block's rows in their order, each to all of its sinks."""
     plan, tied = [(load, slice(0, None)) for load in loads], [load for load in loads if load.ties != "none"]
     has_code = len({load.place for load in loads}) < len(loads) or any(load.ties == "code" for load in loads)
     if len(tied) > 1 or (has_code and len(loads) > 1):
         # Foreign keys alone let rows be added in any order that succeeds, but a deletion may cascade.
         is_free = not has_code and not any("delete" in load.operations for load in tied)
-        plan = [] if _goes_through(plan if is_free else _runs(loads), session, rejects) else _runs(loads)
+        plan = [] if _goes_through(plan if is_free else _runs(loads), session, bad_rows) else _runs(loads)
     for load, run in plan:
-        load.stage(session, rejects, run, sift=sift)
+        load.stage(session, bad_rows, run, find_bad_rows=find_bad_rows)
     for load in loads:
         load.confirm(session)
 
 
-def _goes_through(plan: Sequence[tuple[Load, slice]], session: Session, rejects: Rejects) -> bool:
+def _goes_through(plan: Sequence[tuple[Load, slice]], session: Session, bad_rows: BadRows) -> bool:
     session.savepoint(_PLAN)
     try:
         for load, run in plan:
-            load.stage(session, rejects, run, sift=False)
+            load.stage(session, bad_rows, run, find_bad_rows=False)
     except BadRow:
         session.rollback_to(_PLAN)
         return False

@@ -19,7 +19,7 @@ from ismstream.model.errors import Misconfigured, Unavailable
 from ismstream.model.handlers import Period, table_namer
 from ismstream.model.parameters import used_in
 from ismstream.sinks.table.load import Load
-from ismstream.sinks.target import Parcel
+from ismstream.sinks.target import Delivery
 
 log = logging.getLogger("ismstream")
 _TABLE_SECONDS = 10  # for which a table's definition is trusted
@@ -144,12 +144,12 @@ class TableSink:
                 rejected.setdefault(row, Rejection(name, "the key is NULL, which matches no row"))
         return fitted, rejected
 
-    def render(self, parcel: Parcel, rows: pa.Table) -> Load:
-        assert parcel.block is not None
-        destination = self._prepare(self.table_name(parcel.period, parcel.block.table), rows)
-        operations = parcel.routed.operations(self.name, self.config.operation.name)
+    def render(self, delivery: Delivery, rows: pa.Table) -> Load:
+        assert delivery.block is not None
+        destination = self._prepare(self.table_name(delivery.period, delivery.block.table), rows)
+        operations = delivery.routed.operations(self.name, self.config.operation.name)
         fitted, rejected = self.fitted(destination, rows, operations)
-        parcel.reject(self.name, destination.table.name, rejected)
+        delivery.reject(self.name, destination.table.name, rejected)
 
         def write(session: Session, some: pa.Table, theirs: Sequence[Operation]) -> None:
             self.database.writer(session, destination, some).write(theirs)
@@ -167,7 +167,7 @@ class TableSink:
             writers = (self.database.writer(session, replace(destination, key=key), row) for key in unique)
             return not destination.reacts or any(writer.exist(writer.cells()) for writer in writers)
 
-        positions, place = parcel.routed.positions(self.name), destination.table.name
+        positions, place = delivery.routed.positions(self.name), destination.table.name
         return Load(
             self.name,
             place,

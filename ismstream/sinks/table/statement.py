@@ -15,7 +15,7 @@ from ismstream.model.columns import ColumnType, Operation, columns_of, match_nam
 from ismstream.model.errors import Misconfigured
 from ismstream.model.handlers import Period, load_handler, table_namer
 from ismstream.sinks.table.load import Load
-from ismstream.sinks.target import Parcel
+from ismstream.sinks.target import Delivery
 
 
 class StatementSink:
@@ -52,18 +52,18 @@ class StatementSink:
         columns = {name: Column(name, ColumnType("any")) for name in rows.column_names}
         return fit(rows, Table("", "", "", "", columns), self.database.kind, columns)
 
-    def render(self, parcel: Parcel, rows: pa.Table) -> Load:
-        assert parcel.block is not None
-        sql, names = self.statement(parcel.period, parcel.block.table, rows.column_names)
+    def render(self, delivery: Delivery, rows: pa.Table) -> Load:
+        assert delivery.block is not None
+        sql, names = self.statement(delivery.period, delivery.block.table, rows.column_names)
         used, rejected = self.fitted(rows.select(list(dict.fromkeys(names))))
-        parcel.reject(self.name, self.database.name, rejected)
+        delivery.reject(self.name, self.database.name, rejected)
 
         def write(session: Session, some: pa.Table, operations: Sequence[Operation]) -> None:
             values = {name: session.values(type_, array) for name, type_, array in columns_of(some)}
             for row in range(len(operations)):
                 session.execute_strictly(sql, *(values[name][row] for name in names))
 
-        operations, positions = parcel.routed.operations(self.name, None), parcel.routed.positions(self.name)
+        operations, positions = delivery.routed.operations(self.name, None), delivery.routed.positions(self.name)
         return Load(
             self.name,
             self.database.name,

@@ -9,15 +9,15 @@ from ismstream.databases.pool import Databases
 from ismstream.databases.session import Session
 from ismstream.model.errors import WrongCall
 from ismstream.model.parameters import Parameters
-from ismstream.sinks.bad_rows import Notice
+from ismstream.sinks.bad_rows import DeadLetterNote
 from ismstream.sinks.table.checkpoints import CheckpointTable
 from ismstream.sinks.table.error_table import ErrorTable
 from ismstream.sinks.table.load import Load, stage_all
 from ismstream.sinks.table.sink import TableSink
 from ismstream.sinks.table.statement import StatementSink
-from ismstream.sinks.target import Checkpoint, Checkpoints, Parcel, Target
+from ismstream.sinks.target import Checkpoint, Checkpoints, Delivery, Target
 
-Rendered = tuple[Parcel, list[Load]]
+Rendered = tuple[Delivery, list[Load]]
 _SAVEPOINT = "ismstream_block"
 
 
@@ -112,15 +112,15 @@ class TableTarget(Target):
             session.commit()
         return fenced
 
-    def render(self, parcel: Parcel) -> Rendered:
+    def render(self, delivery: Delivery) -> Rendered:
         loads = []
-        for sink in (sink for sink in self.sinks if parcel.block and sink in parcel.sinks):
-            if (rows := parcel.routed.rows(sink)).num_columns:
-                load = self.members[sink].render(parcel, rows)
+        for sink in (sink for sink in self.sinks if delivery.block and sink in delivery.sinks):
+            if (rows := delivery.routed.rows(sink)).num_columns:
+                load = self.members[sink].render(delivery, rows)
                 loads += [load] if rows.num_rows else []
-            if sink in self.error_tables and parcel.routed.routes:
-                self.error_tables[sink].prepare(parcel)
-        return parcel, loads
+            if sink in self.error_tables and delivery.routed.routes:
+                self.error_tables[sink].prepare(delivery)
+        return delivery, loads
 
     def begin(self, xid: str | None) -> None:
         self._session, self._xid, self._prepared = self.database.session(), xid, False
@@ -131,42 +131,42 @@ class TableTarget(Target):
         assert self._session is not None
         return self._session
 
-    def claim(self, parcel: Parcel, epoch: int, *, ordered: bool = True) -> Checkpoints:
-        found = self._checkpoints.read(self.transaction, [sink for sink in self.sinks if sink in parcel.sinks])
-        self._claimed = self.advanced(found, parcel, epoch, ordered)
+    def claim(self, delivery: Delivery, epoch: int, *, ordered: bool = True) -> Checkpoints:
+        found = self._checkpoints.read(self.transaction, [sink for sink in self.sinks if sink in delivery.sinks])
+        self._claimed = self.advanced(found, delivery, epoch, ordered)
         self._checkpoints.write(self.transaction, self._claimed)
         return self._claimed
 
-    def stage(self, rendered: Rendered, *, sift: bool = True) -> None:
-        parcel, loads = rendered
-        if parcel.rejects.lenient or any(load.ignores_duplicates for load in loads):
+    def stage(self, rendered: Rendered, *, find_bad_rows: bool = True) -> None:
+        delivery, loads = rendered
+        if delivery.bad_rows.lenient or any(load.ignores_duplicates for load in loads):
             self.transaction.check_at_once()
-        if parcel.rejects.lenient:
+        if delivery.bad_rows.lenient:
             self.transaction.savepoint(_SAVEPOINT)
-        stage_all(loads, self.transaction, parcel.rejects, sift=sift)
+        stage_all(loads, self.transaction, delivery.bad_rows, find_bad_rows=find_bad_rows)
 
     def restage(self, rendered: Rendered) -> bool:
-        parcel, loads = rendered
-        if not any(load.is_stale(parcel.rejects) for load in loads):
+        delivery, loads = rendered
+        if not any(load.is_stale(delivery.bad_rows) for load in loads):
             return False
         self.transaction.rollback_to(_SAVEPOINT)
-        stage_all(loads, self.transaction, parcel.rejects, sift=True)
+        stage_all(loads, self.transaction, delivery.bad_rows, find_bad_rows=True)
         return True
 
     def outputs(self, rendered: Rendered) -> dict[str, Parameters]:
-        parcel, _ = rendered
+        delivery, _ = rendered
         return {
-            sink: {"TGT_TABLE_NAME": member.table_name(parcel.period, parcel.entry.table)}
+            sink: {"TGT_TABLE_NAME": member.table_name(delivery.period, delivery.entry.table)}
             for sink, member in self.members.items()
-            if sink in parcel.sinks and isinstance(member, TableSink)
+            if sink in delivery.sinks and isinstance(member, TableSink)
         }
 
-    def note(self, rendered: Rendered, notice: Notice) -> Checkpoints:
-        parcel, _ = rendered
-        tables = [table for sink, table in self.error_tables.items() if sink in parcel.sinks]
+    def note(self, rendered: Rendered, letter_note: DeadLetterNote) -> Checkpoints:
+        delivery, _ = rendered
+        tables = [table for sink, table in self.error_tables.items() if sink in delivery.sinks]
         for table in {table.name: table for table in tables}.values():  # Sinks may share one.
-            table.write(self.transaction, parcel, notice)
-        self._claimed = {sink: checkpoint.noting(notice.token) for sink, checkpoint in self._claimed.items()}
+            table.write(self.transaction, delivery, letter_note)
+        self._claimed = {sink: checkpoint.noting(letter_note.token) for sink, checkpoint in self._claimed.items()}
         self._checkpoints.write(self.transaction, self._claimed)
         return self._claimed
 

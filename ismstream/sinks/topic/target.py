@@ -11,12 +11,12 @@ from ismstream.kafka.cluster import Cluster
 from ismstream.kafka.topics import Topics
 from ismstream.kafka.transactions import Transactions, last_values
 from ismstream.model.errors import Misconfigured
-from ismstream.sinks.bad_rows import Notice
+from ismstream.sinks.bad_rows import DeadLetterNote
 from ismstream.sinks.table.checkpoints import FORMAT
-from ismstream.sinks.target import Checkpoint, Checkpoints, Parcel, Target
+from ismstream.sinks.target import Checkpoint, Checkpoints, Delivery, Target
 
 Record = tuple[bytes, bytes | None]
-Rendered = tuple[Parcel, list[Record]]
+Rendered = tuple[Delivery, list[Record]]
 _RECORD_OVERHEAD = 200
 _CHECKPOINT_TOPIC = {"cleanup.policy": "compact", "segment.bytes": str(2**22), "min.cleanable.dirty.ratio": "0.1"}
 
@@ -103,18 +103,18 @@ class TopicTarget(Target):
         self._store(fenced)
         return fenced
 
-    def render(self, parcel: Parcel) -> Rendered:
-        rows = parcel.routed.rows(self._sink)
-        if parcel.block is None or not rows.num_rows:
-            return parcel, []
-        positions, avro = parcel.routed.positions(self._sink), self._config.format.type == "avro"
+    def render(self, delivery: Delivery) -> Rendered:
+        rows = delivery.routed.rows(self._sink)
+        if delivery.block is None or not rows.num_rows:
+            return delivery, []
+        positions, avro = delivery.routed.positions(self._sink), self._config.format.type == "avro"
         if self._config.key:
             keys = rows.select(self._config.key_among(rows.column_names))
         else:
-            keys = parcel.routed.source.select([parcel.block.serial_column]).take(list(positions))
+            keys = delivery.routed.source.select([delivery.block.serial_column]).take(list(positions))
         (keys, bad_keys), (values, rejected) = fit_records(keys, avro=avro), fit_records(rows, avro=avro)
         encode, (for_key, for_value) = as_avro if avro else as_json, self._registers
-        deletes = [name == "delete" for name in parcel.routed.operations(self._sink, self._config.operation.name)]
+        deletes = [name == "delete" for name in delivery.routed.operations(self._sink, self._config.operation.name)]
         pairs = zip(encode(keys, "Key", for_key), encode(values, "Value", for_value), deletes, strict=True)
         records = [(key, None if deleted else value) for key, value, deleted in pairs]
         rejected = {row: why for row, why in rejected.items() if not deletes[row]} | bad_keys
@@ -123,30 +123,32 @@ class TopicTarget(Target):
                 rejected[row] = Rejection(
                     None, f"the record has {size:,} bytes, and max.message.bytes is {self._limit:,}"
                 )
-        parcel.reject(self._sink, self.name, rejected)
-        return parcel, records
+        delivery.reject(self._sink, self.name, rejected)
+        return delivery, records
 
     def begin(self, xid: str | None) -> None:
         transactions, _ = self._own()
         self._claimed = {}
         transactions.begin()
 
-    def claim(self, parcel: Parcel, epoch: int, *, ordered: bool = True) -> Checkpoints:
-        self._claimed = self.advanced(self._own()[1], parcel, epoch, ordered)
+    def claim(self, delivery: Delivery, epoch: int, *, ordered: bool = True) -> Checkpoints:
+        self._claimed = self.advanced(self._own()[1], delivery, epoch, ordered)
         return self._claimed
 
-    def stage(self, rendered: Rendered, *, sift: bool = True) -> None:
-        parcel, records = rendered
-        if records and (left_out := parcel.rejects.left_out_of(self._sink)):
-            pairs = zip(records, parcel.routed.positions(self._sink), strict=True)
+    def stage(self, rendered: Rendered, *, find_bad_rows: bool = True) -> None:
+        delivery, records = rendered
+        if records and (left_out := delivery.bad_rows.left_out_of(self._sink)):
+            pairs = zip(records, delivery.routed.positions(self._sink), strict=True)
             records = [record for record, position in pairs if position not in left_out]
         self._own()[0].send(self._topic, records)
 
     def restage(self, rendered: Rendered) -> bool:
         return False  # All bad rows are known before a topic stages.
 
-    def note(self, rendered: Rendered, notice: Notice) -> Checkpoints:
-        self._claimed = {sink: checkpoint.noting(notice.token) for sink, checkpoint in (self._claimed or {}).items()}
+    def note(self, rendered: Rendered, letter_note: DeadLetterNote) -> Checkpoints:
+        self._claimed = {
+            sink: checkpoint.noting(letter_note.token) for sink, checkpoint in (self._claimed or {}).items()
+        }
         return self._claimed
 
     def prepare(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ismstream.model.errors import IsmError, NoSuchTable
 from ismstream.producers.sources.serial.exact_guards import has_serial_index
-from ismstream.producers.sources.serial.reader import View
+from ismstream.producers.sources.serial.reader import PeriodView
 from ismstream.producers.sources.serial.source import Poller
 from ismstream.state.records import Task
 
@@ -26,7 +26,7 @@ class Unread:
         self._marks: deque[tuple[tuple[int, int], float]] = deque(
             maxlen=5000
         )  # period and serial, and when it was seen
-        self._indexed: dict[View, bool] = {}
+        self._indexed: dict[PeriodView, bool] = {}
 
     @property
     def facts(self) -> dict[str, Any]:

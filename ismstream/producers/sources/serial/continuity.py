@@ -19,7 +19,7 @@ from ismstream.model.hashing import short_hash
 from ismstream.producers.row_set import in_gaps
 from ismstream.producers.sources.serial.exact_guards import table_behind
 from ismstream.producers.sources.serial.periods import Periods
-from ismstream.producers.sources.serial.reader import BEFORE_ALL, Source, View
+from ismstream.producers.sources.serial.reader import BEFORE_ALL, PeriodView, SerialReader
 from ismstream.state.ledger import Ledger
 from ismstream.state.records import Entry, Position
 
@@ -36,17 +36,17 @@ class _Seen:
 
 
 class Continuity:
-    def __init__(self, source: Source, periods: Periods, ledger: Ledger, task: str) -> None:
+    def __init__(self, source: SerialReader, periods: Periods, ledger: Ledger, task: str) -> None:
         self._source = source
         self._ledger = ledger
         self._task = task
         self._is_needed = not (periods.in_place or source.config.auto_serial)
         self._ends_by_row = periods.reset.when in ("max_serial", "end_marker") and periods.day_by_day
-        self._behind: dict[View, tuple[Table, str] | None] = {}
+        self._behind: dict[PeriodView, tuple[Table, str] | None] = {}
         self._table_due = self._rows_due = 0.0
         self._was_drained = True
 
-    def look(self, view: View, position: Position, *, has_rows: bool) -> Position:
+    def look(self, view: PeriodView, position: Position, *, has_rows: bool) -> Position:
         """After a fetch. Raises Diverged, or returns the position with what is behind it now."""
         now, seen = time.monotonic(), position.seen and _Seen(**position.seen)
         begins, ends = has_rows and self._was_drained, not has_rows and not self._was_drained
@@ -70,7 +70,7 @@ class Continuity:
         found = replace(self._compared(view, position.serial, seen or None, storage), is_counted=is_counted)
         return replace(position, seen=asdict(found), closed=self._closed(position))
 
-    def closing(self, view: View, position: Position, following: Position) -> Position:
+    def closing(self, view: PeriodView, position: Position, following: Position) -> Position:
         """A period that a row has ended may yet get rows, if the writers keep its date."""
         if not (self._is_needed and self._ends_by_row and following.serial == 0):
             return following
@@ -80,13 +80,13 @@ class Continuity:
     def _closed(self, position: Position) -> dict[str, Any] | None:
         if (closed := position.closed) is None:
             return None
-        view, seen = View(closed["period"], date.fromisoformat(closed["date"]), closed["table"]), closed["seen"]
+        view, seen = PeriodView(closed["period"], date.fromisoformat(closed["date"]), closed["table"]), closed["seen"]
         with suppress(NoSuchTable):
             found = self._compared(view, closed["serial"], seen and _Seen(**seen), self._table_state(view)[0])
             return None if position.serial > 0 else {**closed, "seen": asdict(found)}
         return None
 
-    def _table_state(self, view: View) -> tuple[str | None, int | None]:
+    def _table_state(self, view: PeriodView) -> tuple[str | None, int | None]:
         if view not in self._behind:
             self._behind = dict([*self._behind.items(), (view, table_behind(self._source, view))][-2:])
         if (behind := self._behind[view]) is None:
@@ -96,7 +96,7 @@ class Continuity:
         # With a reset the writers set the counter back, and may do so before the period is read to its end.
         return storage, counter if self._source.config.reset.when == "none" else None
 
-    def _digest(self, view: View, serial: int) -> str | None:
+    def _digest(self, view: PeriodView, serial: int) -> str | None:
         """None if the row is gone. It begins with the columns' own, since a change to those changes every row."""
         try:
             row = self._source.between(view, serial - 1, serial)
@@ -108,7 +108,7 @@ class Continuity:
             else None
         )
 
-    def _compared(self, view: View, upto: int, seen: _Seen | None, storage: str | None) -> _Seen:
+    def _compared(self, view: PeriodView, upto: int, seen: _Seen | None, storage: str | None) -> _Seen:
         source = self._source
         # A query may show a row only once it has changed, or no longer, and may be costly from its start.
         first = [] if source.config.query and not self._ends_by_row else source.serials(view, BEFORE_ALL, upto, 1)
@@ -127,7 +127,7 @@ class Continuity:
         rows = [[serial, self._digest(view, serial)] for serial in ends if serial is not None]
         return _Seen(storage, False, first[0] if first else upto + 1, [row for row in rows if row[1]])
 
-    def _is_expected(self, view: View, serial: int) -> bool:
+    def _is_expected(self, view: PeriodView, serial: int) -> bool:
         """Whether it is a late row that will be delivered, or one that the settings leave out."""
         config = self._source.config
         is_before_start = isinstance(config.start_after, int) and serial <= config.start_after
@@ -136,7 +136,7 @@ class Continuity:
         watched = self._ledger.watched(self._task, math.inf, _WATCHED_BLOCKS)
         return any(entry.period == view.period and in_gaps(entry.gaps)(serial) for entry in watched)
 
-    def _first_blocks(self, view: View) -> list[Entry]:
+    def _first_blocks(self, view: PeriodView) -> list[Entry]:
         first, blocks, rows = self._ledger.first_of(self._task, view.period), list[Entry](), 0
         entries = self._ledger.entries(self._task, first, first + _COUNTED_BLOCKS)
         for entry in takewhile(lambda entry: entry.period == view.period and not entry.void, entries):
@@ -147,7 +147,7 @@ class Continuity:
                 rows += entry.row_count
         return blocks
 
-    def _has_more_than_was_read(self, view: View) -> bool:
+    def _has_more_than_was_read(self, view: PeriodView) -> bool:
         if not (blocks := self._first_blocks(view)):
             return False
         after, upto, rows = blocks[0].after, blocks[-1].last_serial, sum(entry.row_count for entry in blocks)
@@ -156,7 +156,7 @@ class Continuity:
         is_late = in_gaps([gap for entry in blocks for gap in entry.gaps])
         return sum(not is_late(serial) for serial in self._source.serials(view, after, upto, 2 * rows + 1000)) > rows
 
-    def _begun_again(self, view: View, evidence: str) -> Diverged:
+    def _begun_again(self, view: PeriodView, evidence: str) -> Diverged:
         name, place = self._source.name, view.table or "the query"
         if self._ends_by_row:
             return Diverged(

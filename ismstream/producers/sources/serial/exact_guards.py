@@ -12,7 +12,7 @@ from ismstream.model.errors import Misconfigured, Unavailable
 from ismstream.model.sqltext import PARAM
 from ismstream.producers.sources.serial.guard import NAMELESS, Guard, Pending, TimedGuard, listed
 from ismstream.producers.sources.serial.numbering import Numbering
-from ismstream.producers.sources.serial.reader import Source, View
+from ismstream.producers.sources.serial.reader import PeriodView, SerialReader
 
 _UNKNOWN_TABLE = "the table behind the serial is not known; name it in guard.table"
 _OTHERS_WRITE = {
@@ -21,7 +21,7 @@ _OTHERS_WRITE = {
 }
 
 
-def choose_guard(source: Source, view: View, clock: Clock) -> Guard:
+def choose_guard(source: SerialReader, view: PeriodView, clock: Clock) -> Guard:
     settings = source.config.guard
     if source.config.auto_serial:
         return Numbering(source, view)
@@ -35,7 +35,7 @@ def choose_guard(source: Source, view: View, clock: Clock) -> Guard:
     return TimedGuard(guard, reason, clock) if reason else guard
 
 
-def table_behind(source: Source, view: View) -> tuple[Table, str] | None:
+def table_behind(source: SerialReader, view: PeriodView) -> tuple[Table, str] | None:
     """The table and the column from which the source's serial comes."""
     settings = source.config.guard
     with source.open(view, None) as reading:
@@ -56,7 +56,7 @@ def table_behind(source: Source, view: View) -> tuple[Table, str] | None:
     return (table, serial.name) if serial else None
 
 
-def has_serial_index(source: Source, view: View) -> bool:
+def has_serial_index(source: SerialReader, view: PeriodView) -> bool:
     """True also where the table behind a query or a view cannot be told."""
     if (behind := table_behind(source, view)) is None:
         return True
@@ -66,7 +66,7 @@ def has_serial_index(source: Source, view: View) -> bool:
 
 
 class ExactGuard(Guard):
-    def __init__(self, source: Source, view: View) -> None:
+    def __init__(self, source: SerialReader, view: PeriodView) -> None:
         super().__init__(source, view, "")
         behind = table_behind(source, view)
         self.table = behind[0] if behind else None
@@ -239,7 +239,7 @@ class MySqlGuard(ExactGuard):
 
 
 class SqliteGuard(ExactGuard):
-    def __init__(self, source: Source, view: View) -> None:
+    def __init__(self, source: SerialReader, view: PeriodView) -> None:
         super().__init__(source, view)
         self.inexact = None
         self.guarantee = "exact. SQLite has one writer at a time, so serials that it draws commit in order"

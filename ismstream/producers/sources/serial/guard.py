@@ -9,13 +9,13 @@ from collections import deque
 from collections.abc import Iterable
 
 from ismstream.model.clock import Clock
-from ismstream.producers.sources.serial.reader import Source, View
+from ismstream.producers.sources.serial.reader import PeriodView, SerialReader
 
 
 class Guard:
     """Holds nothing back."""
 
-    def __init__(self, source: Source, view: View, guarantee: str) -> None:
+    def __init__(self, source: SerialReader, view: PeriodView, guarantee: str) -> None:
         self.source = source
         self.view = view
         self.guarantee = guarantee  # for `check`

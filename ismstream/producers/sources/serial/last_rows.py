@@ -1,18 +1,18 @@
 """The last rows that were read. Where a reset keeps the table, their absence shows that it has been emptied."""
 
-from ismstream.producers.row_set import Batch
-from ismstream.producers.sources.serial.reader import Source, View
+from ismstream.producers.row_set import RowSet
+from ismstream.producers.sources.serial.reader import PeriodView, SerialReader
 from ismstream.state.records import Position
 
-WITNESSES = 5
-Witnesses = tuple[tuple[int, str], ...]  # each one's serial and digest
+LAST_ROWS = 5
+LastRows = tuple[tuple[int, str], ...]  # each one's serial and digest
 
 
-def witnesses_in(batch: Batch) -> Witnesses:
-    return tuple((serial, batch.only(serial).digest()) for serial in sorted(set(batch.serials[-WITNESSES:])))
+def last_rows_in(row_set: RowSet) -> LastRows:
+    return tuple((serial, row_set.only(serial).digest()) for serial in sorted(set(row_set.serials[-LAST_ROWS:])))
 
 
-def witnesses_now(source: Source, view: View, position: Position) -> Witnesses:
+def last_rows_now(source: SerialReader, view: PeriodView, position: Position) -> LastRows:
     """The digest is empty where a row is gone."""
     if not (serials := [serial for serial, _ in position.witnesses]):
         return ()
@@ -20,8 +20,8 @@ def witnesses_now(source: Source, view: View, position: Position) -> Witnesses:
     return tuple((serial, now.only(serial).digest()) for serial in serials)
 
 
-def is_emptied(source: Source, view: View, position: Position) -> bool:
+def is_emptied(source: SerialReader, view: PeriodView, position: Position) -> bool:
     if not position.witnesses:
         return source.highest(view, position.serial - 1) is None
     # By majority, since an old row may be updated and a new one may look like its predecessor.
-    return 2 * len(set(position.witnesses) & set(witnesses_now(source, view, position))) < len(position.witnesses)
+    return 2 * len(set(position.witnesses) & set(last_rows_now(source, view, position))) < len(position.witnesses)

@@ -10,10 +10,10 @@ from ismstream.model import faults
 from ismstream.model.errors import Misconfigured, Unavailable
 from ismstream.model.sqltext import PARAM
 from ismstream.producers.sources.serial.guard import Guard
-from ismstream.producers.sources.serial.reader import Source, View
+from ismstream.producers.sources.serial.reader import PeriodView, SerialReader
 
 
-def missing_ddl(source: Source, session: Session, table: Table) -> tuple[list[str], list[str]]:
+def missing_ddl(source: SerialReader, session: Session, table: Table) -> tuple[list[str], list[str]]:
     """The statements that add the columns which numbering needs, and those that add its indexes."""
     config = source.config
     wanted = {config.serial: "bigint"} | ({config.date_column: "varchar(10)"} if config.date_column else {})
@@ -36,7 +36,7 @@ def missing_ddl(source: Source, session: Session, table: Table) -> tuple[list[st
 class Numbering(Guard):
     """Numbers rows that are already committed, under a lock, so serials commit in their own order."""
 
-    def __init__(self, source: Source, view: View) -> None:
+    def __init__(self, source: SerialReader, view: PeriodView) -> None:
         super().__init__(source, view, "exact. ismstream numbers the rows itself, after they have committed")
         config = source.config
         with source.database.session() as session:

@@ -11,8 +11,8 @@ from ismstream.model.columns import match_name, read_serial, to_values
 from ismstream.model.dates import read_date
 from ismstream.model.errors import Misconfigured, NoSuchTable, Unavailable
 from ismstream.model.handlers import Period, load_handler
-from ismstream.producers.row_set import Batch
-from ismstream.producers.sources.serial.reader import Source, View
+from ismstream.producers.row_set import RowSet
+from ismstream.producers.sources.serial.reader import PeriodView, SerialReader
 from ismstream.state.records import Position
 
 _DAY = timedelta(days=1)
@@ -21,7 +21,7 @@ _LOOK_AHEAD_DAYS = 400
 
 
 class Periods:
-    def __init__(self, source: Source, clock: Clock) -> None:
+    def __init__(self, source: SerialReader, clock: Clock) -> None:
         self._source = source
         self._clock = clock
         self.reset = reset = source.config.reset
@@ -36,7 +36,7 @@ class Periods:
     def system_date(self, earlier: float = 0) -> date:
         return datetime.fromtimestamp(self._clock() - earlier, self._zone).date()
 
-    def today(self, view: View | None = None) -> date:
+    def today(self, view: PeriodView | None = None) -> date:
         if self.reset.when != "business_date":
             return self.system_date()
         answer = self._ask(view or self._source.view(1, self.system_date()))
@@ -47,7 +47,7 @@ class Periods:
         except ValueError as error:
             raise Misconfigured(f"the business date: {error}", "Correct reset.query or reset.handler.") from None
 
-    def final_serial(self, view: View) -> int | None:
+    def final_serial(self, view: PeriodView) -> int | None:
         """The period's last serial under `max_serial`, once it is known."""
         if self.reset.when != "max_serial":
             return None
@@ -56,7 +56,7 @@ class Periods:
         answer = self._ask(view)
         return None if answer is None else read_serial(answer)
 
-    def _ask(self, view: View) -> Any:
+    def _ask(self, view: PeriodView) -> Any:
         if self._handler:
             return self._handler(Period(self._source.name, view.date, view.period))
         sql, parameters = sqltext.bind(str(self.reset.query), self._source.dialect, self._source.values(view))
@@ -66,19 +66,19 @@ class Periods:
             raise Misconfigured(f"reset.query returned {len(answers)} different values", "It must return one.")
         return answers.pop() if answers else None
 
-    def markers(self, batch: Batch, final: int | None) -> list[bool] | None:
+    def markers(self, row_set: RowSet, final: int | None) -> list[bool] | None:
         """Which rows are end markers, or None if none is."""
         if self.reset.when == "max_serial":
-            marked = [serial == final for serial in batch.serials]
+            marked = [serial == final for serial in row_set.serials]
         elif self.reset.when == "end_marker":
-            name = match_name(str(self.reset.field), batch.rows.column_names)
+            name = match_name(str(self.reset.field), row_set.rows.column_names)
             if name is None:
                 raise Misconfigured(f"the source has no column {self.reset.field}", "Correct reset.field.")
             wanted = str(self.reset.value)
             truth = {"true": 1, "false": 0, "1": 1, "0": 0}.get(wanted.lower(), wanted)
             marked = [
                 value is not None and (str(value).rstrip(" ") == wanted or (isinstance(value, int) and value == truth))
-                for value in to_values(batch.rows[name].combine_chunks())
+                for value in to_values(row_set.rows[name].combine_chunks())
             ]
         else:
             return None
@@ -101,7 +101,7 @@ class Periods:
         config = self._source.config
         return Position(period, day, 0, at_start=not (config.given("start_after") or config.auto_serial))
 
-    def following(self, position: Position, view: View) -> Position:
+    def following(self, position: Position, view: PeriodView) -> Position:
         day = position.date + _DAY if self.day_by_day else max(position.date, self.system_date())
         same_date = day == position.date or not self._source.filters_by_date
         if not same_date or self._source.view(position.period + 1, day).table != view.table:
@@ -121,6 +121,6 @@ class Periods:
                 continue
         return False
 
-    def later_views(self, position: Position, today: date) -> Iterator[View]:
+    def later_views(self, position: Position, today: date) -> Iterator[PeriodView]:
         days = min((today - position.date).days, _LOOK_AHEAD_DAYS) if self._dated and self.day_by_day else 0
         return (self._source.view(position.period + n, position.date + n * _DAY) for n in range(1, days + 1))

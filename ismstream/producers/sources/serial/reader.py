@@ -18,7 +18,7 @@ from ismstream.model.dates import format_date, has_date
 from ismstream.model.errors import BadRow, Misconfigured, NoSuchTable
 from ismstream.model.handlers import Period, table_namer
 from ismstream.model.sqltext import PARAM
-from ismstream.producers.row_set import Batch
+from ismstream.producers.row_set import RowSet
 
 BLOCK_BUDGET = 8 * 2**20
 BEFORE_ALL = -(2**63)
@@ -28,7 +28,7 @@ _SERIAL_KINDS = ("integer", "decimal", "text", "any")
 
 
 @dataclass(frozen=True)
-class View:
+class PeriodView:
     """The source as it is in one period."""
 
     period: int
@@ -37,7 +37,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Reading:
+class OpenQuery:
     """A view's rows above a serial, ready to be selected from."""
 
     session: Session
@@ -71,7 +71,7 @@ class Reading:
         return self.session.rows(query.sql, *query.parameters)
 
 
-class Source:
+class SerialReader:
     def __init__(self, name: str, project: Project, databases: Databases) -> None:
         service = project.services[name]
         self.name = name
@@ -91,27 +91,27 @@ class Source:
         self._tables: dict[str, Table] = {}
         self._is_text = False
         self._lowest_start = 0
-        self._widths: dict[View, int] = {}
-        self._empty: tuple[View, Reading, Batch] | None = None  # the last read, if it found no row
+        self._widths: dict[PeriodView, int] = {}
+        self._empty: tuple[PeriodView, OpenQuery, RowSet] | None = None  # the last read, if it found no row
 
-    def view(self, period: int, day: date) -> View:
-        return View(period, day, self._table_in(Period(self.name, day, period)))
+    def view(self, period: int, day: date) -> PeriodView:
+        return PeriodView(period, day, self._table_in(Period(self.name, day, period)))
 
     def forget(self) -> None:
         """Look the table up again, since another may have taken its name."""
         self._tables, self._widths, self._empty = {}, {}, None
 
-    def is_still_to_come(self, view: View, error: NoSuchTable) -> bool:
+    def is_still_to_come(self, view: PeriodView, error: NoSuchTable) -> bool:
         """Whether the missing table is the period's own, and not some other that a query names."""
         name = str(view.table).rpartition(".")[2].strip('"`')
         return self.table_changes and name.casefold() in error.cause.casefold()
 
-    def values(self, view: View, after: object = 0) -> dict[str, object]:
+    def values(self, view: PeriodView, after: object = 0) -> dict[str, object]:
         """What the placeholders stand for."""
         named = {"TABLE_NAME": view.table} if view.table else {}
         return {"STARTSEQ": after, "DATE": format_date(view.date, self.config.date_format), **named}
 
-    def _describe(self, session: Session, view: View, after: object) -> Relation:
+    def _describe(self, session: Session, view: PeriodView, after: object) -> Relation:
         if self._query:
             relation = session.describe(Query(*sqltext.bind(self._query, self.dialect, self.values(view, after))))
         else:
@@ -137,7 +137,7 @@ class Source:
             )
         return column
 
-    def _start(self, view: View, after: int | None) -> tuple[object, int | None]:
+    def _start(self, view: PeriodView, after: int | None) -> tuple[object, int | None]:
         """#STARTSEQ#, and the width at which text serials can be compared as text, which an index can serve."""
         if not self._is_text:
             return self._lowest_start if after == BEFORE_ALL else after or 0, None
@@ -150,7 +150,7 @@ class Source:
         return "0", None
 
     @contextmanager
-    def open(self, view: View, after: int | None, *, uncommitted: bool = False) -> Iterator[Reading]:
+    def open(self, view: PeriodView, after: int | None, *, uncommitted: bool = False) -> Iterator[OpenQuery]:
         with self.database.session() as session:
             if view not in self._widths:
                 self._learn_serial(session, view)
@@ -161,9 +161,9 @@ class Source:
                 key = session.quote(serial.name)
                 if self._is_text and width is None:
                     key = f"cast({key} as {session.integer_cast})"
-                yield Reading(session, relation, serial, key, width, after)
+                yield OpenQuery(session, relation, serial, key, width, after)
 
-    def _learn_serial(self, session: Session, view: View) -> None:
+    def _learn_serial(self, session: Session, view: PeriodView) -> None:
         """Find out whether the serial is text. A width is negative if the column allows no other."""
         try:
             relation = self._describe(session, view, 0)
@@ -196,7 +196,7 @@ class Source:
                 width = -len(low) if serial.type.size == len(low) else len(low)
         self._widths = dict([*self._widths.items(), (view, width)][-8:])
 
-    def _read(self, view: View, after: int, limit: int | None, budget: int, **bounds: Any) -> tuple[Batch, bool]:
+    def _read(self, view: PeriodView, after: int, limit: int | None, budget: int, **bounds: Any) -> tuple[RowSet, bool]:
         try:
             with self.open(view, after) as reading:
                 where, parameters = reading.where(**bounds)
@@ -206,98 +206,104 @@ class Source:
             serials = bounds.get("among") or self.serials(view, after, None, error.before + 1)
             serial = serials[min(error.before, len(serials) - 1)]
             raise BadRow(f"the row with serial {serial} cannot be read: {error.cause}", error.remedy) from None
-        batch = Batch.of(rows, reading.serial.name)
-        self._empty = None if batch else (view, reading, batch)
-        if self._is_text and batch.serials and (batch.serials[0] <= after or batch.serials != sorted(batch.serials)):
+        row_set = RowSet.of(rows, reading.serial.name)
+        self._empty = None if row_set else (view, reading, row_set)
+        if (
+            self._is_text
+            and row_set.serials
+            and (row_set.serials[0] <= after or row_set.serials != sorted(row_set.serials))
+        ):
             raise BadRow(
                 f"a serial after {after} is not padded to the same width as the others",
                 "Correct that row at the source.",
             )
-        return batch, cut
+        return row_set, cut
 
-    def _still_empty(self, view: View, after: int) -> Batch | None:
+    def _still_empty(self, view: PeriodView, after: int) -> RowSet | None:
         """Most polls find nothing, which one small query can tell. A whole read explains any error."""
         if self._empty is None or (self._empty[0], self._empty[1].after) != (view, after) or self._is_text:
             return None
-        _, reading, batch = self._empty
+        _, reading, row_set = self._empty
         with suppress(Misconfigured, BadRow), self.database.session() as session:
-            return None if replace(reading, session=session).first_keys(1) else batch
+            return None if replace(reading, session=session).first_keys(1) else row_set
         return None
 
-    def fetch(self, view: View, after: int) -> Batch:
+    def fetch(self, view: PeriodView, after: int) -> RowSet:
         """The next rows: at most `fetch_count` or the byte budget, and never a part of one serial's rows."""
         if (nothing := self._still_empty(view, after)) is not None:
             return nothing
-        batch, cut = self._read(view, after, self._limit + 1, self.budget)
-        if cut or len(batch) > self._limit:
-            last = batch.serials[-1]
-            batch = batch.upto(last - 1) or replace(self.between(view, after, last), more=True)
+        row_set, cut = self._read(view, after, self._limit + 1, self.budget)
+        if cut or len(row_set) > self._limit:
+            last = row_set.serials[-1]
+            row_set = row_set.upto(last - 1) or replace(self.between(view, after, last), more=True)
         # Stopping a read early costs the connection, so ask for no more rows than will fit.
         if cut:
-            self._limit = max(1, min(self._limit, len(batch)) * 3 // 4)
-        elif self._limit < self.config.fetch_count and batch.rows.nbytes < self.budget // 5:
+            self._limit = max(1, min(self._limit, len(row_set)) * 3 // 4)
+        elif self._limit < self.config.fetch_count and row_set.rows.nbytes < self.budget // 5:
             self._limit = min(self.config.fetch_count, 2 * self._limit)
-        if large := batch.first_larger_than(self.config.max_row_size):
-            batch = batch.upto(large[0] - 1)
-            if not batch:
+        if large := row_set.first_larger_than(self.config.max_row_size):
+            row_set = row_set.upto(large[0] - 1)
+            if not row_set:
                 raise BadRow(
                     f"the row with serial {large[0]} has {large[1]:,} bytes, and max_row_size is "
                     f"{self.config.max_row_size:,}",
                     "Raise source.max_row_size (48MB at most), or make the row smaller.",
                 )
-        return self.within_limit(batch)
+        return self.within_limit(row_set)
 
-    def scan(self, view: View, after: int, upto: int | None, limit: int = _SCAN_ROWS) -> Iterator[Batch]:
+    def scan(self, view: PeriodView, after: int, upto: int | None, limit: int = _SCAN_ROWS) -> Iterator[RowSet]:
         """A range of any length, in batches of about `limit` rows. There is at least one, which may be empty."""
         while True:
-            batch, cut = self._read(view, after, limit + 1, self.budget, upto=upto)
-            if not cut and len(batch) <= limit:
-                yield batch
+            row_set, cut = self._read(view, after, limit + 1, self.budget, upto=upto)
+            if not cut and len(row_set) <= limit:
+                yield row_set
                 return
-            limit = max(1, len(batch) * 3 // 4) if cut else limit
-            batch = batch.upto(batch.serials[-1] - 1) or self.between(view, after, batch.serials[-1])
-            yield batch
-            after = batch.serials[-1]
+            limit = max(1, len(row_set) * 3 // 4) if cut else limit
+            row_set = row_set.upto(row_set.serials[-1] - 1) or self.between(view, after, row_set.serials[-1])
+            yield row_set
+            after = row_set.serials[-1]
 
-    def within_limit(self, batch: Batch) -> Batch:
-        if batch.rows.nbytes > self._block_limit:
-            raise self._too_large(batch)
-        return batch
+    def within_limit(self, row_set: RowSet) -> RowSet:
+        if row_set.rows.nbytes > self._block_limit:
+            raise self._too_large(row_set)
+        return row_set
 
-    def _too_large(self, batch: Batch) -> BadRow:
+    def _too_large(self, row_set: RowSet) -> BadRow:
         return BadRow(
-            f"the rows with serial {batch.serials[-1]} do not fit into a message of {self._block_limit:,} bytes",
+            f"the rows with serial {row_set.serials[-1]} do not fit into a message of {self._block_limit:,} bytes",
             "Raise source.max_row_size (48MB at most), and max.message.bytes if the topic config sets it.",
         )
 
-    def between(self, view: View, after: int, upto: int, among: Sequence[int] = ()) -> Batch:
+    def between(self, view: PeriodView, after: int, upto: int, among: Sequence[int] = ()) -> RowSet:
         """All rows in a range, or those with the listed serials."""
         # Text can take more than twice the room of the value, as bytes in hexadecimal do.
-        batch, cut = self._read(view, after, None, 3 * self._block_limit, upto=upto, among=among)
+        row_set, cut = self._read(view, after, None, 3 * self._block_limit, upto=upto, among=among)
         if cut:
-            raise self._too_large(batch)
-        return batch
+            raise self._too_large(row_set)
+        return row_set
 
-    def some_of(self, view: View, serials: Sequence[int]) -> Batch:
+    def some_of(self, view: PeriodView, serials: Sequence[int]) -> RowSet:
         """The rows of as many of these serials as fit into a block."""
-        batch, cut = self._read(view, serials[0] - 1, None, self.budget, among=serials)
+        row_set, cut = self._read(view, serials[0] - 1, None, self.budget, among=serials)
         if cut:
-            batch = batch.upto(batch.serials[-1] - 1) or self.between(
-                view, serials[0] - 1, serials[-1], batch.serials[:1]
+            row_set = row_set.upto(row_set.serials[-1] - 1) or self.between(
+                view, serials[0] - 1, serials[-1], row_set.serials[:1]
             )
-        return self.within_limit(batch)
+        return self.within_limit(row_set)
 
-    def serials(self, view: View, after: int, upto: int | None, limit: int, *, uncommitted: bool = False) -> list[int]:
+    def serials(
+        self, view: PeriodView, after: int, upto: int | None, limit: int, *, uncommitted: bool = False
+    ) -> list[int]:
         with self.open(view, after, uncommitted=uncommitted) as reading:
             found = reading.first_keys(limit, upto)
         return [read_serial(serial) for (serial,) in found]
 
-    def highest(self, view: View, after: int | None = None, upto: int | None = None) -> int | None:
+    def highest(self, view: PeriodView, after: int | None = None, upto: int | None = None) -> int | None:
         with self.open(view, after) as reading:
             found = reading.first_keys(1, upto, "desc")
         return read_serial(found[0][0]) if found else None
 
-    def count(self, view: View, after: int, limit: int, upto: int | None = None) -> int | None:
+    def count(self, view: PeriodView, after: int, limit: int, upto: int | None = None) -> int | None:
         """The number of rows above a serial, or None if there are more than `limit`."""
         with self.open(view, after) as reading:
             where, parameters = reading.where(upto)

@@ -10,15 +10,15 @@ from ismstream.model import faults
 from ismstream.model.clock import Clock, wall_clock
 from ismstream.model.errors import Misconfigured, NoSuchTable, Superseded
 from ismstream.model.handlers import load_handler
-from ismstream.producers.replay import batch_of, one_block
-from ismstream.producers.row_set import Batch, in_gaps
+from ismstream.producers.replay import one_block, rows_of_letters
+from ismstream.producers.row_set import RowSet, in_gaps
 from ismstream.producers.sources.serial.continuity import Continuity
 from ismstream.producers.sources.serial.exact_guards import choose_guard
 from ismstream.producers.sources.serial.guard import Guard, listed, still_open
-from ismstream.producers.sources.serial.last_rows import WITNESSES, is_emptied, witnesses_in, witnesses_now
+from ismstream.producers.sources.serial.last_rows import LAST_ROWS, is_emptied, last_rows_in, last_rows_now
 from ismstream.producers.sources.serial.numbering import Numbering
 from ismstream.producers.sources.serial.periods import Periods
-from ismstream.producers.sources.serial.reader import BEFORE_ALL, Source, View
+from ismstream.producers.sources.serial.reader import BEFORE_ALL, PeriodView, SerialReader
 from ismstream.state.records import Entry, Gap, Position, Task
 from ismstream.state.store import State
 
@@ -32,7 +32,7 @@ _LONGEST_RECHECK_PAUSE = 300
 @dataclass(frozen=True)
 class Poll:
     entry: Entry | None = None
-    batch: Batch | None = None
+    row_set: RowSet | None = None
     again: bool = False  # There is more to do at once.
     waiting: str | None = None
     held: bool = False  # Rows or a reset are held up by what `waiting` names.
@@ -41,7 +41,7 @@ class Poll:
 class Poller:
     def __init__(
         self,
-        source: Source,
+        source: SerialReader,
         state: State,
         task: Task,
         owner: str,
@@ -95,7 +95,7 @@ class Poller:
         self._generation, self._noted = generation, noted
         today = self.periods.today(self.view)
         if self.periods.in_place and not self._is_over(today, None) and not self.position.rewinding:
-            self._refresh_witnesses()
+            self._refresh_last_rows()
         if self._busy_since is None or self._clock() > self._busy_since + _RECHECK_WHEN_BUSY:
             self._busy_since = None
             if late := self._recheck():
@@ -116,12 +116,14 @@ class Poller:
         if not letters:
             self.state.letters.end_replay(self.task.id)
             return Poll(again=True)
-        first, batch = letters[0], batch_of(letters)
-        entry = self._entry(View(first.period, first.date, first.table), batch, first.serial - 1, letters[-1].serial)
-        entry = replace(entry, late=sorted(set(batch.serials)), replay_for=first.sinks)
+        first, row_set = letters[0], rows_of_letters(letters)
+        entry = self._entry(
+            PeriodView(first.period, first.date, first.table), row_set, first.serial - 1, letters[-1].serial
+        )
+        entry = replace(entry, late=sorted(set(row_set.serials)), replay_for=first.sinks)
         self._append(entry, self.position, replayed=letters)
         faults.reach(faults.Point.REPLAY_RECORDED)
-        return Poll(entry, batch, again=True)
+        return Poll(entry, row_set, again=True)
 
     def _is_over(self, today: date, final: int | None) -> bool:
         if self.periods.reset.by_date:
@@ -136,8 +138,8 @@ class Poller:
         final = self.periods.final_serial(self.view)
         over = self._is_over(today, final)
         numbered = guard.fill(after, self._check_lease) if isinstance(guard, Numbering) and not over else 0
-        horizon, batch = guard.horizon, self.source.fetch(self.view, after)
-        if self._is_replaced(has_rows=bool(batch)):
+        horizon, row_set = guard.horizon, self.source.fetch(self.view, after)
+        if self._is_replaced(has_rows=bool(row_set)):
             return Poll(again=True)
         # Checked after the fetch, which is void if the table was emptied and refilled before it.
         if self.position.rewinding and self._old_rows_are_gone():
@@ -146,20 +148,20 @@ class Poller:
             return Poll(again=True)
         if over and self.periods.following(self.position, self.view).rewinding and self._old_rows_are_gone():
             return self._close()
-        gap = next((gap for gap in batch.gaps(after) if (gap[1] or 0) > horizon), None)
+        gap = next((gap for gap in row_set.gaps(after) if (gap[1] or 0) > horizon), None)
         if gap is not None:
             guard.advance(after)
             # With a higher horizon another fetch makes a fuller block, but live writers always raise it.
             self._refetched = guard.horizon > horizon and not self._refetched
-            batch = batch.upto(gap[0])
-            if self._refetched or (not batch and guard.horizon > horizon):
+            row_set = row_set.upto(gap[0])
+            if self._refetched or (not row_set and guard.horizon > horizon):
                 return Poll(again=True)
-            if not batch:
+            if not row_set:
                 missing = f"serial {gap[0]}" if gap[0] == gap[1] else f"serials {gap[0]} to {gap[1]}"
                 return Poll(waiting=f"{guard.waiting}, at the gap of {missing}", held=True)
-        if batch:
+        if row_set:
             self._refetched = False
-            outcome = self._deliver(self._divided(batch), final)
+            outcome = self._deliver(self._divided(row_set), final)
             unfinished = numbered == self._config.fetch_count or self._is_over(today, final)
             return replace(outcome, again=outcome.again or unfinished)
         return self._finish(today) if over else self._without_rows(today)
@@ -184,40 +186,44 @@ class Poller:
         if (task.owner, task.last_block) != (self._owner, self.last_block):
             raise Superseded("another producer has taken the service")
 
-    def _divided(self, batch: Batch) -> Batch:
+    def _divided(self, row_set: RowSet) -> RowSet:
         """Let the parallel mode's handler end the block early."""
         if self._divide is None:
-            return batch
-        last = self._divide(list(batch.serials))
-        if type(last) is not int or last < batch.serials[0]:
+            return row_set
+        last = self._divide(list(row_set.serials))
+        if type(last) is not int or last < row_set.serials[0]:
             raise Misconfigured(
-                f"parallel.handler returned {last!r} for serials {batch.serials[0]} to {batch.serials[-1]}",
+                f"parallel.handler returned {last!r} for serials {row_set.serials[0]} to {row_set.serials[-1]}",
                 "It must return the serial at which the block ends.",
             )
-        return batch.upto(last)
+        return row_set.upto(last)
 
-    def _deliver(self, batch: Batch, final: int | None) -> Poll:
+    def _deliver(self, row_set: RowSet, final: int | None) -> Poll:
         position = self.position
-        if markers := self.periods.markers(batch, final):
-            batch = batch.upto(batch.serials[markers.index(True)])
-            markers = markers[: len(batch)]
-        data = batch.keep([not marked for marked in markers]) if markers else batch
+        if markers := self.periods.markers(row_set, final):
+            row_set = row_set.upto(row_set.serials[markers.index(True)])
+            markers = markers[: len(row_set)]
+        data = row_set.keep([not marked for marked in markers]) if markers else row_set
         witnesses = position.witnesses
         if self.periods.reset.when != "none":
             # A marker can look the same in every period, so it is a witness only for want of another.
-            witnesses = (*witnesses, *witnesses_in(data))[-WITNESSES:] or witnesses_in(batch)
+            witnesses = (*witnesses, *last_rows_in(data))[-LAST_ROWS:] or last_rows_in(row_set)
         position = replace(position, at_start=False)
-        withheld = len(batch) - len(data) if self.periods.reset.withholds_marker else 0
-        moved = replace(position, serial=batch.serials[-1], ended=position.ended or bool(markers), witnesses=witnesses)
-        sent = data if withheld else batch
-        entry = self._entry(self.view, sent, position.serial, moved.serial, batch.gaps(position.serial))
+        withheld = len(row_set) - len(data) if self.periods.reset.withholds_marker else 0
+        moved = replace(
+            position, serial=row_set.serials[-1], ended=position.ended or bool(markers), witnesses=witnesses
+        )
+        sent = data if withheld else row_set
+        entry = self._entry(self.view, sent, position.serial, moved.serial, row_set.gaps(position.serial))
         self._append(entry, moved, end_markers=withheld)
         if withheld:
             log.info("%s: serial %d is the end marker, and is not delivered", self.source.name, moved.serial)
-        return Poll(entry, sent, again=batch.more)
+        return Poll(entry, sent, again=row_set.more)
 
-    def _entry(self, view: View, batch: Batch | None, after: int, upto: int, gaps: Sequence[Gap] = ()) -> Entry:
-        now, serials = self._clock(), batch.serials if batch else []
+    def _entry(
+        self, view: PeriodView, row_set: RowSet | None, after: int, upto: int, gaps: Sequence[Gap] = ()
+    ) -> Entry:
+        now, serials = self._clock(), row_set.serials if row_set else []
         return Entry(
             number=self.last_block + 1,
             generation=self._generation,
@@ -229,7 +235,7 @@ class Poller:
             first_serial=serials[0] if serials else None,
             last_serial=serials[-1] if serials else None,
             row_count=len(serials),
-            digest=batch.digest() if batch else "",
+            digest=row_set.digest() if row_set else "",
             fetched_at=now,
             gaps=list(gaps),
             recheck_at=now if gaps and self._watches else None,
@@ -298,9 +304,9 @@ class Poller:
             return self._close()
         return Poll(waiting=f"the table {self.view.table}, which does not exist yet")
 
-    def _refresh_witnesses(self) -> None:
+    def _refresh_last_rows(self) -> None:
         """While the period lasts, a row that differs was updated, and must not later pass for a new one."""
-        now = witnesses_now(self.source, self.view, self.position)
+        now = last_rows_now(self.source, self.view, self.position)
         if now != self.position.witnesses and all(digest for _, digest in now):
             self._amend(replace(self.position, witnesses=now))
 
@@ -329,7 +335,7 @@ class Poller:
         return outcome
 
     def _late_block(self, watched: Entry) -> Poll | None:
-        view = View(watched.period, watched.date, watched.table)
+        view = PeriodView(watched.period, watched.date, watched.table)
         missing, found = in_gaps(watched.gaps), set(watched.found)
         try:
             limit = watched.row_count + 4 * len(found) + _LATE_SERIALS_AT_ONCE
@@ -337,15 +343,15 @@ class Poller:
         except NoSuchTable:
             return None
         serials = sorted({serial for serial in present if missing(serial) and serial not in found})
-        batch = self.source.some_of(view, serials[:_LATE_SERIALS_AT_ONCE]) if serials else None
-        if not batch or (self.periods.in_place and self._old_rows_are_gone()):
+        row_set = self.source.some_of(view, serials[:_LATE_SERIALS_AT_ONCE]) if serials else None
+        if not row_set or (self.periods.in_place and self._old_rows_are_gone()):
             return None
-        late, position, sent = sorted(set(batch.serials)), self.position, batch
-        if self.periods.reset.when == "end_marker" and (markers := self.periods.markers(batch, None)):
+        late, position, sent = sorted(set(row_set.serials)), self.position, row_set
+        if self.periods.reset.when == "end_marker" and (markers := self.periods.markers(row_set, None)):
             position = replace(position, ended=position.ended or view.period == position.period)
-            sent = batch.keep([not marked for marked in markers]) if self.periods.reset.withholds_marker else batch
+            sent = row_set.keep([not marked for marked in markers]) if self.periods.reset.withholds_marker else row_set
         entry = replace(self._entry(view, sent, late[0] - 1, late[-1]), late=late)
-        self._append(entry, position, watched=watched, late_rows=len(sent), end_markers=len(batch) - len(sent))
+        self._append(entry, position, watched=watched, late_rows=len(sent), end_markers=len(row_set) - len(sent))
         log.warning(
             "%s: block %d delivers %d rows out of order, which turned up in a gap that was passed: %s of %s",
             *(self.source.name, entry.number, len(sent), entry.serials, view.date),
@@ -353,13 +359,13 @@ class Poller:
         return Poll(entry, sent, again=True)
 
 
-def first_position(source: Source, periods: Periods) -> Position:
+def first_position(source: SerialReader, periods: Periods) -> Position:
     day = source.config.start_date or periods.today()
     view, start = source.view(1, day), source.config.start_after
     try:
         serial = (source.highest(view) or 0) if start == "latest" else start
         resets = serial > 0 and periods.reset.when != "none"
-        witnesses = witnesses_in(source.between(view, serial - WITNESSES, serial)) if resets else ()
+        witnesses = last_rows_in(source.between(view, serial - LAST_ROWS, serial)) if resets else ()
     except NoSuchTable as error:
         if not source.is_still_to_come(view, error):
             raise
@@ -369,7 +375,7 @@ def first_position(source: Source, periods: Periods) -> Position:
     )
 
 
-def begun(source: Source, view: View, position: Position) -> Position:
+def begun(source: SerialReader, view: PeriodView, position: Position) -> Position:
     """Moved below any rows whose serials are not above 0, unless the start was chosen."""
     low = source.serials(view, BEFORE_ALL, position.serial, 1) if position.at_start else []
     return replace(position, serial=low[0] - 1) if low else position
