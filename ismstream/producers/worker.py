@@ -11,7 +11,7 @@ from ismstream.model.errors import Diverged, Superseded
 from ismstream.producers.publisher import WINDOW, Publisher, make_block
 from ismstream.producers.resender import Resender
 from ismstream.producers.role import ProducerRole
-from ismstream.producers.sources.serial.backlog import Unread
+from ismstream.producers.backlog import Unread
 from ismstream.producers.sources.serial.reader import SerialReader
 from ismstream.producers.sources.serial.reread import reread
 from ismstream.producers.sources.serial.source import Poll, Poller

@@ -18,7 +18,7 @@ from ismstream.model.errors import IsmError, NoSuchTable
 from ismstream.model.handlers import Period, load_handler
 from ismstream.model.sqltext import PARAM
 from ismstream.operations.check.batch import BatchCheck
-from ismstream.operations.check.files import check_file
+from ismstream.sinks.file.check import check_file
 from ismstream.operations.check.sinks import Level, Notes, SinkCheck
 from ismstream.operations.check.tasks import check_task
 from ismstream.producers.sources.serial.exact_guards import choose_guard, has_serial_index, table_behind

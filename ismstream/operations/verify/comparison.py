@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from ismstream.databases.schema import Table
 from ismstream.model.columns import Operation, columns_of, shown
-from ismstream.operations.verify.canonical import canonical
+from ismstream.databases.values.canonical import canonical
 
 Kind = Literal["missing", "extra", "changed"]
 _MEMORY = "192MB"
