@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint servers benchmark soak generated
+.PHONY: demo quick test lint servers benchmark soak generated
 
 demo: .venv/installed
 	$(BIN)/ismstream demo --for 20s
@@ -11,6 +11,9 @@ test:
 	$(MAKE) --jobs 2 lint servers
 	$(BIN)/python -m compileall -q ismstream
 	$(BIN)/pytest --numprocesses 4 --dist worksteal
+
+quick: .venv/installed-dev
+	$(BIN)/pytest --quick --quiet --numprocesses auto --dist worksteal tests/model tests/config tests/files tests/state tests/processors tests/producers tests/sinks/test_contract.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -40,5 +43,5 @@ generated: .venv/installed
 
 .venv/installed-dev: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev]' --editable examples/jsonl-source --editable examples/duckdb-target
 	touch $@ .venv/installed

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sqlite3
 import statistics
 import tempfile
 import threading
@@ -13,7 +14,6 @@ from pathlib import Path
 
 import psutil
 
-from ismstream.state.store import State
 from tests.file_servers import Place
 from tests.rig import Rig
 from tests.scratch import Scratch
@@ -125,8 +125,8 @@ class Bench(ExitStack):
         try:
             until(lambda: first.count("copy"), 90)
             start_up = time.monotonic() - launched
-            with State(rig.project.settings) as state:
-                until(lambda: all(sink.seen_at for sink in state.tasks.get("orders").sinks.values()))
+            with closing(sqlite3.connect(folder / ".ismstream/state.db")) as state:  # of any version
+                until(lambda: not state.execute("select 1 from ismstream_progress where seen_at is null").fetchall())
             time.sleep(1)
             roles = {role: run.child(role) for role in ("producer", "processor", "sink")}
             roles["Kafka"] = run.child("kafka.Kafka") if local else psutil.Process(self.kafka.host.broker.process.pid)
@@ -187,7 +187,7 @@ def peak(pid):
 def compare(rows, rounds, **contenders):
     """Run the contenders in turn, print each one's median and range, and return the medians in rows a second."""
     speeds = {name: [] for name in contenders}
-    for round_ in range(rounds):
+    for round_ in range(int(os.environ.get("ISMSTREAM_ROUNDS", rounds))):
         for name in sorted(contenders, reverse=bool(round_ % 2)):
             outcome = contenders[name]()
             speeds[name].append(rows / getattr(outcome, "seconds", outcome))

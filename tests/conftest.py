@@ -4,7 +4,7 @@ import os
 import subprocess
 import uuid
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cache
 
 import pytest
@@ -17,7 +17,7 @@ from tests.proxy import Proxy
 from tests.registry import Registry
 from tests.rig import Rig
 from tests.scratch import Scratch
-from tests.servers import LEFT_OUT, Kafka, MariaDb, MySql, PgBouncer, Postgres, from_conda_forge
+from tests.servers import LEFT_OUT, QUICK, Kafka, MariaDb, MySql, PgBouncer, Postgres, from_conda_forge
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -33,6 +33,29 @@ SERVERS = {
     "postgresql": "postgres", "mysql": "mariadb", "postgresql18": "postgres18", "mysql8": "mysql8",
     "pgbouncer": "pgbouncer",
 }  # fmt: skip
+
+
+_SHARED_KAFKA = pytest.StashKey[Kafka]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Pass over each test that would start a server or a command.")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        os.environ[QUICK] = "1"
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    """The workers share one Kafka. Each has its own databases, since the guards look at all of a server's sessions."""
+    config = node.config
+    if not config.getoption("quick"):
+        if _SHARED_KAFKA not in config.stash:
+            config.stash[_SHARED_KAFKA] = server = Kafka().__enter__()
+            config.add_cleanup(server.host.stop)
+        node.workerinput["kafka"] = config.stash[_SHARED_KAFKA].port
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -86,8 +109,9 @@ def registry():
 
 
 @pytest.fixture(scope="session")
-def kafka():
-    with Kafka() as server:
+def kafka(request):
+    shared = getattr(request.config, "workerinput", {}).get("kafka")
+    with nullcontext(Kafka(shared)) if shared else Kafka() as server:
         yield server
 
 

@@ -3,18 +3,21 @@
 from contextlib import closing
 from datetime import datetime
 
+from ismstream.config.kinds import SOURCES
 from ismstream.databases.pool import Databases
-from ismstream.model.block import Block, unpack
+from ismstream.model.block import Block
 from ismstream.model.clock import wall_clock
 from ismstream.operations.verify.verifier import verify
 from ismstream.processors.routing import Router
 from ismstream.producers.publisher import make_block
-from ismstream.producers.sources.serial.reader import SerialReader
-from ismstream.producers.sources.serial.source import Poller
+from ismstream.producers.recorder import Recorder
+from ismstream.producers.source import Holder, SourceContext
 from ismstream.sinks.bad_rows import DeadLetterStore
+from ismstream.sinks.checkpoint import tokens_in
 from ismstream.sinks.commit.startup import LaneStartup
+from ismstream.sinks.delivery import make_delivery
 from ismstream.sinks.post_tasks import PostTasks
-from ismstream.sinks.target import make_delivery, tokens_in
+from ismstream.sinks.target import TargetContext
 from ismstream.state.identity import confirm_identity
 from ismstream.state.records import Progress
 from ismstream.state.store import State
@@ -39,18 +42,26 @@ class Direct:
         self.state.tasks.lease("test", [self.task.id])
         self.dead_letters = DeadLetterStore(self.state.letters, self.task, self.service.commit)
         self.cluster = self.project.settings.kafka and configured_cluster(self.project)
-        self.source = SerialReader(self.name, self.project, self.readers)
-        divider = self.service.parallel and self.service.parallel.handler
-        self.poller = Poller(self.source, self.state, self.task, "test", divider, self.clock)
+        self.recorder = self.new_recorder()
+        self.source = self.recorder.source
+
+    def new_recorder(self):
+        holder = Holder(self.state, self.task, "test")
+        context = SourceContext(self.project, self.name, self.readers, holder, self.clock)
+        return Recorder(SOURCES.load(self.service.source.follow)(context), holder)
 
     @property
     def task(self):
         return self.state.tasks.get(self.name)
 
+    @property
+    def target_context(self):
+        return TargetContext(self.project, self.name, self.writers, self.task, self.state, self.cluster)
+
     def poll(self):
-        outcome = self.poller.replay() if self.task.replay_wanted else self.poller.poll()
+        outcome = self.recorder.replay() if self.task.due.replay else self.recorder.poll()
         if outcome.entry:
-            self.blocks.append(Block.decode(make_block(self.task, outcome.entry, outcome.batch, 0).encode()))
+            self.blocks.append(Block.decode(make_block(self.task, outcome.entry, outcome.row_set, 0).encode()))
         return outcome
 
     def drain(self):
@@ -61,7 +72,7 @@ class Direct:
 
     def read(self, column="seq"):
         """The values of a column in each block that has rows."""
-        return [unpack(block.body)[0][column].to_pylist() for block in self.blocks if block.body]
+        return [block.rows()[column].to_pylist() for block in self.blocks if block.body]
 
     def serials(self):
         return [int(serial) for block in self.read() for serial in block]
@@ -76,8 +87,8 @@ class Direct:
         sinks = list(self.service.sinks)
         runner = TaskRunner(self.project, self.name, self.writers, self.cluster)
         self.post_tasks = PostTasks(self.project, self.task, sinks, self.state.outbox, runner)
-        opening = LaneStartup(self.project, self.state, self.task, sinks, self.writers, self.cluster)
-        return opening.open(self.dead_letters, self.post_tasks.before_decision if self.service.post_tasks else None)
+        startup = LaneStartup(self.target_context, sinks)
+        return startup.open(self.dead_letters, self.post_tasks.before_decision if self.service.post_tasks else None)
 
     def verify(self, sink="copy"):
         return next(verify(self.project, self.name, [sink], 100))

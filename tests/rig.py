@@ -21,7 +21,7 @@ from ismstream.operations.status import project_status
 from ismstream.state.store import State
 from ismstream.supervisor.broker import free_port
 from tests.launcher import Forked
-from tests.servers import is_alive, until
+from tests.servers import is_alive, unless_quick, until
 
 TOKEN, READ_TOKEN = "the-token-that-writes", "the-token-that-reads"
 
@@ -104,7 +104,7 @@ class Rig:
         def complete(options):
             others = {"table_handler", "statement", "statement_handler", "file", "file_handler"}
             table = {} if others & set(options) else {"table": "copy"}
-            return options if "topic" in options else {"system": "target", **table, **options}
+            return options if {"topic", "target"} & set(options) else {"system": "target", **table, **options}
 
         sinks = {sink: complete(options) for sink, options in (sinks or {"copy": {}}).items()}
         write_yaml(self.folder / "topics" / f"{name}.yaml", {"source": source, "sinks": sinks, **sections})
@@ -121,6 +121,7 @@ class Rig:
         return [sys.executable, "-m", "ismstream", "-C", str(self.folder), *map(str, arguments)]
 
     def launch(self, arguments, environment, output, errors):
+        unless_quick()
         environment = self.environment | environment
         with output.open("wb") as out, errors.open("ab") as err:
             if self.forks:

@@ -20,7 +20,13 @@ from ismstream.kafka.topics import Topics
 from ismstream.supervisor.broker import Broker, free_port
 from ismstream.supervisor.jars import KAFKA_VERSION
 
+QUICK = "ISMSTREAM_TEST_QUICK"
 LEFT_OUT = "needs micromamba to install "
+
+
+def unless_quick():
+    if os.environ.get(QUICK):
+        pytest.skip("`make quick` starts no process")
 
 
 def until(condition, seconds=60, what=None):
@@ -46,6 +52,7 @@ def program(name):
 
 def from_conda_forge(name):
     """The folder with the programs that tests/install-servers has fetched."""
+    unless_quick()
     home = Path("/opt") if os.geteuid() == 0 else Path.home() / ".cache"
     folder = home / "ismstream-test-servers" / name
     if not (folder / "installed").exists():
@@ -58,6 +65,7 @@ class Container:
     """Keeps its port across a crash, as a restarted server does."""
 
     def __init__(self, image, ports, command, environment):
+        unless_quick()
         from testcontainers.core.container import DockerContainer
 
         self.container = DockerContainer(image, command=command, env=environment)
@@ -78,6 +86,7 @@ class Container:
 
 class Process:
     def __init__(self, user):
+        unless_quick()
         self.folder = Path(tempfile.mkdtemp(prefix="ismstream-test-"))
         self.user = user if os.geteuid() == 0 else None  # Neither server runs as root.
         if self.user:
@@ -212,6 +221,7 @@ class MySql(MariaDb):
 
 class LocalKafka:
     def __init__(self, port, settings):
+        unless_quick()
         self.broker = Broker(Path(tempfile.mkdtemp(prefix="ismstream-test-")), port, settings)
 
     def start(self):
@@ -228,10 +238,12 @@ class LocalKafka:
 
 
 class Kafka(Server):
-    def __init__(self):
-        self.port = free_port()
+    def __init__(self, running_on=None):
+        self.port = running_on or free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.cluster = Cluster("tests", {"bootstrap.servers": self.address})
+        if running_on:
+            return
         if not has_docker():
             self.host = LocalKafka(self.port, {"broker.session.timeout.ms": 6000})
             return

@@ -12,6 +12,7 @@ import typer
 
 from ismstream.cli.common import AsJson, ServiceName, Services, caller, print_json, print_table, printable, project_of
 from ismstream.model.errors import WrongCall
+from ismstream.worker.logs import keep_quiet
 
 if TYPE_CHECKING:
     from ismstream.cli.remote import RemoteJobRequests
@@ -58,6 +59,7 @@ def _requests(
     from ismstream.state.store import State
 
     project = project_of(context)
+    keep_quiet()
     with State(project.settings) as state:
         yield (requests := JobRequests(project, state, caller())), partial(wait_for_job, project, state, requests)
 
@@ -191,7 +193,7 @@ def show(
 
 
 def agent(context: typer.Context) -> None:
-    """Relay files between this config's systems for a server that has the token. Needs no Kafka and no database."""
+    """Transfer files between this config's systems for a server that has the token. Needs no Kafka and no database."""
     from ismstream.jobs.agent import run_agent
 
     run_agent(project_of(context))

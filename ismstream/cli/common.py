@@ -1,9 +1,9 @@
-import getpass
+"""Options and output that the commands share."""
+
 import json
-import socket
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -49,9 +49,9 @@ def task_of(context: typer.Context, service: str) -> Iterator[tuple["Project", "
 
 
 def caller() -> str:
-    with suppress(OSError, KeyError):  # A container's user may have no name.
-        return f"{getpass.getuser()}@{socket.gethostname()}"
-    return socket.gethostname()
+    from ismstream.state.audit import local_caller
+
+    return local_caller()
 
 
 def confirm(consequence: str, yes: bool) -> None:

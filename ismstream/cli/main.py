@@ -1,3 +1,5 @@
+"""The `ismstream` command. Each command imports its operation when it is called, which keeps the others quick."""
+
 import atexit
 import gc
 import io
@@ -7,12 +9,12 @@ import signal
 import sys
 import time
 from enum import StrEnum
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ismstream import __version__
 from ismstream.cli import admin, batch, reports, rows, task
 from ismstream.cli import dead_letters as letters
 from ismstream.cli.common import Services, folder_of, printable, project_of
@@ -42,7 +44,7 @@ class LogFormat(StrEnum):
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"ismstream {version('ismstream')}")
+        print(f"ismstream {__version__}")
         raise typer.Exit
 
 

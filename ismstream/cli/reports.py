@@ -1,4 +1,4 @@
-"""Commands that only look."""
+"""`ismstream check`, `status` and `audit`, which change nothing."""
 
 import time
 from contextlib import suppress
@@ -93,7 +93,7 @@ def _overview(found: "list[ServiceStatus]") -> Group:
             table.add_row(f"  {sink.name}", "", "-" if sink.serial is None else str(sink.serial))
         remarks = [
             *dict.fromkeys([service.error, *(sink.error for sink in service.sinks)]),
-            service.state == "failed" and f"once that is mended: `ismstream task resume {service.name}`",
+            service.state == "failed" and f"once that is corrected: `ismstream task resume {service.name}`",
             service.pausing and "is pausing, and waits for its sinks to settle",
             service.config_error and f"its file cannot be used: {service.config_error}",
             service.waiting and f"has waited {service.waiting_seconds or 0:g} s for {service.waiting}",

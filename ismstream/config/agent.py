@@ -27,11 +27,17 @@ Token = Annotated[SecretStr, AfterValidator(_token)]
 
 class Agent(Listener):
     listen: Listen = "127.0.0.1:7810"
+    """The host and port to listen on."""
     token: Token
+    """The secret that a server must send, of at least 16 characters."""
 
 
 class AgentLink(Section):
     url: Annotated[Text, AfterValidator(_url)]
+    """The address at which the agent listens."""
     token: Token
+    """The secret that the agent expects, of at least 16 characters."""
     ca_file: LocalFile | None = None
+    """A PEM file with the authority that signed the agent's certificate."""
     connect_timeout: Duration = 30.0
+    """How long to wait for a connection."""

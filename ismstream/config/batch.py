@@ -19,7 +19,7 @@ from ismstream.model.parameters import as_one_text, check_own_name
 
 _OF_DEFERRED = (
     "serial", "start_after", "interval", "busy_interval", "guard", "reset", "start_date", "date_column", "date_format",
-    "auto_serial",
+    "auto_serial", "follow",
 )  # fmt: skip
 _OF_FILES = ("file", "format", "delete", "allow_missing", "settle")
 _CONVERTING = ("format", "handler", "where", "conditions", "columns", "date_formats")
@@ -55,12 +55,18 @@ TimedName = Annotated[Text, AfterValidator(_with_times)]
 
 class BatchSource(Source):
     serial: Text = RECORD
+    """The column in which a job numbers its records. It cannot be set."""
     table: TimedName | None = None
     file: Annotated[Text, AfterValidator(source_pattern)] | None = None
+    """The name of the files to read. `*` and `?` may stand in its last part."""
     format: SourceFormat | None = None
+    """How the files are read, if not by their suffix."""
     delete: bool = False
+    """Deletes the files once the job has done everything else."""
     allow_missing: bool = False
+    """A job that finds no file succeeds."""
     settle: Duration = 5.0
+    """How long a file must be unchanged before it is read."""
 
     def check(self) -> None:
         if idle := self.given(*_OF_DEFERRED):
@@ -89,13 +95,16 @@ class BatchSink(Sink):
 
     @property
     def writes_file(self) -> bool:
-        return super().writes_file or not (self.topic or self.table or self.table_handler or self.has_statement)
+        return super().writes_file or not (
+            self.target or self.topic or self.table or self.table_handler or self.has_statement
+        )
 
 
 class JobTask(PostTask):
     known: ClassVar[tuple[str, ...] | None] = None
 
     each_attempt: bool = False
+    """Runs a pre task again at each retry, until all is delivered."""
 
     @model_validator(mode="after")
     def _once_for_the_job(self) -> Self:
@@ -110,22 +119,34 @@ class JobTask(PostTask):
 
 class Timeouts(Section):
     job: Duration = Field(default=7200.0, gt=0)
+    """How long a whole job may take."""
     read: Duration = Field(default=60.0, gt=0)
+    """How long reading one block may take."""
 
 
 class BatchService(Service):
     kind: Annotated[Literal["deferred", "batch"], AnyCase] = "batch"
+    """`batch` makes a service that works only while it has a job."""
     source: BatchSource
+    """The files, table or query that a job reads."""
     sinks: dict[Identifier, BatchSink] = Field(min_length=1)  # type: ignore[assignment]
+    """Where a job's rows or files go, each under a name of your choice."""
     pre_tasks: list[JobTask] = Field(default_factory=list, max_length=100)
+    """Tasks that run before a job reads its source."""
     post_tasks: list[JobTask] = Field(default_factory=list, max_length=100)  # type: ignore[assignment]
+    """Tasks that run once a job has delivered everything."""
     parameters: dict[Annotated[str, AfterValidator(check_own_name)], Annotated[str, BeforeValidator(as_one_text)]] = (
         Field(default_factory=dict)
     )
+    """Default values for the job's `#NAME#` parameters."""
     parameter_handler: HandlerName | None = None
+    """A Python function that changes the parameters before each stage of a job."""
     timeouts: Timeouts = Timeouts()
+    """How long a job and each of its reads may take."""
     schedule: Annotated[Text, AfterValidator(_cron)] | None = None
+    """Five cron fields that say when a job is requested, in `source.timezone`."""
     agent: Text | None = None
+    """The entry of `agents` that transfers the files."""
 
     @classmethod
     def suits(cls, value: Any) -> bool:

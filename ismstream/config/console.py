@@ -11,9 +11,13 @@ from ismstream.config.values import Duration
 
 class Console(Listener):
     listen: Listen = "127.0.0.1:6066"
+    """The host and port to listen on. Beyond loopback, `token` is required."""
     token: SecretStr | None = None
+    """The secret that allows everything. Without it, one is generated."""
     read_token: SecretStr | None = None
+    """A secret that allows looking and nothing else."""
     stuck_after: Duration = Field(default=60.0, gt=0)
+    """How long a service may make no progress before `/healthz` fails."""
 
     @model_validator(mode="after")
     def _is_guarded(self) -> Self:

@@ -41,6 +41,8 @@ class _Unreadable(Exception):
 
 
 class Document:
+    """A parsed YAML file that keeps each key's line, and collects the findings about it."""
+
     def __init__(self, path: Path, folder: Path) -> None:
         self.findings: list[Finding] = []
         self.data: dict[str, Any] | None = None

@@ -38,16 +38,27 @@ class FileField(Section):
     """A field of a record: a column, a fixed `value`, or the `sum` of a column."""
 
     name: Text | None = None
+    """The column that the field holds."""
     value: str | None = None
+    """A fixed text. In a header or a trailer it may hold parameters."""
     sum: Text | None = None
+    """In a header or a trailer: the column whose sum the field holds."""
     length: int | None = Field(default=None, ge=1, le=2**20)  # in bytes
+    """The field's length in bytes. Outside `fixed` it is a limit."""
     type: Annotated[Literal["text", "integer", "decimal", "date"], AnyCase] = "text"
+    """What the field holds. Any other value is a bad row."""
     format: TimePattern | None = None
+    """The Java pattern of a date."""
     scale: int | None = Field(default=None, ge=0, le=38)
+    """The digits after a decimal's point."""
     point: bool = True
+    """`false` leaves a decimal's point out."""
     align: Annotated[Literal["left", "right"], AnyCase] = "left"
+    """On which side of a fixed field the value stands."""
     fill: str = Field(default=" ", min_length=1, max_length=1)
+    """The character that pads a fixed field."""
     truncate: bool = False
+    """Cuts a text that is too long, and does not refuse its row."""
 
     @classmethod
     def from_short_form(cls, value: Any) -> Any:
@@ -92,15 +103,25 @@ class Format(Section):
     reads: ClassVar[bool] = False
 
     type: Annotated[Literal["csv", "delimited", "fixed", "jsonl", "avro", "parquet", "json"], AnyCase]
+    """The kind of file or record."""
     encoding: Encoding = "utf-8"
+    """The text's encoding, by any name that Python knows."""
     compression: Annotated[Literal["none", "gzip"], AnyCase] | None = None
+    """Compresses the file. A name that ends in `.gz` turns it on too."""
     delimiter: Annotated[Delimiter, Field(min_length=1)] = ","
+    """What stands between two fields."""
     record_delimiter: Annotated[Delimiter, BeforeValidator(lambda value: value or "")] = "\n"
+    """What stands after each record."""
     null_text: str = ""
+    """The text that stands for NULL, if not an empty field."""
     escape_formulas: bool = False
+    """Puts `'` before a CSV text that a spreadsheet would run as a formula."""
     fields: list[FileField] | None = Field(default=None, min_length=1)
+    """The fields of a record, in order. Without it, every column."""
     header: Annotated[list[FileField] | None, BeforeValidator(_header)] = None
+    """`true` for the columns' names, `false` for no header, or the fields of a first record."""
     trailer: list[FileField] | None = Field(default=None, min_length=1)
+    """The fields of a last record, such as a count and a sum."""
 
     @classmethod
     def from_short_form(cls, value: Any) -> Any:
@@ -211,8 +232,11 @@ class SourceFormat(Format):
     }
 
     skip_lines: int = Field(default=0, ge=0, le=10_000)
+    """How many lines stand above the header or the first record."""
     keep_empty_rows: bool = False
+    """Reads a record of empty fields as a row of NULLs."""
     splitter: HandlerName | None = None
+    """A Python function that gets the open file and yields each record."""
 
     @model_validator(mode="after")
     def _can_be_read(self) -> Self:

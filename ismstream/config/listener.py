@@ -24,8 +24,11 @@ Listen = Annotated[Text, AfterValidator(_listen)]
 
 class Listener(Section):
     listen: Listen
+    """The host and port to listen on."""
     cert_file: LocalFile | None = None
+    """A PEM certificate, which turns TLS on."""
     key_file: LocalFile | None = None
+    """The certificate's private key, if `cert_file` does not hold it."""
 
     @model_validator(mode="after")
     def _key_has_certificate(self) -> Self:

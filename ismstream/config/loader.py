@@ -7,6 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ismstream.config.batch import BatchService, BatchSource
 from ismstream.config.batch_rules import check_batch
+from ismstream.config.custom import CustomService
 from ismstream.config.document import Document, Place
 from ismstream.config.kafka import check_properties
 from ismstream.config.project import Project, Settings
@@ -17,6 +18,7 @@ from ismstream.config.values import Identifier
 from ismstream.model.errors import WrongCall
 
 PROJECT_FILE = "ismstream.yaml"
+MODELS = (BatchService, CustomService, Service)
 
 
 def topic_files(folder: Path) -> list[Path]:
@@ -53,7 +55,7 @@ def read_project(folder: Path) -> Project:
         documents.append((file.stem, document))
         for place, text in _check_kind(document.data):
             document.report(place, text)
-        service = document.validate(BatchService if BatchService.suits(document.data) else Service)
+        service = document.validate(next(model for model in MODELS if model.suits(document.data)))
         findings = [*_check_name(file, files), *_check_systems(document.data, main.data)]
         if service and settings and not findings:
             services[file.stem] = service = _with_defaults(service, settings)

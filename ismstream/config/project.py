@@ -15,20 +15,11 @@ from ismstream.config.console import Console
 from ismstream.config.service import Parallel, Service
 from ismstream.config.stores import StoreSystem
 from ismstream.config.values import Duration, Identifier, Section, Text, switch
+from ismstream.model.dialects import DIALECTS, Dialect, traits_of
 from ismstream.model.errors import WrongCall
 
 DEFAULT_STATE = "sqlite:///.ismstream/state.db"
-_DRIVERS = {
-    "postgresql": "postgresql+psycopg",
-    "postgres": "postgresql+psycopg",
-    "mysql": "mysql+pymysql",
-    "mariadb": "mysql+pymysql",
-    "sqlite": "sqlite",
-    "oracle": "oracle+oracledb",
-    "mssql": "mssql+pyodbc",
-    "db2": "db2+ibm_db_dbi",
-    "informix": "informix+ibm_db_dbi",
-}
+_SCHEMES = {scheme: dialect for name, dialect in DIALECTS.items() for scheme in (name, *dialect.aliases)}
 
 
 def database_url(text: str, folder: Path) -> URL:
@@ -40,13 +31,12 @@ def database_url(text: str, folder: Path) -> URL:
     if "@" in f"{url.host}" or (url.password and "@" in f"{url.database}"):
         raise ValueError("the URL has a second @. Write it as %40, or give the password as `password`")
     scheme, _, driver = url.drivername.lower().partition("+")
-    # These have settings and engines that lose data, which only their own code here looks for.
-    is_ours = scheme in ("mysql", "mariadb", "sqlite", "db2", "informix")
-    if not is_ours and (scheme not in _DRIVERS or driver not in ("", _DRIVERS[scheme].partition("+")[2])):
+    known = _SCHEMES.get(scheme)
+    if known is None or not (known.replaces_driver or driver in ("", known.driver.partition("+")[2])):
         return _plain_url(url.set(drivername=url.drivername.lower()))
-    url = url.set(drivername=_DRIVERS[scheme])
-    if scheme != "sqlite":
-        if not url.database and is_ours:
+    url = url.set(drivername=known.driver)
+    if not known.is_file:
+        if not url.database and known.replaces_driver:
             raise ValueError(f"the URL names no database. Add it after the host, as in {scheme}://user@host/name")
         return url
     if url.database in (None, "", ":memory:") or url.host or url.query:
@@ -55,7 +45,7 @@ def database_url(text: str, folder: Path) -> URL:
 
 
 def _plain_url(url: URL) -> URL:
-    remedy = f"Use one of {', '.join(_DRIVERS)}, file, ftp, ftps, sftp, ssh, or install a SQLAlchemy dialect"
+    remedy = f"Use one of {', '.join(_SCHEMES)}, file, ftp, ftps, sftp, ssh, or install a SQLAlchemy dialect"
     try:
         dialect = url.get_dialect()
     except NoSuchModuleError:
@@ -67,10 +57,15 @@ def _plain_url(url: URL) -> URL:
 
 class System(Section):
     url: SecretStr
+    """The database, such as `postgresql://user@host/db`, `mysql://user@host/db` or `sqlite:///file.db`."""
     password: SecretStr | None = None
+    """Replaces the password in the URL."""
     timeout: Duration = Field(default=30.0, ge=1)
+    """The longest that a statement may run or a transaction may idle."""
     checkpoint_table: Text = "ismstream_checkpoint"
+    """The table in which a target keeps its sinks' checkpoints."""
     accept_row_security: bool = False
+    """Reads a PostgreSQL source although row-level security may hide rows from its user."""
 
     @classmethod
     def from_short_form(cls, value: Any) -> Any:
@@ -96,7 +91,11 @@ class System(Section):
     def dialect(self) -> str:
         """The kind of database; on the plain path, the URL's whole scheme."""
         url = self.address
-        return url.get_backend_name() if url.drivername in _DRIVERS.values() else url.drivername
+        return next((name for name, known in DIALECTS.items() if known.driver == url.drivername), url.drivername)
+
+    @property
+    def traits(self) -> Dialect:
+        return traits_of(self.dialect)
 
 
 def _system(value: Any, info: ValidationInfo) -> Section:
@@ -113,8 +112,11 @@ def _cluster(value: Any) -> Any:
 
 class Registry(Section):
     url: SecretStr
+    """The address of a Confluent-compatible schema registry."""
     user: Text | None = None
+    """The user for basic authentication."""
     password: SecretStr | None = None
+    """The password for basic authentication."""
 
     @classmethod
     def from_short_form(cls, value: Any) -> Any:
@@ -130,22 +132,33 @@ class Registry(Section):
 
 class Settings(Section):
     kafka: Annotated[dict[str, SecretStr] | None, BeforeValidator(_cluster)] = None  # None: local
+    """`local` for a broker of the project's own, or librdkafka properties with `bootstrap.servers`."""
     state: System = Field(default=DEFAULT_STATE, validate_default=True)
+    """The database that keeps positions, the ledger and jobs: SQLite, or PostgreSQL for several hosts."""
     prefix: Identifier = "ismstream"
+    """Begins the names of topics and groups. Projects that share a server need different ones."""
     systems: dict[
         Text, Annotated[StoreSystem | System, PlainValidator(_system, json_schema_input_type=StoreSystem | System)]
     ] = Field(default_factory=dict)
+    """The databases and places for files that services refer to, by name."""
     parallel: Parallel = Parallel()
+    """Defaults for the services that turn parallel mode on."""
     ignore_duplicates: bool = False
+    """Every insert of the project passes over a row that repeats a unique value."""
     schema_registry: Registry | None = None
+    """Where topic sinks register their schemas."""
     ledger_retention: Duration = 7 * 86400.0
+    """How long applied blocks stay in the ledger, and so how far back a restored target can catch up."""
     agents: dict[Text, AgentLink] = Field(default_factory=dict)
+    """The file-transfer agents that batch services may use, by name."""
     agent: Agent | None = None
+    """Makes this project a file-transfer agent, for `ismstream agent`."""
     console: Annotated[Console | None, BeforeValidator(switch)] = Console()
+    """The address and the tokens of the console. `false` turns it off."""
 
     @model_validator(mode="after")
     def _state_is_supported(self) -> Self:
-        if self.state.dialect not in ("sqlite", "postgresql"):
+        if not self.state.traits.holds_state:
             raise ValueError("state: the state database must be SQLite or PostgreSQL")
         if self.state.given("checkpoint_table"):
             raise ValueError("state: checkpoint_table is an option of a system, not of the state database")

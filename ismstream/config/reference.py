@@ -10,14 +10,16 @@ from pydantic import SecretStr
 from pydantic.fields import FieldInfo
 
 from ismstream.config.batch import BatchService
+from ismstream.config.custom import CustomService
+from ismstream.config.descriptions import descriptions
 from ismstream.config.project import Settings
 from ismstream.config.service import Service
 from ismstream.config.values import Section
 
 _HEAD = """# Reference
 
-Every key with its values and its default, made from the models by `make generated`.
-[Configuration](configuration.md) and the pages that it links to say what each one does."""
+Every key of `ismstream.yaml` and of a topic config, made from the models by `make generated`.
+[Configuration](configuration.md) has examples, and how values are written."""
 _PLAIN = {bool: "true or false", int: "whole number", str: "text", SecretStr: "secret", date: "date"}
 _BY_READER = {
     "read_duration": "duration",
@@ -64,11 +66,12 @@ def _default(field: FieldInfo, kind: str) -> str:
 
 def reference() -> Iterator[str]:
     yield _HEAD
-    found: list[type[Section]] = [Settings, Service, BatchService]
+    found: list[type[Section]] = [Settings, Service, BatchService, CustomService]
     titles = {
         Settings: "ismstream.yaml.",
         Service: "A topic config.",
         BatchService: "A topic config with `kind: batch`.",
+        CustomService: "A topic config whose source comes from [another package](extending.md).",
     }
     for section in found:  # It grows meanwhile.
         base = cast(type[Section], section.__mro__[1])
@@ -78,10 +81,11 @@ def reference() -> Iterator[str]:
         for name, field in section.model_fields.items():
             if repr(inherited.get(name)) != repr(field):
                 kind = _kind(field.annotation, found, field.metadata)
-                rows.append(f"| `{field.alias or name}` | {kind} | {_default(field, kind)} |")
+                key = field.alias or name
+                rows.append(f"| `{key}` | {kind} | {_default(field, kind)} | {descriptions(section)[key]} |")
         yield f"\n## {section.__name__}"
         yield from (f"\n{text}" for text in [f"{titles.get(section, '')} {shared}".strip()] if text)
-        yield from ["\n| Key | Value | Default |\n|---|---|---|", *rows] if rows else ()
+        yield from ["\n| Key | Value | Default | Meaning |\n|---|---|---|---|", *rows] if rows else ()
 
 
 if __name__ == "__main__":

@@ -24,9 +24,9 @@ def check_service(service: Service, settings: Settings) -> Findings:
     if wrong := list(check_kinds(service, settings, tasks, reads_files=False)):
         yield from wrong
         return
-    yield from _check_queries(service.source, settings.database(service.source.system).dialect)
-    numbers = settings.database(service.source.system).dialect in ("postgresql", "mysql", "sqlite")
-    if service.source.auto_serial and not numbers:
+    if service.source.query or service.source.reset.query:
+        yield from _check_queries(service.source, settings.database(service.source.system).dialect)
+    if service.source.auto_serial and not settings.database(service.source.system).traits.numbers_rows:
         yield ("source", "auto_serial"), "this needs PostgreSQL, MySQL or SQLite. Fill the serial from a sequence"
     if service.parallel and len(service.sinks) > 1:
         yield ("parallel",), "parallel mode allows one sink. Remove parallel, or make a service for each sink"
@@ -70,17 +70,17 @@ def check_sinks(service: Service, settings: Settings, names: Iterable[str]) -> F
     if settings.kafka is None and (service.topic.replication or 1) > 1:
         yield ("topic", "replication"), "kafka: local is one broker. Remove replication, or name a cluster"
     systems = {str(sink.system): settings.database(sink.system) for sink in service.sinks.values() if sink.writes_table}
-    files = {system.address: name for name, system in systems.items() if system.dialect == "sqlite"}
+    files = {system.address: name for name, system in systems.items() if system.traits.is_file}
     if service.commit.two_phase and len(files) > 1:
         yield (
             ("sinks",),
             f"{' and '.join(files.values())} cannot commit together, because SQLite cannot prepare a "
             "transaction. Keep one SQLite file among the targets, or set commit: {two_phase: false}",
         )
+    checks = {"table": _check_table, "file": _check_file, "topic": _check_topic}
     for name in names:
-        sink = service.sinks[name]
-        check = _check_topic if sink.topic else _check_file if sink.writes_file else _check_table
-        yield from ((("sinks", name, *place), text) for place, text in check(name, service, settings))
+        if check := checks.get(service.sinks[name].kind):
+            yield from ((("sinks", name, *place), text) for place, text in check(name, service, settings))
 
 
 def check_shared_files(services: Mapping[str, Service], settings: Settings) -> Iterator[tuple[str, Place, str]]:
@@ -100,8 +100,12 @@ def check_shared_files(services: Mapping[str, Service], settings: Settings) -> I
 def check_kinds(
     service: Service, settings: Settings, tasks: Mapping[tuple[str, int], PostTask], *, reads_files: bool
 ) -> Findings:
-    users: list[tuple[Place, str | None, bool]] = [(("source",), service.source.system, reads_files)]
-    users += [(("sinks", name), sink.system, sink.writes_file) for name, sink in service.sinks.items()]
+    users: list[tuple[Place, str | None, bool]] = [
+        (("source",), service.source.system, reads_files)
+    ] * service.source.is_built_in
+    users += [
+        (("sinks", name), sink.system, sink.writes_file) for name, sink in service.sinks.items() if not sink.target
+    ]
     users = [] if service.given("agent") else users
     users += [(place, task.system, not task.is_sql) for place, task in tasks.items()]
     for place, system, needs_store in users:
@@ -157,7 +161,7 @@ def check_task_system(task: PostTask, service: Service, settings: Settings, know
     if task.is_sql:
         dialect = settings.database(task.system).dialect
         try:
-            if task.procedure and dialect == "sqlite":
+            if task.procedure and settings.database(task.system).traits.is_file:
                 raise ValueError("SQLite has no stored procedures. Use sql")
             used = sqltext.placeholders(task.statement(dialect), dialect)
             check_known(used, known or used)
@@ -179,7 +183,7 @@ def _cannot_join(task: PostTask, service: Service, settings: Settings) -> str | 
         return "parallel mode commits to the sink's target alone"
     for name in [*names, *(other.system for other in service.post_tasks if other.in_commit)]:
         other = settings.database(name)
-        if system.dialect == other.dialect == "sqlite" and system.identity != other.identity:
+        if system.traits.is_file and other.traits.is_file and system.identity != other.identity:
             return f"{task.system} and {name} are both SQLite, which cannot prepare a transaction"
     return None
 
@@ -197,7 +201,7 @@ def _check_topic(name: str, service: Service, settings: Settings) -> Findings:
 def _check_table(name: str, service: Service, settings: Settings) -> Findings:
     sink, source = service.sinks[name], service.source
     system = settings.database(sink.system)
-    same_database = not settings.is_store(source.system) and system.address == settings.database(source.system).address
+    same_database = bool(source.table) and system.address == settings.database(source.system).address
     if same_database and sink.table and sink.table == source.table and not (source.query or sink.has_statement):
         yield ("table",), "this is the source table itself. Name another table"
     if service.parallel and service.parallel.checkpoint == 3 and sink.operation.possible & _NEED_EARLIER_ROWS:

@@ -6,6 +6,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, NoDefault
 
 from ismstream.config.batch import BatchService
+from ismstream.config.custom import CustomService
+from ismstream.config.descriptions import descriptions
 from ismstream.config.project import Settings
 from ismstream.config.service import Service
 from ismstream.config.values import Section
@@ -40,6 +42,8 @@ class _AsWritten(GenerateJsonSchema):
 
     def model_schema(self, schema: Any) -> JsonSchemaValue:
         found, section = super().model_schema(schema), schema["cls"]
+        for key, text in descriptions(section).items():
+            found["properties"][key]["description"] = text
         is_short = any("from_short_form" in vars(base) for base in section.__mro__ if base is not Section)
         return {**found, "type": ["object", *_SCALAR["type"]]} if is_short else found
 
@@ -56,15 +60,20 @@ def _schema(model: type[BaseModel]) -> dict[str, Any]:
 
 
 def topic_schema() -> dict[str, Any]:
-    deferred, batch = _schema(Service), _schema(BatchService)
+    deferred, batch, custom = _schema(Service), _schema(BatchService), _schema(CustomService)
     is_batch = {"properties": {"kind": {"pattern": "^[Bb][Aa][Tt][Cc][Hh]$"}}, "required": ["kind"]}
-    definitions = deferred.pop("$defs") | batch.pop("$defs")
+    follows_other = {
+        "properties": {"follow": {"not": {"pattern": "^[Ss][Ee][Rr][Ii][Aa][Ll]$"}}},
+        "required": ["follow"],
+    }
+    is_custom = {"properties": {"source": follows_other}, "required": ["source"]}
+    definitions = deferred.pop("$defs") | batch.pop("$defs") | custom.pop("$defs")
     return {
         "$schema": _DRAFT,
         "title": "An ismstream topic config",
         "if": is_batch,
         "then": batch,
-        "else": deferred,
+        "else": {"if": is_custom, "then": custom, "else": deferred},
         "$defs": definitions,
     }
 

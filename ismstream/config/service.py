@@ -17,8 +17,11 @@ SHARE_ROWS = 100  # A share of bad rows is taken over at least this many rows.
 
 class Topic(Section):
     partitions: int | None = Field(default=None, ge=1, le=1000)
+    """The partitions of each topic: 1, or `parallel.workers` in parallel mode. It can grow, not shrink."""
     replication: int | None = Field(default=None, ge=1, le=100)
+    """The replication factor of a new topic, if not the cluster's default."""
     config: dict[str, str] = Field(default_factory=dict)
+    """Kafka's own topic settings, such as `retention.ms`."""
 
     @model_validator(mode="after")
     def _carries_blocks(self) -> Self:
@@ -32,8 +35,11 @@ class Topic(Section):
 
 class Commit(Section):
     two_phase: bool = True
+    """All sinks commit each block together. With `false`, each advances alone."""
     rollback: Annotated[Literal["all", "failed_rows"], AnyCase] = "all"
+    """Whether a bad row stops the service, or with `failed_rows` becomes a dead letter."""
     max_failed_share: Share = 0.5
+    """The share of a block's rows that may become dead letters before the service stops."""
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:
@@ -56,9 +62,14 @@ class Commit(Section):
 
 class Parallel(Section):
     workers: int = Field(default=4, ge=1, le=64)
+    """How many workers each sink process has for the service."""
     checkpoint: int = Field(default=2, ge=0, le=3)
+    """Where a block waits for the one before it: 0 nowhere, 1 before conversion, 2 before writing, 3 before
+    committing."""
     commit_timeout: Duration = Field(default=60.0, gt=0)
+    """How long a worker waits for the block before its own, before it reports that and tries again."""
     handler: HandlerName | None = None
+    """A Python function that gets a fetch's serials and returns the one at which the block ends."""
 
 
 def task_checkpoint(system: str) -> str:
@@ -71,14 +82,24 @@ def is_sink(checkpoint: str) -> bool:
 
 
 class Service(Section):
+    """A deferred service: one source, the sinks that its rows go to, and how they commit. It is immutable."""
+
     kind: Annotated[Literal["deferred", "batch"], AnyCase] = "deferred"
+    """A deferred service follows its source all the time. A batch service works only while it has a job."""
     enabled: bool = True
+    """With `false` the service does not run, and keeps its position."""
     topic: Topic = Topic()
+    """Settings of the service's two Kafka topics."""
     source: Source
+    """Where the rows come from."""
     commit: Commit = Commit()
+    """Whether the sinks commit together, and what a bad row does."""
     parallel: Annotated[Parallel | None, BeforeValidator(switch)] = None
+    """Lets several workers apply the blocks of one sink. `true` takes the defaults."""
     sinks: dict[Identifier, Sink] = Field(min_length=1)
+    """Where the rows go, each under a name of your choice."""
     post_tasks: list[PostTask] = Field(default_factory=list, max_length=100)
+    """SQL, commands or calls that run for each block."""
 
     @property
     def destinations(self) -> dict[str, str]:

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, TypeAdapter, model_validator
 
 from ismstream.config.format import Format
+from ismstream.config.kinds import TARGETS
 from ismstream.config.stores import Permissions, StoreSystem, TransferMode
 from ismstream.config.values import (
     AnyCase,
@@ -34,8 +35,11 @@ class Operations(Section):
     """One operation for all rows, or a column that gives each row its own."""
 
     name: Annotated[Operation, AnyCase] | None = None
+    """The operation for all rows."""
     column: Text | None = None
+    """The column that gives each row its operation."""
     values: dict[Text, Annotated[Operation, AnyCase]] | None = Field(default=None, min_length=1)
+    """The operation for each value of `column`. Without it, I, U and D are insert, update and delete."""
 
     @classmethod
     def from_short_form(cls, value: Any) -> Any:
@@ -62,8 +66,11 @@ class ErrorMapping(Section):
     """A table in the sink's database that gets a row for each dead letter."""
 
     table: TablePattern
+    """The table to write. It may hold a date pattern."""
     create: bool = False
+    """Creates the table if it is missing."""
     columns: dict[Text, Expression] | None = Field(default=None, min_length=1)
+    """The columns to write, each with an expression over the source's columns and the `error_` ones."""
 
     @classmethod
     def from_short_form(cls, value: Any) -> Any:
@@ -79,35 +86,68 @@ def _conditions(value: Any) -> Any:
 
 
 class Sink(Section):
+    """Which rows and columns go to one table, file or topic, and by which operation."""
+
     system: Text | None = None
+    """The entry of `systems` to write to. Sinks in one database share a transaction."""
     table: TablePattern | None = None
+    """The table to write. It may hold `#TABLE_NAME#` or a date pattern."""
     table_handler: HandlerName | None = None
+    """A Python function that returns the table's name for a period."""
     topic: TopicName | None = None
+    """The Kafka topic to write, in place of a system."""
     file: FilePattern | None = None
+    """The name of the file to write, with parameters and date patterns."""
     file_handler: HandlerName | None = None
+    """A Python function that gets the parameters and returns the file's name."""
     if_exists: Annotated[Literal["fail", "overwrite", "append"], AnyCase] = "fail"
+    """What happens when the file is already there."""
     permissions: Permissions | None = None
+    """The mode of new files, in place of the system's."""
     transfer_mode: TransferMode | None = None
+    """FTP's transfer mode, in place of the system's."""
     format: Format = Format(type="avro")
+    """The layout of the file or of the topic's records. A word is short for `type`."""
     operation: Operations = Operations(name="insert")
+    """What is done with each row: `insert` by default, another operation, or the column that says it."""
     key: Annotated[tuple[Text, ...], Listed] = ()
+    """The columns by which a row is matched, or that make a topic record's key."""
     create: bool = False
+    """Creates a missing table, with the source's types and `key` as its primary key."""
     new_columns: Annotated[Literal["stop", "ignore", "add"], AnyCase] = "stop"
+    """What happens when the table lacks a column of the rows."""
     handler: HandlerName | None = None
+    """A Python function that gets each block as a `pyarrow.Table` and returns one."""
     where: Text | None = None
+    """A SQL condition that a row must meet to go to this sink."""
     conditions: Annotated[dict[Text, Text], BeforeValidator(_conditions)] = Field(default={}, alias="validate")
+    """A SQL condition for each column. A row that fails one is a bad row."""
     columns: dict[Text, Expression] | None = Field(default=None, min_length=1)
+    """The columns to write, each with a SQL expression. Without it, all are copied by name."""
     date_formats: dict[Text, TimePattern] = Field(default={})
+    """A Java pattern for each column that is converted between a date and text."""
     functions: dict[Text, Text] = Field(default={})
+    """SQL that the target database applies to a column, with `#VALUE#` for the mapped value."""
     statement: Text | None = None
+    """Your own SQL, run for each row with `#column#` parameters."""
     statement_handler: HandlerName | None = None
+    """A Python function that returns the statement for a period."""
     errors: ErrorMapping | None = None
+    """A table in the same database that gets a row for each dead letter."""
+    target: Annotated[Text, AfterValidator(TARGETS.check_installed)] | None = None
+    """The name of a target in the entry points `ismstream.targets`."""
+    options: dict[Text, SecretStr] = Field(default_factory=dict)
+    """That target's own settings."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if len({name.casefold() for name in self.key}) < len(self.key):
             raise ValueError("key names a column twice")
-        if self.topic:
+        if self.options and not self.target:
+            raise ValueError("options are for a target from another package. Add target, or remove them")
+        if self.target:
+            self._refuse(("topic", "format", *_TABLE_ONLY, *_FILE_ONLY), f"target: {self.target}")
+        elif self.topic:
             self._refuse(("system", *_TABLE_ONLY, *_FILE_ONLY), "a topic sink")
             if self.format.type not in ("avro", "json") or self.format.compression:
                 raise ValueError("a topic's format is avro or json")
@@ -172,10 +212,17 @@ class Sink(Section):
 
     @property
     def writes_table(self) -> bool:
-        return not (self.topic or self.writes_file)
+        return self.kind == "table"
+
+    @property
+    def kind(self) -> str:
+        """Its name in the table of targets."""
+        return self.target or ("topic" if self.topic else "file" if self.writes_file else "table")
 
     @property
     def destination(self) -> str:
+        if self.target:
+            return f"{self.system or self.target}: {self.target}"  # Its options may be secret.
         places = (self.topic, self.table, self.table_handler, self.file, self.file_handler, self.statement_handler)
         return f"{self.system or 'kafka'}: {next(filter(None, places), 'a statement')}"
 

@@ -17,16 +17,22 @@ from ismstream.config.values import (
     Zone,
 )
 from ismstream.model.dates import has_date
+from ismstream.model.errors import WrongCall
 
 
 class Guard(Section):
     """How rows that commit late are waited for."""
 
     method: Annotated[Literal["auto", "timed", "off"], AnyCase] = "auto"
+    """`auto` is exact where the database allows it, and `timed` always waits for `hold`."""
     table: TablePattern | None = None
+    """The table behind the serial, if a query or a view hides it."""
     column: Text | None = None
+    """The column behind the serial, if a query or a view hides it."""
     hold: Duration = 5.0
+    """How long the timed method waits at a gap in the serials."""
     recheck: Duration = 3600.0
+    """How long a gap that was passed is still searched for late rows."""
 
     @classmethod
     def from_short_form(cls, value: Any) -> Any:
@@ -54,14 +60,23 @@ class Reset(Section):
     """When the serial starts again."""
 
     when: Annotated[Literal["none", "system_date", "business_date", "max_serial", "end_marker"], AnyCase]
+    """What ends a period, after which the serial starts again."""
     query: Text | None = None
+    """A SELECT that returns the current business date, or the period's final serial."""
     handler: HandlerName | None = None
+    """A Python function that does the same as `query`."""
     max_serial: int = Field(default=1_000_000_000, gt=0)
+    """The serial at which a period ends."""
     field: Text | None = None
+    """The column in which an end marker is recognised."""
     value: str | None = None
+    """The value of `field` that marks the end."""
     send_final: bool | None = None
+    """Delivers the row that ends the period. By default only one that `query` or `handler` names is."""
     next_date: Annotated[Literal["next_day", "today"], AnyCase] | None = None
+    """The date of the period that follows an end marker or `max_serial`."""
     grace: Duration | None = None
+    """How long to wait for further rows before a period ends. It is 10 s for a reset by date."""
 
     @classmethod
     def from_short_form(cls, value: Any) -> Any:
@@ -98,23 +113,42 @@ def _start(value: object) -> object:
 
 
 class Source(Section):
+    follow: Annotated[Literal["serial"], AnyCase] = "serial"
+    """How changes are found. Another name chooses a source from an installed package."""
     system: Text
+    """The entry of `systems` to read from."""
     table: TablePattern | None = None
+    """The table to read. Beside `query`, it is the value of `#TABLE_NAME#`."""
     table_handler: HandlerName | None = None
+    """A Python function that returns the table's name for a period."""
     query: Text | None = None
+    """One SELECT to read in place of a table."""
     serial: Text
+    """The column of growing whole numbers that is followed."""
     start_after: Annotated[int | Literal["latest"], BeforeValidator(_start)] = 0
+    """The serial after which a new task begins. Without it, all rows are delivered."""
     fetch_count: int = Field(default=1000, ge=1, le=1_000_000)
+    """The most rows in one block."""
     interval: Duration = Field(default=30.0, ge=0.001)
+    """The pause after a fetch that found no more rows."""
     busy_interval: Duration = 0.0
+    """The pause after a full block."""
     max_row_size: Size = Field(default=16 * 2**20, ge=2**10, le=48 * 2**20)
+    """The largest row that may be read, up to `48MB`."""
     guard: Guard = Guard()
+    """How rows that commit late are waited for. `false` turns that off."""
     reset: Reset = Reset(when="none")
+    """When the serial starts again. A word is short for `when`."""
     timezone: Zone | None = None
+    """The IANA zone of dates and expressions. Without it, dates follow the host and expressions use UTC."""
     start_date: Day | None = None
+    """The business date of the first period, if not today."""
     date_column: Text | None = None
+    """The column that holds each row's business date."""
     date_format: DatePattern = "yyyyMMdd"
+    """The Java pattern of `date_column` and of `#DATE#`."""
     auto_serial: bool = False
+    """Numbers the rows of a table whose writers leave the serial NULL."""
 
     @model_validator(mode="before")
     @classmethod
@@ -127,6 +161,14 @@ class Source(Section):
     def _complete(self) -> Self:
         self.check()
         return self
+
+    def require_serial(self, command: str) -> None:
+        if self.follow != "serial":
+            raise WrongCall(f"{command} works on a source that follows a serial, and this one follows {self.follow}")
+
+    @property
+    def is_built_in(self) -> bool:
+        return True
 
     def check(self) -> None:
         if not (self.table or self.table_handler or self.query):

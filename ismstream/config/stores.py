@@ -3,16 +3,15 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote, urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationInfo, field_validator, model_validator
 
+from ismstream.config.kinds import STORES
 from ismstream.config.values import AnyCase, Duration, Encoding, HandlerName, Listed, Section, Text
 
-ENTRY_POINTS = "ismstream.stores"
 _FTP = ("passive", "transfer_mode", "list_date_format", "name_encoding", "password")
 _SSH = ("known_hosts", "host_key", "key_file", "password")
 _SETTINGS = {"file": (), "ftp": _FTP, "ftps": (*_FTP, "ca_file", "implicit_tls"), "sftp": _SSH, "ssh": _SSH}
@@ -87,28 +86,51 @@ TransferMode = Annotated[Literal["binary", "ascii"], AnyCase]
 
 class StoreSystem(Section):
     url: Url
+    """The directory, with the scheme `file`, `ftp`, `ftps`, `sftp` or `ssh`."""
     password: SecretStr | None = None
+    """Replaces the password in the URL, and serves the fallbacks that have none."""
     fallback: Annotated[list[Url], Listed] = Field(default_factory=list)
+    """Further URLs, tried in order when the first server does not answer."""
     attempts: int = Field(default=5, ge=1, le=100)
+    """How often to try to connect to each server."""
     attempt_pause: Duration = 1.0
+    """The pause between two attempts to connect."""
     connect_timeout: Duration = Field(default=30.0, gt=0)
+    """How long to wait for a connection."""
     timeout: Duration = Field(default=60.0, gt=0)
+    """How long a connected server may stay silent."""
     check_size: bool = True
+    """Compares a file's size on the server with what was sent."""
     absolute_paths: bool = False
+    """Lets a name that begins with `/` leave the system's directory."""
     permissions: Permissions | None = None
+    """The mode of new files, such as `640`."""
     rename: bool = True
+    """`false` writes straight to the final name, for a server that cannot rename."""
     temp_directory: Text | None = None
+    """Where files are staged, if not beside their final name. It must be on the same disk."""
     passive: bool = True
+    """FTP: `false` uses active mode."""
     transfer_mode: TransferMode = "binary"
+    """FTP: whether the server may convert line ends."""
     list_date_format: Text = "MM DD HH:mm"
+    """FTP: the form of the date in a Unix `LIST`, for a server without `SIZE`."""
     name_encoding: Encoding = "utf-8"
+    """FTP: the encoding of file names."""
     ca_file: LocalFile | None = None
+    """FTPS: a PEM file to trust instead of the host's authorities."""
     implicit_tls: bool = False
+    """FTPS: speaks TLS from the first byte, on port 990."""
     known_hosts: LocalFile | None = None
+    """SFTP: the file of trusted host keys, if not `~/.ssh/known_hosts`."""
     host_key: Text | None = None
+    """SFTP: the one trusted host key, such as `ssh-ed25519 AAAA...`."""
     key_file: LocalFile | None = None
+    """SFTP: the private key to log in with. `password` is then its passphrase."""
     handler: HandlerName | None = None
+    """A `Store` class of your own, as `module:Class`."""
     options: dict[Text, SecretStr] = Field(default_factory=dict)
+    """Settings for a store of your own."""
 
     @classmethod
     def from_short_form(cls, value: Any) -> Any:
@@ -118,7 +140,7 @@ class StoreSystem(Section):
     def suits(cls, value: Any) -> bool:
         given = value if isinstance(value, Mapping) else {"url": value}
         scheme = scheme_of(str(given.get("url")))
-        return "handler" in given or scheme in _SETTINGS or scheme in entry_points(group=ENTRY_POINTS).names
+        return "handler" in given or STORES.path(scheme) is not None
 
     @field_validator("name_encoding")
     @classmethod

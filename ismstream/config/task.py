@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, SecretStr, model_validator
 
 from ismstream.config.values import AnyCase, Duration, Encoding, FilePattern, HandlerName, Section, Text, TopicName
+from ismstream.model.dialects import traits_of
 from ismstream.model.parameters import OF_TASK, check_known, used_in
 
 _MESSAGE = ("message", "message_handler")
@@ -50,25 +51,43 @@ class PostTask(Section):
     known: ClassVar[tuple[str, ...] | None] = OF_TASK  # None where a request can add parameters
 
     sql: Text | None = None
+    """One SQL statement to run in `system`."""
     procedure: Text | None = None
+    """A stored procedure to call in `system`, such as `note_load(#END_SEQ#)`."""
     command: Annotated[list[str], BeforeValidator(_arguments), Field(min_length=1)] | None = Field(None, repr=False)
+    """A program to run here, or over SSH in `system`. No shell reads it."""
     url: Annotated[SecretStr, AfterValidator(_http)] | None = None
+    """An address to send an HTTP request to."""
     topic: TopicName | None = None
+    """A Kafka topic to send a message to."""
     file: FilePattern | None = None
+    """The name of a file to write in `system`."""
     handler: HandlerName | None = None
+    """A Python function to call with the parameters."""
     system: Text | None = None
+    """The entry of `systems` in which the task runs."""
     sink: Text | None = None
+    """Takes the file, table and count from this sink, and passes over blocks without rows for it."""
     when: Annotated[Literal["always", "end_reached"], AnyCase] = "always"
+    """Whether it runs for every block, or only at the end of a period."""
     afterwards: bool = False
+    """Runs SQL after the block's commit, at least once, and not inside it."""
     timeout: Duration = Field(default=60.0, gt=0)
+    """How long a command or an HTTP request may take."""
     method: Annotated[Literal["post", "put", "patch", "get", "delete"], AnyCase] = "post"
+    """The HTTP method."""
     headers: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], Annotated[SecretStr, AfterValidator(_header)]] = (
         Field(default_factory=dict)
     )
+    """Further HTTP headers."""
     message: JsonValue = None
+    """The body of the request or message: a map, sent as JSON, or a text. Without it, all parameters."""
     message_handler: HandlerName | None = None
+    """A Python function that gets the message and the parameters, and returns what is sent."""
     content: str = ""
+    """The text of the file."""
     encoding: Encoding = "utf-8"
+    """The encoding of the file."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -116,6 +135,4 @@ class PostTask(Section):
             return str(self.sql)
         call = re.sub(r"^(call|exec(ute)?( +procedure)?)\s+", "", self.procedure.strip("; \t\r\n"), flags=re.IGNORECASE)
         name, _, arguments = call.partition("(")
-        if dialect == "mssql":
-            return f"exec {name} {arguments.removesuffix(')')}"
-        return f"{'execute procedure' if dialect == 'informix' else 'call'} {name}({arguments or ')'}"
+        return traits_of(dialect).call.format(name=name, arguments=arguments.removesuffix(")"))

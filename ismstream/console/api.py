@@ -22,7 +22,7 @@ from ismstream.state.audit import AuditEntry
 from ismstream.state.jobs import Request
 from ismstream.state.records import ResendMode
 from ismstream.state.store import State
-from ismstream.worker.threads import Context
+from ismstream.worker.context import Context
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 _PATIENCE = 5  # for a pause to settle, before the answer says that it has not

@@ -17,7 +17,7 @@ from ismstream.operations.status import ServiceStatus, project_status
 from ismstream.sinks.commit.coordinator import xid_prefix
 from ismstream.state.journal import Journal
 from ismstream.state.records import Entry, Task
-from ismstream.worker.threads import Context
+from ismstream.worker.context import Context
 
 _RECENT = 12
 _FRESH_SECONDS = 1.5
@@ -169,7 +169,7 @@ class Details:
                 if source.query
                 else str(source.table or source.table_handler or getattr(source, "file", None) or "files"),
             ),
-            task.unread if task and status.lag_rows is not None else None,
+            task.source.backlog.rows if task and status.lag_rows is not None else None,
             sum(entry.number > task.published and not entry.void for entry in entries) if task else 0,
             self._hops(name, service, notes),
             sinks,
@@ -202,7 +202,7 @@ class Details:
 
     def _in_doubt(self, task: Task, status: ServiceStatus) -> list[InDoubt]:
         settings, found = self._context.assignment.project.settings, set[InDoubt]()
-        for system, sinks in (task.plan or [])[1:]:
+        for system, sinks in (task.plan.targets or [])[1:]:
             if settings.is_store(system):
                 page = Journal(self._context.state.database, task.id, sinks[0]).read()
                 found |= {InDoubt(system, str(page.held["xid"]))} if page and page.held else set()

@@ -14,8 +14,8 @@ from prometheus_client.registry import Collector
 from ismstream.console.watch import Watch
 from ismstream.model.errors import IsmError
 from ismstream.operations.status import ServiceState, ServiceStatus, project_status
+from ismstream.worker.context import Context
 from ismstream.worker.metrics import HEARTBEAT
-from ismstream.worker.threads import Context
 
 _SILENCE_SECONDS = 30
 _GAUGES: dict[str, tuple[str, Callable[[ServiceStatus], float | None]]] = {

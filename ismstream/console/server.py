@@ -25,8 +25,9 @@ from ismstream.console.openapi import openapi
 from ismstream.console.pages import PAGES, POLICY, Page, render
 from ismstream.console.watch import Watch
 from ismstream.model.errors import IsmError, Unavailable
+from ismstream.worker.context import Context
 from ismstream.worker.http import tls_context
-from ismstream.worker.threads import TICK, Context
+from ismstream.worker.threads import TICK
 
 log = logging.getLogger("ismstream")
 MAX_REQUEST = 2**16
@@ -53,6 +54,8 @@ def _status_of(error: IsmError) -> int:
 
 
 class Server:
+    """Checks each HTTP request's token, and routes it to a page or an endpoint."""
+
     def __init__(self, context: Context, *, has_console: bool) -> None:
         self.config = config = context.assignment.project.settings.console
         assert config is not None

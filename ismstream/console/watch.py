@@ -1,4 +1,4 @@
-"""Looks at the services and at Kafka every few seconds: for the trends, and to tell when work is stuck."""
+"""Samples the services and Kafka every few seconds, for the console's trends and the health checks."""
 
 import threading
 import time
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ismstream.model.errors import IsmError
 from ismstream.operations.status import ServiceStatus, project_status
-from ismstream.worker.threads import Context
+from ismstream.worker.context import Context
 
 _SECONDS = 5
 _SAMPLES = 120

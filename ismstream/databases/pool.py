@@ -1,6 +1,7 @@
 """The systems of a project, each with its pool of sessions."""
 
 import logging
+import pkgutil
 import threading
 from functools import cached_property
 from pathlib import Path
@@ -11,30 +12,11 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from ismstream.config.project import System
 from ismstream.databases.engines import open_engine
-from ismstream.databases.generic.plain import PlainSession
-from ismstream.databases.mysql.session import MySqlSession
-from ismstream.databases.mysql.writer import MySqlWriter
-from ismstream.databases.postgresql.session import PostgresSession
-from ismstream.databases.postgresql.writer import PostgresWriter
 from ismstream.databases.session import Server, Session
-from ismstream.databases.sqlite.session import SqliteSession
-from ismstream.databases.vendors.db2 import Db2Session
-from ismstream.databases.vendors.informix import InformixSession
-from ismstream.databases.vendors.mssql import SqlServerSession
-from ismstream.databases.vendors.oracle import OracleSession
-from ismstream.databases.vendors.vendor import MergeWriter
-from ismstream.databases.writer import SqliteWriter, Writer
+from ismstream.databases.writer import Writer
+from ismstream.model.dialects import DIALECTS
 from ismstream.model.errors import Misconfigured
 
-_DIALECTS: dict[str, tuple[type[Session], type[Writer]]] = {
-    "postgresql": (PostgresSession, PostgresWriter),
-    "mysql": (MySqlSession, MySqlWriter),
-    "sqlite": (SqliteSession, SqliteWriter),
-    "oracle": (OracleSession, MergeWriter),
-    "mssql": (SqlServerSession, MergeWriter),
-    "db2": (Db2Session, MergeWriter),
-    "informix": (InformixSession, MergeWriter),
-}
 for _backend in ("db2", "informix"):
     registry.register(f"{_backend}.ibm_db_dbi", "ismstream.databases.vendors.ibm", "IbmDialect")
 # The pool logs a traceback when it closes a broken connection; the session reports the cause itself.
@@ -42,12 +24,15 @@ logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)
 
 
 class Database:
+    """One configured database with its connection pool. Any thread may take a session from it."""
+
     def __init__(
         self, name: str, system: System, *, writing: bool = False, create: bool = False, source: bool = False
     ) -> None:
         self.name = name
         self.system = system
-        self.kind, self.writer = _DIALECTS.get(system.dialect, (PlainSession, Writer))
+        self.kind: type[Session] = pkgutil.resolve_name(f"{__package__}.{system.traits.session}")
+        self.writer: type[Writer] = pkgutil.resolve_name(f"{__package__}.{system.traits.writer}")
         self._writing = writing
         self._create = create
         self._source = source
@@ -61,7 +46,7 @@ class Database:
                 system.address, system.timeout, create=self._create, lets_go=self._source, **self.kind.connect_arguments
             )
         except ImportError as error:
-            package = f"'ismstream[{system.dialect}]'" if system.dialect in _DIALECTS else "its package"
+            package = f"'ismstream[{system.dialect}]'" if system.dialect in DIALECTS else "its package"
             raise Misconfigured(f"{self.name}: the driver cannot be loaded: {error}", f"Install {package}.") from error
         except (SQLAlchemyError, ValueError) as error:
             raise Misconfigured(f"{self.name}: {error}", "Correct the system's URL.") from error
@@ -78,7 +63,7 @@ class Database:
     @property
     def is_missing(self) -> bool:
         """Whether it is a file that a session would create."""
-        return self.system.dialect == "sqlite" and not Path(str(self.system.address.database)).exists()
+        return self.system.traits.is_file and not Path(str(self.system.address.database)).exists()
 
     def session(self) -> Session:
         with self._lock:

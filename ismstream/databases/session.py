@@ -209,6 +209,10 @@ class Session(ABC):
         """The setting that keeps this server from preparing a transaction, if there is one."""
         return None
 
+    def needs_to_prepare(self, grantee: str) -> list[str]:
+        """For `ddl`: the statements, or comments, that a user who prepares transactions needs."""
+        return []
+
     def prepare(self, xid: str) -> None:
         """Make the open transaction durable and undecided."""
         raise Misconfigured(f"{self.dialect} has no two-phase commit")
@@ -307,6 +311,10 @@ class Session(ABC):
     def table_state(self, table: Table, column: str) -> tuple[str | None, int | None]:
         """A text that changes when the table is truncated or replaced, and the last number drawn for a column."""
         return None, None
+
+    def reuses_numbers(self, table: Table, column: str) -> bool:
+        """Whether a new row can get the number of a last row that was deleted."""
+        return False
 
     def cannot_create(self, name: str) -> str | None:
         """What is missing for a table of this name to be made."""

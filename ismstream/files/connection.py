@@ -1,19 +1,17 @@
-"""A system of files as its users see it: a connection to the first server that answers, and errors with remedies."""
+"""A connection to a system of files. It tries the fallback servers in turn, and gives each error a remedy."""
 
 import errno
 import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import cast
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_fixed
 
-from ismstream.config.stores import ENTRY_POINTS, Address, StoreSystem
-from ismstream.files.stores.ftp import FtpStore
-from ismstream.files.stores.local import LocalStore
+from ismstream.config.kinds import STORES
+from ismstream.config.stores import Address, StoreSystem
 from ismstream.files.stores.store import Store
 from ismstream.model.errors import IsmError, Misconfigured, Unavailable
 from ismstream.model.handlers import load_handler
@@ -28,14 +26,10 @@ _LASTING = {errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.EEXIST, errno
 def _opener(system: StoreSystem, scheme: str, folder: Path) -> Opener:
     if system.handler:
         return load_handler(system.handler, folder, passing=(OSError,))
-    if scheme in ("sftp", "ssh"):
-        from ismstream.files.stores.sftp import SftpStore  # Slow to load, and most projects have no SSH.
-
-        return SftpStore
-    if built_in := {"file": LocalStore, "ftp": FtpStore, "ftps": FtpStore}.get(scheme):
-        return cast(Opener, built_in)
-    for point in entry_points(group=ENTRY_POINTS, name=scheme):
-        return load_handler(point.value, folder, passing=(OSError,))
+    if scheme in STORES.built_in:
+        return cast(Opener, STORES.load(scheme))
+    if path := STORES.path(scheme):
+        return load_handler(path, folder, passing=(OSError,))
     raise Misconfigured(f"no store is installed for {scheme}://", "Install its package, or correct the URL.")
 
 

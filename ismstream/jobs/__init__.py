@@ -1,1 +1,1 @@
-"""Batch jobs: their requests, their course, direct file transfer and the agent."""
+"""Batch jobs: their requests, their steps, direct file transfer and the agent."""

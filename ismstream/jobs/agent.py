@@ -1,4 +1,4 @@
-"""`ismstream agent`: offers the relay's operations over HTTP, for the systems of its own config.
+"""`ismstream agent`: offers the operations of `FileTransfer` over HTTP, for the systems of its own config.
 
 `POST /v1/OPERATION` takes the arguments as a JSON list. The answer is a line of JSON at least every second:
 `{"progress": BYTES}`, and last `{"result": ...}` or `{"error": {"kind", "cause", "remedy"}}`.

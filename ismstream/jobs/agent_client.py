@@ -1,4 +1,4 @@
-"""A relay whose operations run in an agent."""
+"""The operations of `FileTransfer`, run in an agent over HTTP."""
 
 import json
 import ssl

@@ -1,4 +1,4 @@
-"""One go at a job. It runs in a thread that its worker can abandon, wherever that thread is stuck."""
+"""One attempt at a job. It runs in its own thread, which the worker abandons if it hangs."""
 
 import logging
 import threading
@@ -17,6 +17,12 @@ T = TypeVar("T")
 
 
 class Attempt:
+    """One run of a job, with the steps that earlier attempts have completed.
+
+    The job's thread owns it, and the worker's thread can stop it at any time. After that no block or step of it is
+    recorded.
+    """
+
     def __init__(self, worker: Worker, owner: str, job: Job) -> None:
         self.job = job
         self.project = worker.project

@@ -1,7 +1,4 @@
-"""All that a job does to files as they are. An agent offers these same operations.
-
-Each takes a system and a name, never a path, so that a caller stays inside the systems of this config.
-"""
+"""Finds, copies, renames and deletes a job's files, without reading rows. An agent offers the same operations."""
 
 import posixpath
 import re
@@ -79,6 +76,8 @@ def _with_lf(chunks: Iterator[bytes], file: SourceFile) -> Iterator[bytes]:
 
 
 class FileTransfer:
+    """Keeps one connection to each system of files. Every operation can be repeated after a crash."""
+
     def __init__(self, settings: Settings, folder: Path, progress: Callable[[int], None] = lambda _: None) -> None:
         """`progress` is told the bytes that a copy has at its target, and raises to end it."""
         self._settings = settings

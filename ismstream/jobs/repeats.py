@@ -1,4 +1,4 @@
-"""Notices that a new job would deliver again what an unfinished one has delivered."""
+"""Detects a new job that would deliver the rows of an unfinished job a second time."""
 
 from functools import cached_property
 

@@ -1,4 +1,4 @@
-"""Where jobs are requested, retried, cancelled and looked at, from the command line and the console alike."""
+"""Requests, retries, cancels and lists jobs, for the command line, the console and the Python API."""
 
 import re
 import socket
@@ -68,10 +68,10 @@ def new_id(service: str) -> str:
 
 def has_producer(task: Task) -> bool:
     """Whether a producer holds the task. One that has died on this host is not waited for."""
-    host, _, rest = (task.owner or "").partition(":")
+    host, _, rest = (task.lease.owner or "").partition(":")
     process = rest.partition(":")[0]
     is_dead = host == socket.gethostname() and process.isdecimal() and not psutil.pid_exists(int(process))
-    return task.lease_until > task.now and not is_dead
+    return task.lease.until > task.now and not is_dead
 
 
 def job_status(job: Job, task: Task | None) -> JobStatus:
@@ -88,16 +88,25 @@ def job_status(job: Job, task: Task | None) -> JobStatus:
     is_live = job.state == "running" and attended and not is_held
     passing = ("doing", "rows_per_second", "bytes_per_second", "seconds_left")
     return JobStatus(
-        *(job.id, job.service, "interrupted" if job.state in ACTIVE and not attended else job.state),
-        *(job.error, job.attempts, iso_time(job.requested_at)),
-        *(iso_time(job.started_at) if job.started_at else None, iso_time(job.ended_at) if job.ended_at else None),
-        *(job.request, [Event(iso_time(at), text) for at, text in job.history]),
-        *(trouble.message if trouble else held, is_held or (bool(stuck) and attended)),
+        id=job.id,
+        service=job.service,
+        state="interrupted" if job.state in ACTIVE and not attended else job.state,
+        error=job.error,
+        attempts=job.attempts,
+        requested_at=iso_time(job.requested_at),
+        started_at=iso_time(job.started_at) if job.started_at else None,
+        ended_at=iso_time(job.ended_at) if job.ended_at else None,
+        request=job.request,
+        history=[Event(iso_time(at), text) for at, text in job.history],
+        trouble=trouble.message if trouble else held,
+        is_stuck=is_held or (bool(stuck) and attended),
         **{name: value for name, value in job.counts.items() if is_live or name not in passing},
     )
 
 
 class JobRequests:
+    """One caller's access to jobs. It only writes to the state database, and a producer runs the job."""
+
     def __init__(self, project: Project, state: State, caller: str) -> None:
         self._project = project
         self._state = state
@@ -175,7 +184,7 @@ class JobRequests:
 
     def _wake(self, task: Task) -> None:
         """These failures leave the service without a worker that could take a job."""
-        if task.has_failed(CONFIG, SOURCE) or (task.has_failed(*task.problems) and task.has_jobs):
+        if task.has_failed(CONFIG, SOURCE) or (task.has_failed(*task.problems) and task.due.jobs):
             self._state.control.resume(task)
 
     def retry(self, id_: str, *, accept: bool = False) -> None:

@@ -22,7 +22,7 @@ class NothingToRead(Misconfigured):
     """Only a request or a later delivery can say what the source holds."""
 
 
-class Sample(NamedTuple):
+class FirstRows(NamedTuple):
     source: str | None
     rows: pa.Table
 
@@ -33,7 +33,7 @@ def period_now(project: Project, name: str, request: Request) -> Period:
     return period_of(parameters | {"SRC_TABLE_NAME": source_table(project, period_of(parameters, 0))}, 0)
 
 
-def sample(project: Project, period: Period, request: Request, databases: Databases, count: int) -> Sample:
+def first_rows(project: Project, period: Period, request: Request, databases: Databases, count: int) -> FirstRows:
     service, parameters = project.batch(period.service), period.parameters
     source, name = service.source, parameters["SRC_TABLE_NAME"]
     try:
@@ -56,4 +56,4 @@ def sample(project: Project, period: Period, request: Request, databases: Databa
             rows = splitter.take(count)
     if rows is None and splitter.empty is None:
         raise NothingToRead(f"{name} is empty")
-    return Sample(None if name is None else str(name), splitter.empty if rows is None else rows)
+    return FirstRows(None if name is None else str(name), splitter.empty if rows is None else rows)

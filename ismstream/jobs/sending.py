@@ -1,40 +1,62 @@
-"""Sends a job's rows as blocks, and goes on after the last one that an earlier attempt has committed."""
+"""Drives the producer loop for a job: it sends the job's rows, and waits until the sinks have committed them."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Generator
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import date
 
-import pyarrow as pa
+from confluent_kafka import Producer
 
+from ismstream.databases.pool import Databases
 from ismstream.jobs.attempt import Attempt
-from ismstream.jobs.block_splitter import BlockSplitter
-from ismstream.jobs.conveyor import Conveyor
 from ismstream.jobs.repeats import Repeats
-from ismstream.model.block import ENVELOPE_SIZE, digest
-from ismstream.model.columns import RECORD, row_label, tighten
-from ismstream.model.errors import BadRow, Diverged
-from ismstream.producers.publisher import WINDOW
-from ismstream.producers.row_set import RowSet
+from ismstream.jobs.source import JobInput, JobSource, Part
+from ismstream.model.errors import Diverged
+from ismstream.producers.loop import ProducerLoop
+from ismstream.producers.publisher import WINDOW, Publisher
+from ismstream.producers.recorder import Recorder
+from ismstream.producers.source import Holder, SourceContext
+from ismstream.worker.threads import Worker
 
 _LOOK_SECONDS = 0.03
+Guard = Callable[[], AbstractContextManager[None]]
 
 
-class Feed:
-    def __init__(self, attempt: Attempt, conveyor: Conveyor, repeats: Repeats) -> None:
+class JobLoop(ProducerLoop):
+    """The producer loop of a batch service, whose thread sees each resend through before it does anything else."""
+
+    def __init__(self, worker: Worker, producer: Producer, owner: str, guard: Guard = nullcontext) -> None:
+        self.task = worker.state.tasks.get(worker.task.service)
+        holder = Holder(worker.state, self.task, owner)
+        self.source = JobSource(SourceContext(worker.project, self.task.service, Databases(), holder))
+        super().__init__(worker, holder, Recorder(self.source, holder, guard), Publisher(worker, producer))
+
+    def settled(self, *, fresh: bool = False) -> int:
+        """The last block that every sink has."""
+        task = self._worker.current
+        if fresh or task.resend.next is not None:
+            while (task := self._worker.state.tasks.get(task.service)).resend.next is not None:
+                self.resend(task)
+            self.task = task
+        return self.applied(task)
+
+
+class JobSender:
+    """Sends one attempt's blocks, after the last one that an earlier attempt has committed."""
+
+    def __init__(self, attempt: Attempt, loop: JobLoop) -> None:
         """Returns once no block of an earlier attempt is in doubt."""
         self._attempt = attempt
-        self._conveyor = conveyor
-        self._repeats = repeats
+        self._loop = loop
         self._flying: deque[tuple[int, int, int]] = deque()  # block, rows, and bytes of the sources read so far
-        self._earlier: dict[str | None, list[tuple[int, str]]] = defaultdict(list)
-        blocks, job = attempt.state.job_blocks, attempt.job
+        self._committed: dict[str | None, list[tuple[int, str]]] = defaultdict(list)
+        self._was_comparing = False
         attempt.progress.doing = "waiting for the sinks"
-        while self._rewind() > conveyor.applied(fresh=True):
+        while self._rewind() > loop.settled(fresh=True):
             attempt.pause(0.1)
-        for source, count, hashed, _ in blocks.committed(job.task, job.number):
-            self._earlier[source].append((count, hashed))
-        attempt.progress.rows = sum(count for earlier in self._earlier.values() for count, _ in earlier)
+        for source, count, hashed, _ in attempt.state.job_blocks.committed(attempt.job.task, attempt.job.number):
+            self._committed[source].append((count, hashed))
+        attempt.progress.rows = sum(count for blocks in self._committed.values() for count, _ in blocks)
 
     def _rewind(self) -> int:
         with self._attempt.landing():
@@ -42,62 +64,31 @@ class Feed:
 
     @property
     def has_begun(self) -> bool:
-        return bool(self._earlier)
+        return bool(self._committed)
 
-    def expect(self, sources: Collection[str | None]) -> None:
-        if not self._earlier.keys() <= set(sources):
+    def send(self, day: date, parts: Sequence[Part], repeats: Repeats, bytes_read: Callable[[], int] = int) -> None:
+        attempt, loop = self._attempt, self._loop
+        if not self._committed.keys() <= {part.name for part in parts}:
             raise Diverged("the service has another source than when the job began", "Put it back, or run a new job.")
 
-    def send(
-        self, day: date, source: str | None, tables: Generator[pa.Table], position: Callable[[], int] = int
-    ) -> None:
-        attempt, what = self._attempt, source or "the query"
-
-        def next_table() -> pa.Table | None:
-            attempt.pause()
-            return next(tables, None)
-
-        def take(count: int, budget: float) -> pa.Table | None:
-            with attempt.timed_read(what):
-                return splitter.take(count, budget)
-
-        splitter, earlier, sent = BlockSplitter(next_table), self._earlier.get(source, []), 0
-        with closing(tables):
-            attempt.progress.doing = f"comparing {what} with what was delivered"
-            for count, hashed in earlier:
-                if count and ((rows := take(count, float("inf"))) is None or digest(tighten(rows)) != hashed):
-                    raise Diverged(
-                        f"{what} has changed: records {sent + 1} to {sent + count} are not those that were delivered",
-                        "Put them back in their order (a query needs ORDER BY), or clear the targets for a new job.",
-                    )
-                sent += count
-            if earlier:
-                attempt.progress.bytes = position()
+        @contextmanager
+        def reading(what: str, compares: bool) -> Iterator[None]:
+            attempt.progress.doing = f"comparing {what} with what was delivered" if compares else f"reading {what}"
+            if self._was_comparing and not compares:  # What an earlier attempt did is no part of the rate.
+                attempt.progress.bytes = bytes_read()
                 attempt.progress.restart()
-            attempt.progress.doing = f"reading {what}"
-            while (rows := take(attempt.service.source.fetch_count, self._conveyor.budget)) is not None:
-                self._send(day, source, RowSet(rows, RECORD, range(sent + 1, sent + 1 + rows.num_rows)), position())
-                sent += rows.num_rows
-            if not (sent or earlier) and splitter.empty is not None:  # The sinks still learn its columns.
-                self._send(day, source, RowSet(splitter.empty, RECORD, []), position())
+            self._was_comparing = compares
+            with attempt.timed_read(what):
+                yield
 
-    def _send(self, day: date, source: str | None, row_set: RowSet, position: int) -> None:
-        attempt, conveyor, service = self._attempt, self._conveyor, self._attempt.service
-        limit = min(service.source.max_row_size, service.message_limit - 8 * ENVELOPE_SIZE)
-        if large := row_set.first_larger_than(limit):
-            raise BadRow(
-                f"{row_label(RECORD, large[0], source)} has {large[1]:,} bytes, and the limit is {limit:,}",
-                "Raise source.max_row_size (48MB at most), and max.message.bytes if the topic config sets it.",
-            )
-        if row_set and row_set.serials[0] == 1:
-            self._repeats.check(source, row_set.digest())
-        self._note(conveyor.applied())
-        if len(self._flying) >= WINDOW:
-            self.drain(WINDOW * 3 // 4)
+        loop.source.input = JobInput(attempt.job.number, day, parts, self._committed, reading, repeats.check)
         with attempt.landing():
-            entry = conveyor.record(attempt.job.number, day, source, row_set)
-        self._flying.append((entry.number, entry.row_count, position))
-        conveyor.publish(entry, row_set)
+            loop.recorder.restart()
+        while entry := loop.produce(loop.task).entry:
+            self._flying.append((entry.number, entry.row_count, bytes_read()))
+            self._note(loop.settled())
+            if len(self._flying) >= WINDOW:
+                self.drain(WINDOW * 3 // 4)
 
     def _note(self, applied: int) -> None:
         while self._flying and self._flying[0][0] <= applied:
@@ -108,14 +99,12 @@ class Feed:
         """A sink steps over a void block, so that it has passed the last one proves nothing."""
         self.drain()
         job = self._attempt.job
-        if (
-            sum(count for _, count, *_ in self._attempt.state.job_blocks.committed(job.task, job.number))
-            != self._attempt.progress.rows
-        ):
+        committed = self._attempt.state.job_blocks.committed(job.task, job.number)
+        if sum(count for _, count, *_ in committed) != self._attempt.progress.rows:
             raise Diverged("some of its blocks were given up while it ran", "A retry goes on if those were the last.")
 
     def drain(self, left: int = 0) -> None:
-        self._conveyor.flush()
+        self._loop.flush()
         while len(self._flying) > left:
             self._attempt.pause(_LOOK_SECONDS)
-            self._note(self._conveyor.applied(fresh=True))
+            self._note(self._loop.settled(fresh=True))

@@ -1,21 +1,23 @@
 """The order of a job's steps. Each is noted when it is done, so that a retry goes on with the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from functools import partial
+
+import pyarrow as pa
 
 from ismstream.config.format import Format
 from ismstream.databases.pool import Databases
 from ismstream.jobs.agent_client import transfer_for
 from ismstream.jobs.attempt import Attempt
-from ismstream.jobs.conveyor import Conveyor
 from ismstream.jobs.direct import copy_files, has_copied, publish_copies
 from ismstream.jobs.file_transfer import SourceFile
 from ismstream.jobs.parameters import needed, of_source, of_stage, period_of, start_of
 from ismstream.jobs.progress import final_counts
 from ismstream.jobs.repeats import Repeats
 from ismstream.jobs.rows import FileRows, QueryRows, source_table
-from ismstream.jobs.sending import Feed
+from ismstream.jobs.sending import Guard, JobLoop, JobSender
+from ismstream.jobs.source import Part
 from ismstream.jobs.source_files import SourceFiles
 from ismstream.jobs.target_files import TargetFiles, planned_files
 from ismstream.jobs.tasks import PRE_TASKS, run_tasks
@@ -33,13 +35,15 @@ from ismstream.tasks.runner import TaskRunner
 
 
 class JobSteps:
+    """Runs one attempt: pre tasks, source files, rows, target files, post tasks, and deletion of the sources."""
+
     def __init__(
-        self, attempt: Attempt, cluster: Cluster, databases: Databases, conveyor: Callable[[], Conveyor]
+        self, attempt: Attempt, cluster: Cluster, databases: Databases, open_loop: Callable[[Guard], JobLoop]
     ) -> None:
         self._attempt = attempt
         self._service = attempt.service
         self._databases = databases
-        self._conveyor = conveyor
+        self._open_loop = open_loop
         self._runner = TaskRunner(attempt.project, attempt.job.service, databases, cluster)
         self._transfer = transfer_for(attempt.project, attempt.service.agent)
         self._sources = SourceFiles(attempt, self._transfer)
@@ -96,13 +100,13 @@ class JobSteps:
     def _shape(self) -> list[object]:
         """What the rest of a job must share with its beginning. Totals are written at the end, and may change."""
         service, layouts = self._service, set[str]()
-        for aim in () if service.is_direct else planned_files(self._attempt.steps):
+        for planned in () if service.is_direct else planned_files(self._attempt.steps):
             with suppress(KeyError, ValueError):
-                layout = service.target_format(aim["sink"], aim["name"])
+                layout = service.target_format(planned["sink"], planned["name"])
                 kept = layout.model_dump(
                     include=set(Format.model_fields) - {"trailer", *["header"] * layout.has_totals_first}
                 )
-                layouts.add(short_hash(aim["sink"], kept, layout.names_header, layout.has_totals_first))
+                layouts.add(short_hash(planned["sink"], kept, layout.names_header, layout.has_totals_first))
         return [service.is_direct, sorted(service.sinks), sorted(layouts)]
 
     def _check_shape(self) -> None:
@@ -123,16 +127,18 @@ class JobSteps:
             _, files = self._plan(has_begun=has_copied(self._attempt))
             copy_files(self._attempt, files or [])
         else:
-            with closing(self._conveyor()) as conveyor:
-                feed = Feed(self._attempt, conveyor, self._repeats)
-                parameters, files = self._plan(has_begun=feed.has_begun)
+            with closing(self._open_loop(self._attempt.landing)) as loop:
+                sender = JobSender(self._attempt, loop)
+                parameters, files = self._plan(has_begun=sender.has_begun)
                 try:
-                    self._send_query(feed, parameters) if files is None else self._send_files(feed, parameters, files)
+                    self._send_query(sender, parameters) if files is None else self._send_files(
+                        sender, parameters, files
+                    )
                 except (BadRow, Misconfigured):
-                    feed.drain()  # What was read before the error lands, however far the sinks had got.
+                    sender.drain()  # What was read before the error lands, however far the sinks had got.
                     raise
                 self._attempt.progress.doing = "waiting for the sinks"
-                feed.finish()
+                sender.finish()
         return time_text(self._service, wall_clock())
 
     def _plan(self, *, has_begun: bool) -> tuple[Parameters, list[SourceFile] | None]:
@@ -144,32 +150,50 @@ class JobSteps:
         files = self._sources.choose(parameters, has_begun=has_begun) if self._service.source.reads_files else None
         if not has_begun:
             self._repeats.check_files(files or [])
-        self._targets.aim(parameters, files, has_begun=has_begun)
+        self._targets.plan(parameters, files, has_begun=has_begun)
         attempt.note({"shape": self._shape()})
         return parameters, files
 
-    def _send_query(self, feed: Feed, parameters: Parameters) -> None:
-        attempt, table = self._attempt, parameters["SRC_TABLE_NAME"]
-        name, rows = None if table is None else str(table), QueryRows(attempt.project, attempt.job.service, parameters)
-        feed.expect([name])
-        attempt.interrupt = rows.interrupt
-        feed.send(start_of(parameters).date(), name, rows.tables(partial(setattr, attempt.progress, "total_rows")))
+    def _pausing(self, tables: Generator[pa.Table]) -> Generator[pa.Table]:
+        """Ends as soon as the attempt is abandoned."""
+        with closing(tables):
+            for rows in tables:
+                yield rows
+                self._attempt.pause()
 
-    def _send_files(self, feed: Feed, parameters: Parameters, files: list[SourceFile]) -> None:
+    def _send_query(self, sender: JobSender, parameters: Parameters) -> None:
+        attempt, table = self._attempt, parameters["SRC_TABLE_NAME"]
+        rows, counted = (
+            QueryRows(attempt.project, attempt.job.service, parameters),
+            partial(setattr, attempt.progress, "total_rows"),
+        )
+        attempt.interrupt = rows.interrupt
+        part = Part(None if table is None else str(table), lambda: self._pausing(rows.tables(counted)))
+        sender.send(start_of(parameters).date(), [part], self._repeats)
+
+    def _send_files(self, sender: JobSender, parameters: Parameters, files: list[SourceFile]) -> None:
         attempt, period, before = self._attempt, period_of(parameters, self._attempt.job.number), 0
         opened = partial(FileRows, attempt.project, period, self._transfer, self._databases)
-        feed.expect([file.name for file in files])
         for file in files:
             # A file that was cut short shows that only at its end, and none of it should be loaded.
-            if (layout := (rows := opened(file)).reader.layout).trailer or layout.parameters or layout.has_totals_first:
-                attempt.once(f"checked {file.name} {file.stamp}", partial(self._check_whole, rows))
+            if (
+                (layout := (current := opened(file)).reader.layout).trailer
+                or layout.parameters
+                or layout.has_totals_first
+            ):
+                attempt.once(f"checked {file.name} {file.stamp}", partial(self._check_whole, current))
         attempt.progress.empty_rows = 0
-        for file in files:
-            rows = opened(file)
-            rows.position = before
-            feed.send(period.date, file.name, rows.tables(), partial(getattr, rows, "position"))
+
+        def tables(file: SourceFile) -> Generator[pa.Table]:
+            nonlocal before, current
+            current = opened(file)
+            current.position = before
+            yield from self._pausing(current.tables())
             before += file.size
-            attempt.progress.empty_rows += rows.reader.empty_rows
+            attempt.progress.empty_rows += current.reader.empty_rows
+
+        parts = [Part(file.name, partial(tables, file)) for file in files]
+        sender.send(period.date, parts, self._repeats, lambda: current.position)
 
     def _check_whole(self, rows: FileRows) -> None:
         self._attempt.progress.doing = f"checking the totals of {rows.reader.name}"
@@ -200,11 +224,11 @@ class JobSteps:
         )
         return [
             {
-                **sources.get(aim["source"], {}),
-                "TGT_FILE_NAME": aim["path"],
-                "FILE_SIZE": steps[f"published {aim['tag']}"],
-                "server": aim["server"],
+                **sources.get(planned["source"], {}),
+                "TGT_FILE_NAME": planned["path"],
+                "FILE_SIZE": steps[f"published {planned['tag']}"],
+                "server": planned["server"],
             }
-            for aim in planned_files(steps)
-            if sink in (None, aim["sink"])
+            for planned in planned_files(steps)
+            if sink in (None, planned["sink"])
         ] or list(sources.values())

@@ -18,13 +18,15 @@ from ismstream.model.parameters import Parameters
 from ismstream.state.jobs import file_step
 
 
-def target_of(aim: dict[str, Any]) -> TargetFile:
-    return TargetFile(**{field.name: aim[field.name] for field in fields(TargetFile)})
+def target_of(planned: dict[str, Any]) -> TargetFile:
+    return TargetFile(**{field.name: planned[field.name] for field in fields(TargetFile)})
 
 
 def planned_files(steps: dict[str, Any]) -> list[dict[str, Any]]:
     """Each is a target file with the `sink`, the `source` and the `parameters` that it is for."""
-    return sorted((aim for name, aim in steps.items() if name.startswith("aim ")), key=lambda aim: aim["order"])
+    return sorted(
+        (planned for name, planned in steps.items() if name.startswith("aim ")), key=lambda planned: planned["order"]
+    )
 
 
 class TargetFiles:
@@ -45,20 +47,24 @@ class TargetFiles:
             )
         return name
 
-    def aim(self, parameters: Parameters, files: list[SourceFile] | None, *, has_begun: bool) -> None:
+    def plan(self, parameters: Parameters, files: list[SourceFile] | None, *, has_begun: bool) -> None:
         """`files` is None for a database source. `if_exists` is decided here, once for the job."""
         attempt = self._attempt
         if not has_begun:
             stale = planned_files(attempt.steps)
-            for aim in stale:
+            for planned in stale:
                 with suppress(IsmError):  # It may be the very system that has been corrected.
-                    self._transfer.discard(target_of(aim))
+                    self._transfer.discard(target_of(planned))
             attempt.note(
-                {step: None for aim in stale for step in (file_step(aim["sink"], aim["source"]), f"copy {aim['tag']}")}
+                {
+                    step: None
+                    for planned in stale
+                    for step in (file_step(planned["sink"], planned["source"]), f"copy {planned['tag']}")
+                }
             )
         sources: dict[Any, Parameters] = {parameters["SRC_TABLE_NAME"]: {}}
         sources = sources if files is None else {file.name: of_source(file.name, file.path) for file in files}
-        aims: dict[str, dict[str, Any]] = {}
+        plans: dict[str, dict[str, Any]] = {}
         for sink in self._service.file_sinks:
             known: dict[str, TargetFile] = {}
             for source, about in sources.items():
@@ -70,14 +76,14 @@ class TargetFiles:
                 own = {**parameters, **about}
                 name = self.name(sink, own)
                 known[name] = target = self._target(sink, name, source, known.get(name), own)
-                more = {"sink": sink, "source": source, "order": len(aims)}
-                aims[file_step(sink, source)] = {
+                more = {"sink": sink, "source": source, "order": len(plans)}
+                plans[file_step(sink, source)] = {
                     **asdict(target),
                     **more,
                     "parameters": {**own, "TGT_FILE_NAME": target.path},
                 }
-        _check_distinct(list(aims.values()), files or [])
-        attempt.note(aims)
+        _check_distinct(list(plans.values()), files or [])
+        attempt.note(plans)
 
     def _target(self, sink: str, name: str, source: str | None, same: TargetFile | None, own: Parameters) -> TargetFile:
         config, job, is_direct = self._service.sinks[sink], self._attempt.job, self._service.is_direct
@@ -129,10 +135,14 @@ class TargetFiles:
         attempt.once(f"published {target.tag.removesuffix('-whole')}", land)
 
 
-def _check_distinct(aims: list[dict[str, Any]], files: list[SourceFile]) -> None:
+def _check_distinct(plans: list[dict[str, Any]], files: list[SourceFile]) -> None:
     sources, writers = {file.url for file in files}, dict[str, str]()
-    for aim in aims:
-        if aim["url"] in sources:
-            raise Misconfigured(f"the target {aim['path']} is a source file itself", "Give it another name or system.")
-        if (first := writers.setdefault(aim["url"], aim["sink"])) != aim["sink"]:
-            raise Misconfigured(f"the sinks {first} and {aim['sink']} both write {aim['path']}", "Give each its own.")
+    for planned in plans:
+        if planned["url"] in sources:
+            raise Misconfigured(
+                f"the target {planned['path']} is a source file itself", "Give it another name or system."
+            )
+        if (first := writers.setdefault(planned["url"], planned["sink"])) != planned["sink"]:
+            raise Misconfigured(
+                f"the sinks {first} and {planned['sink']} both write {planned['path']}", "Give each its own."
+            )

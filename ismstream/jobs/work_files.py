@@ -1,4 +1,4 @@
-"""Makes whole files of the pieces that a job's file sinks have appended."""
+"""Finishes a job's target files: adds header and trailer to the blocks that its file sinks have appended."""
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing

@@ -1,10 +1,10 @@
-"""The producer of a batch service: it takes one job at a time, watches over it, and says how it has ended."""
+"""The producer thread of a batch service. It runs one job at a time, enforces its timeouts and records its result."""
 
 import logging
 import threading
 import time
 from concurrent.futures import Future, wait
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 
 from ismstream.config.loader import read_project
@@ -12,17 +12,18 @@ from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.jobs.agent_client import transfer_for
 from ismstream.jobs.attempt import Attempt
-from ismstream.jobs.conveyor import Conveyor
 from ismstream.jobs.progress import final_counts
 from ismstream.jobs.schedule import due_id
+from ismstream.jobs.sending import Guard, JobLoop
 from ismstream.jobs.steps import JobSteps
 from ismstream.jobs.target_files import planned_files, target_of
 from ismstream.model.clock import wall_clock
 from ismstream.model.errors import IsmError, Superseded, Unavailable
 from ismstream.producers.role import ProducerRole
 from ismstream.state.jobs import Job, Request
-from ismstream.state.records import SOURCE, Task
-from ismstream.worker.threads import SIGN_OF_LIFE, TICK, Context, Worker
+from ismstream.state.records import SOURCE, Backlog, Task
+from ismstream.worker.context import Context
+from ismstream.worker.threads import SIGN_OF_LIFE, TICK, Worker
 
 log = logging.getLogger("ismstream")
 _TRIES = 3  # without getting any further
@@ -40,6 +41,11 @@ class _Watch:
 
 
 class JobWorker(Worker):
+    """Takes a service's jobs in the order of their requests.
+
+    It runs each attempt in a second thread, so that it can end a job whose source hangs.
+    """
+
     def __init__(self, context: Context, task: Task, project: Project, role: ProducerRole) -> None:
         super().__init__(context, task, project, SOURCE)
         self._config = project.batch(task.service)
@@ -63,10 +69,10 @@ class JobWorker(Worker):
         self.forget()
         self._databases.close()
 
-    def _conveyor(self) -> Conveyor:
+    def _open_loop(self, guard: Guard = nullcontext) -> JobLoop:
         if self._producer is None:
             raise Unavailable(f"the topics of {self.task.service} are still being made")
-        return Conveyor(self, self._producer, self._owner)
+        return JobLoop(self, self._producer, self._owner, guard)
 
     def step(self) -> None:
         if self.task.mode != "running":
@@ -75,7 +81,7 @@ class JobWorker(Worker):
         self._fire_schedule()
         if self._running:
             self._look_after(*self._running)
-        elif not self.current.has_jobs or (job := self.state.jobs.due(self.task.id)) is None:
+        elif not self.current.due.jobs or (job := self.state.jobs.due(self.task.id)) is None:
             self._idle()
         elif (task := self.state.tasks.get(self.task.service)).revision != self.task.revision:
             self.stop.wait(0.05)  # A worker with the newer configuration is about to take over.
@@ -115,7 +121,7 @@ class JobWorker(Worker):
 
         def run() -> None:
             try:
-                JobSteps(attempt, self.context.cluster, self._databases, self._conveyor).run()
+                JobSteps(attempt, self.context.cluster, self._databases, self._open_loop).run()
                 outcome.set_result(None)
             except BaseException as error:
                 outcome.set_exception(error)
@@ -161,17 +167,17 @@ class JobWorker(Worker):
             self._fail(attempt.job, f"unexpected {type(error).__name__}: {error}. The log has the traceback.")
 
     def _fail(self, job: Job, cause: str) -> None:
-        if (task := self.state.tasks.get(job.service)).owner != self._owner:
+        if (task := self.state.tasks.get(job.service)).lease.owner != self._owner:
             raise Superseded("another producer has taken the service")
         self.state.jobs.halt(job, task, "failed", cause, f"stopped: {cause}")
         self.forget()
 
     def _finish(self, job: Job) -> None:
-        """A job that is stopping ends once each block that has passed the gate is known to have landed or not."""
+        """A job that is stopping ends once each admitted block is known to be committed or not."""
         passed = self.state.job_blocks.rewind(job.task, job.number)
         if passed and not self._config.is_direct:
-            with closing(self._conveyor()) as conveyor:
-                if passed > conveyor.applied(fresh=True):
+            with closing(self._open_loop()) as loop:
+                if passed > loop.settled(fresh=True):
                     self.stop.wait(0.1)
                     return
         self._end(job, job.counts, succeeded=False)
@@ -186,14 +192,15 @@ class JobWorker(Worker):
 
     def _idle(self) -> None:
         task, now = self.current, time.monotonic()
-        if self._producer and (not self._is_tidy or task.resend_next is not None or task.replay_wanted):
-            with closing(self._conveyor()) as conveyor:
-                conveyor.applied(fresh=True)
-                if task.replay_wanted:
-                    conveyor.replay()
+        if self._producer and (not self._is_tidy or task.resend.next is not None or task.due.replay):
+            with closing(self._open_loop()) as loop:
+                loop.settled(fresh=True)
+                if task.due.replay:
+                    loop.produce(loop.task, replay=True)
+                    loop.flush()
             self._is_tidy, self._reported_at = True, 0.0
         if now > self._reported_at + SIGN_OF_LIFE:
-            self.state.tasks.report_source(task.id, self._owner, idle=True, unread=0, waiting=None)
+            self.state.tasks.report_source(task.id, self._owner, idle=True, backlog=Backlog(0), waiting=None)
             self._reported_at = now
         self.reporter.fine()
         if now > self._prune_due:

@@ -37,6 +37,8 @@ def translate(error: KafkaError | KafkaException, about: str = "") -> IsmError:
 
 @dataclass(frozen=True)
 class Cluster:
+    """The connection properties of a Kafka cluster, and the names of a project's topics and groups on it."""
+
     prefix: str
     properties: dict[str, str] = field(repr=False)
 

@@ -38,6 +38,8 @@ def _answer(future: "Future[T]", about: str = "", *harmless: int) -> T | None:
 
 
 class Topics:
+    """The admin client for a project's topics and consumer groups. Any thread may call it."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._last_error: KafkaError | None = None
@@ -144,8 +146,8 @@ class Topics:
         for topic, about in existing.items():
             partitions, replicas = len(about.partitions), len(about.partitions[0].replicas)
             if partitions != service.partitions:
-                fate = "`run` adds them" if partitions < service.partitions else "Kafka cannot take any away"
-                found.append(f"{topic} has {partitions} partitions, and the file says {service.partitions}; {fate}")
+                outcome = "`run` adds them" if partitions < service.partitions else "Kafka cannot take any away"
+                found.append(f"{topic} has {partitions} partitions, and the file says {service.partitions}; {outcome}")
             if service.topic.replication not in (None, replicas):
                 found.append(
                     f"{topic} has {replicas} replicas, and the file says {service.topic.replication}; reassign them"

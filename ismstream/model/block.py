@@ -14,12 +14,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from fastavro.schema import fingerprint, to_parsing_canonical_form
 
+from ismstream.model.changes import in_order
 from ismstream.model.columns import columns_of
 from ismstream.model.errors import Misconfigured
 
-_SCHEMA = fastavro.parse_schema(json.loads(resources.files("ismstream").joinpath("block.avsc").read_text()))
+_AVSC = json.loads(resources.files("ismstream").joinpath("block.avsc").read_text())
+_SCHEMA = fastavro.parse_schema(_AVSC)
+# Format 2 names the tables of a block of changes. Its body has a stream for each.
+_TABLES = {"name": "tables", "type": {"type": "array", "items": "string"}}
+_SCHEMA_2 = fastavro.parse_schema({**_AVSC, "namespace": "ismstream.format2", "fields": [*_AVSC["fields"], _TABLES]})
 _MARKER = b"\xc3\x01"  # Avro's single-object encoding: this marker, the schema's fingerprint, the record
-FORMAT_1 = _MARKER + bytes.fromhex(fingerprint(to_parsing_canonical_form(_SCHEMA), "CRC-64-AVRO"))
+FORMAT_1, FORMAT_2 = (
+    _MARKER + bytes.fromhex(fingerprint(to_parsing_canonical_form(schema), "CRC-64-AVRO"))
+    for schema in (_SCHEMA, _SCHEMA_2)
+)
+_SCHEMAS = {FORMAT_1: _SCHEMA, FORMAT_2: _SCHEMA_2}
 _IPC = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 ENVELOPE_SIZE = 4096  # more than a message needs beside its body
 
@@ -30,6 +39,8 @@ class NotABlock(ValueError):
 
 @dataclass(frozen=True)
 class Block:
+    """The rows of one fetch as a Kafka message: the unit of transport, order and commit. See `block.avsc`."""
+
     service: str
     task: str
     number: int
@@ -50,21 +61,27 @@ class Block:
     routing: str = ""
     part: int = 1
     parts: int = 1
+    tables: Sequence[str] = ()  # of a block of changes
+
+    def rows(self) -> pa.Table:
+        """The rows of a block on the source topic, in serial order."""
+        return in_order(self.tables, unpack(self.body)) if self.tables else unpack(self.body)[0]
 
     def encode(self) -> bytes:
-        record = {**vars(self), "replay_for": list(self.replay_for)}
+        record = {**vars(self), "replay_for": list(self.replay_for), "tables": list(self.tables)}
         for name in ("first_serial", "last_serial"):
             record[name] = None if record[name] is None else str(record[name])
-        message = io.BytesIO()
-        message.write(FORMAT_1)
-        fastavro.schemaless_writer(message, _SCHEMA, record)
+        # Format 1 wherever it will do, so that programs which read the topics need no change.
+        message, head = io.BytesIO(), FORMAT_2 if self.tables else FORMAT_1
+        message.write(head)
+        fastavro.schemaless_writer(message, _SCHEMAS[head], record)
         return message.getvalue()
 
     @classmethod
     def decode(cls, message: bytes | None) -> "Block":
         if not message or not message.startswith(_MARKER):
             raise NotABlock("it is not an Avro single-object record")
-        if not message.startswith(FORMAT_1):
+        if (schema := _SCHEMAS.get(message[: len(FORMAT_1)])) is None:
             raise Misconfigured(
                 "a message on the topic is in a format that this version does not know",
                 "Upgrade ismstream on this host.",
@@ -72,12 +89,12 @@ class Block:
         reader = io.BytesIO(message)
         reader.seek(len(FORMAT_1))
         try:
-            record = cast(dict[str, Any], fastavro.schemaless_reader(reader, _SCHEMA))
+            record = cast(dict[str, Any], fastavro.schemaless_reader(reader, schema))
             for name in ("first_serial", "last_serial"):
                 record[name] = None if record[name] is None else int(record[name])
         except (EOFError, ValueError, IndexError, OverflowError) as error:
             raise NotABlock("it is damaged") from error
-        return cls(**{**record, "replay_for": tuple(record["replay_for"])})
+        return cls(**{**record, "replay_for": tuple(record["replay_for"]), "tables": tuple(record.get("tables", ()))})
 
     def headers(self) -> list[tuple[str, bytes]]:
         """What kcat and Kafka UIs can show without decoding the message."""

@@ -1,4 +1,4 @@
-"""Advice on a certificate that other programs accept."""
+"""The remedy for a TLS certificate that Python refuses and other programs accept."""
 
 import re
 

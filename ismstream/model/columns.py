@@ -16,6 +16,7 @@ from typing import Any, Literal
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ismstream.model.dialects import traits_of
 from ismstream.model.errors import BadRow, Misconfigured
 
 Kind = Literal[
@@ -28,6 +29,8 @@ Operation = Literal["insert", "update", "delete", "upsert", "insert_ignore", "up
 MIXED = pa.large_binary()
 # The columns that a batch job adds to its rows: each record's number, and why it cannot be read.
 RECORD, PROBLEM = "#record", "#problem"
+# The columns that a block of changes adds: each change's place in the source's order, its table, and what it does.
+SERIAL, TABLE, OPERATION = "#serial", "#table", "#operation"
 FILE = "file"  # the dialect of values that come from a file
 _TYPE_KEY = b"ismstream.type"
 _FIRST_DAY, _LAST_DAY = -719162, 2932896  # 0001-01-01 and 9999-12-31, in days from 1970
@@ -48,6 +51,11 @@ class ColumnType:
 
     def __str__(self) -> str:
         return self.native or self.kind
+
+    @property
+    def is_loose(self) -> bool:
+        """Whether the declared type is only a hint, so that the column may hold any value."""
+        return traits_of(self.dialect).has_loose_types
 
     @cached_property
     def arrow(self) -> pa.DataType:
@@ -173,7 +181,7 @@ def tighten(rows: pa.Table) -> pa.Table:
     """Give each column the form that these rows alone call for, whichever rows were read beside them."""
 
     def form(type_: ColumnType, array: pa.Array) -> pa.Array:
-        if type_.dialect == "sqlite" or type_.kind == "any":
+        if type_.is_loose or type_.kind == "any":
             loose = array.type == MIXED or array.null_count == len(array)
             return from_values(to_values(array), type_) if loose else array
         return from_text(array, type_) if array.type == pa.string() != type_.arrow else array

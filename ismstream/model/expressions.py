@@ -90,6 +90,8 @@ class Expression:
 
 
 class Evaluator:
+    """A DuckDB connection without access to files or the network. One thread at a time uses it."""
+
     def __init__(self, zone: str | None) -> None:
         self._connection = _database(zone or "UTC").cursor()
         self._forms: dict[tuple[object, ...], list[tuple[str, Kind]]] = {}
@@ -210,7 +212,7 @@ def _without_zeros(text: str) -> str:
 def _parsed(name: str, type_: ColumnType, array: pa.Array) -> str:
     """Dates and times that travel as text are still dates and times in an expression."""
     cast = _FROM_TEXT.get(type_.kind) if array.type == pa.string() else None
-    if type_.kind == "boolean" and type_.dialect == "sqlite":
+    if type_.kind == "boolean" and type_.is_loose:
         cast = "boolean"
     return f"cast({_quote(name)} as {cast})" if cast else _quote(name)
 

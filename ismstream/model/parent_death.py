@@ -1,4 +1,4 @@
-"""Runs a command that dies with its parent, even if that is killed: tether.py PARENT_ID COMMAND..."""
+"""Runs a command that dies with its parent, even if that is killed: parent_death.py PARENT_ID COMMAND..."""
 
 import ctypes
 import os

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from ismstream.model.dialects import traits_of
 from ismstream.model.errors import Misconfigured
 from ismstream.model.parameters import OF_JOB, items_of
 
@@ -11,7 +12,6 @@ PARAM = "\0"
 SPLICED = frozenset({"TABLE_NAME", "SRC_TABLE_NAME", "TGT_TABLE_NAME"})
 
 _WRITES = ("insert", "update", "delete", "merge", "replace", "with", "select", "call", "exec", "execute")
-_ROW_LIMITS = {"oracle": "rownum", "mssql": "top", "informix": "first"}
 _PLACEHOLDER = re.compile(r"#([A-Za-z][A-Za-z0-9_]*)#")
 _STANDARD = r"""\b[eE]'(?:[^'\\]|\\.|'')*'|'(?:[^']|'')*'|\$(?P<tag>\w*)\$.*?\$(?P=tag)\$|(?P<note>--[^\n]*"""
 _MYSQL = r"""'(?:[^'\\]|\\.|'')*'|(?P<note>--(?=\s|$)[^\n]*|\#(?![A-Za-z]\w*\#)[^\n]*"""
@@ -20,7 +20,7 @@ _TOKEN = {False: re.compile(_STANDARD + _COMMON, re.DOTALL), True: re.compile(_M
 
 
 def _tokens(text: str, dialect: str) -> Iterator[str]:
-    for token in _TOKEN[dialect == "mysql"].finditer(text):
+    for token in _TOKEN[traits_of(dialect).has_backslash_escapes].finditer(text):
         yield " " if token["note"] else token[0]
 
 
@@ -93,7 +93,7 @@ def without_tail(query: str, dialect: str) -> tuple[str, bool]:
     Inside a subquery they would make the server sort the whole backlog for every fetch, or cut
     between rows of one serial. Raises ValueError for a text that is not one statement.
     """
-    tokens = list(_tokens(query, dialect))
+    tokens, row_limit = list(_tokens(query, dialect)), traits_of(dialect).row_limit
     while tokens and (tokens[-1].isspace() or tokens[-1] == ";"):
         tokens.pop()
     words = [(at, token.lower()) for at, token in enumerate(tokens) if not token.isspace()]
@@ -102,7 +102,7 @@ def without_tail(query: str, dialect: str) -> tuple[str, bool]:
         depth += (word == "(") - (word == ")")
         if word in (";", PARAM):
             raise ValueError("the query must be a single SELECT statement")
-        if word == _ROW_LIMITS.get(dialect) and (word == "rownum" or re.match(r"\d|\($", following)) and not depth:
+        if word == row_limit and (word == "rownum" or re.match(r"\d|\($", following)) and not depth:
             raise ValueError(f"{word.upper()} would pick rows in any order. Remove it; fetch_count bounds every fetch")
         if depth:
             continue

@@ -17,8 +17,9 @@ from ismstream.model.faults import Point, reach
 from ismstream.operations.effects import Effect, effect_of
 from ismstream.operations.refill import prepare_refill
 from ismstream.producers.sources.serial.periods import Periods
+from ismstream.producers.sources.serial.position import SerialPosition
 from ismstream.producers.sources.serial.reader import SerialReader
-from ismstream.producers.sources.serial.source import first_position
+from ismstream.producers.sources.serial.start import first_position
 from ismstream.sinks.commit.pause import fence_sinks
 from ismstream.state.audit import AuditEvent
 from ismstream.state.identity import check_not_copied, identity_of
@@ -32,7 +33,7 @@ _LARGEST_SERIAL = 10**65
 
 
 class Operator:
-    """One caller's hand on one service. Each action returns a sentence on how it stands now."""
+    """Task control on one service, in one caller's name. Each action returns a sentence on how it stands now."""
 
     def __init__(self, project: Project, state: State, name: str, caller: str, cluster: Cluster | None = None) -> None:
         self._project = project
@@ -66,7 +67,10 @@ class Operator:
 
     def adopt(self) -> str:
         task = self._state.tasks.get(self._name)
-        self._state.control.adopt(task, identity_of(self._project, self._name))
+        position = task.position
+        if position and self._service.kind == "deferred" and self._service.source.follow == "serial":
+            position = replace(SerialPosition.of(position), seen=None, closed=None).stored()
+        self._state.control.adopt(task, identity_of(self._project, self._name), position)
         self._state.audit.record(self._event("adopt"))
         return f"{self._name} goes on {f'after {_place(task.position)}' if task.position else 'as it is'}"
 
@@ -86,7 +90,7 @@ class Operator:
                 )
                 raise StillPausing(
                     f"{self._name} is still pausing: {cause}",
-                    f"Mend that, and run `ismstream task pause {self._name}`, which carries the command out."
+                    f"Correct that, and run `ismstream task pause {self._name}`, which carries the command out."
                     if task.has_failed(PAUSE)
                     else "The command stands, and takes effect once that is over.",
                 )
@@ -112,6 +116,7 @@ class Operator:
     def _plan(self, change: Change, serial: int | None, day: date | None) -> tuple[Task, Move, Effect]:
         if self._service.kind == "batch":
             raise WrongCall(f"{self._name} runs jobs, and has no serial or date", "Use `ismstream batch cancel`.")
+        self._service.source.require_serial(f"`task {change}`")
         if (change == "set-serial" and (serial is None or abs(serial) >= _LARGEST_SERIAL)) or (
             change == "set-date" and not day
         ):
@@ -122,7 +127,7 @@ class Operator:
         with closing(Databases()) as databases:
             source = SerialReader(self._name, self._project, databases)
             periods = Periods(source, wall_clock)
-            first = task.position or first_position(source, periods)
+            first = task.position or first_position(source, periods).stored()
             old = self._state.pausing.standing(task, first)
             if change == "abort":
                 move, lead = Move(first.to_json(), then="aborted"), f"The task forgets that it is at {_place(old)}."
@@ -130,13 +135,13 @@ class Operator:
                     lost = "A later start begins after the latest row, so all that is not delivered by now is skipped."
                     return task, move, Effect(f"{lead} {lost}", 0, None)
                 try:
-                    new = first_position(source, periods)
+                    new = first_position(source, periods).stored()
                 except IsmError:
                     return task, move, Effect(f"{lead} A later start begins at start_after.", None, None)
                 return task, move, effect_of(source, old, new, f"{lead} A later start begins at {_place(new)}:")
             if change == "reset":
                 then: Literal["running", "paused"] = (
-                    "running" if (task.move or {"then": task.mode})["then"] == "running" else "paused"
+                    "running" if (task.pause.move or {"then": task.mode})["then"] == "running" else "paused"
                 )
                 move = Move(first.to_json(), 0, periods.today().isoformat(), then)
             else:

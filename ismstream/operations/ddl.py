@@ -7,7 +7,6 @@ from contextlib import closing
 
 from ismstream.config.project import Project
 from ismstream.config.service import Service
-from ismstream.databases.mysql.session import MySqlSession
 from ismstream.databases.pool import Databases
 from ismstream.databases.session import Session, spellings
 from ismstream.model.errors import IsmError
@@ -39,7 +38,8 @@ class _Needs:
 def _gather(project: Project, name: str, service: Service, needs: dict[str, _Needs]) -> None:
     source = service.source
     if (
-        source.system in project.settings.systems
+        source.is_built_in
+        and source.system in project.settings.systems
         and not project.settings.is_store(source.system)
         and not service.is_direct
     ):
@@ -64,8 +64,6 @@ def _gather(project: Project, name: str, service: Service, needs: dict[str, _Nee
     for system in systems:
         needs[system].has_checkpoints = True
         needs[system].may_prepare |= service.commit.two_phase and len(systems) > 1
-        if service.commit.two_phase and len(systems) > 1 and project.settings.database(system).dialect == "postgresql":
-            needs[system].notes.append(f"{name} takes one of max_prepared_transactions, unless this system decides")
     for task in (task for task in (*getattr(service, "pre_tasks", ()), *service.post_tasks) if task.is_sql):
         needs[str(task.system)].notes.append(f"the tasks of {name} need the rights of their own SQL")
 
@@ -80,7 +78,7 @@ def ddl(project: Project) -> Iterator[str]:
             system = project.settings.database(name)
             yield _comment(f"{name} ({system.dialect})")
             try:
-                if system.dialect == "sqlite":
+                if system.traits.is_file:
                     yield _comment("SQLite has no grants, and the checkpoint table is made on first use")
                     continue
                 with databases.get(name, system).session() as session:
@@ -88,7 +86,7 @@ def ddl(project: Project) -> Iterator[str]:
             except IsmError as error:
                 yield _comment(f"it cannot be asked: {error}")
             yield from map(_comment, dict.fromkeys(own.notes))
-    if project.settings.state.dialect == "postgresql":
+    if not project.settings.state.traits.is_file:
         yield _comment(
             "the state database: its user creates and owns the tables ismstream_*, so it needs CREATE on its schema"
         )
@@ -107,8 +105,7 @@ def _statements(session: Session, needs: _Needs, checkpoints: str, user: str | N
             else ".".join(session.quote(session.stored_name(part)) for part in spellings(name)[0] if part)
         )
         yield f"grant {', '.join(right for right in _ORDER if right in rights)} on {table} to {grantee};"
-    if needs.may_prepare and isinstance(session, MySqlSession) and not session.is_mariadb:
-        yield f"grant XA_RECOVER_ADMIN on *.* to {grantee};"
+    yield from session.needs_to_prepare(grantee) if needs.may_prepare else ()
 
 
 def _comment(text: str) -> str:

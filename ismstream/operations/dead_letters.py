@@ -51,10 +51,18 @@ class DeadLetters:
 
     def shown(self) -> Iterator[ShownLetter]:
         for letter in self._chosen():
-            failed_at = iso_time(letter.failed_at)
             yield ShownLetter(
-                *(letter.id, letter.serial, f"{letter.date:%Y%m%d}", letter.block, letter.sink, letter.sinks),
-                *(letter.reason, failed_at, letter.fate != "kept", as_dicts(row_of(letter))[0], letter.table),
+                id=letter.id,
+                serial=letter.serial,
+                date=f"{letter.date:%Y%m%d}",
+                block=letter.block,
+                sink=letter.sink,
+                sinks=letter.sinks,
+                reason=letter.reason,
+                failed_at=iso_time(letter.failed_at),
+                replaying=letter.fate != "kept",
+                row=as_dicts(row_of(letter))[0],
+                source=letter.table,
             )
 
     def waiting(self) -> dict[int, int]:
@@ -88,6 +96,7 @@ class DeadLetters:
             )
         rows: dict[int, bytes | None] = dict.fromkeys(self.waiting())
         if from_source:
+            service.source.require_serial("--from-source")
             with closing(Databases()) as databases:
                 source = SerialReader(self._task.service, self._project, databases)
                 rows = {letter.id: self._reread(source, letter) for letter in self._chosen() if letter.id in rows}

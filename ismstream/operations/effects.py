@@ -33,12 +33,12 @@ def effect_of(source: SerialReader, old: Position, new: Position, lead: str) -> 
         amount = f"More than {_LIMIT:,} rows" if count is None else f"{count:,} row{'s' * (count != 1)}"
     except IsmError as error:
         count, amount = None, f"The source cannot be counted ({error.cause}). An unknown number of rows"
-    fate = (
+    outcome = (
         "will be sent again, and a target without a key then has them twice"
         if is_back
         else "will be skipped, and never delivered"
     )
-    text = "No row is sent again or skipped." if count == 0 else f"{amount} {fate}."
+    text = "No row is sent again or skipped." if count == 0 else f"{amount} {outcome}."
     return Effect(f"{lead} {text}", count if is_back else 0, 0 if is_back else count)
 
 

@@ -1,4 +1,4 @@
-"""Waits for a job, and brings workers for as long as none has its service."""
+"""Waits for a job to end, and starts workers for it if no `run` serves its service."""
 
 import threading
 import time
@@ -12,8 +12,7 @@ from ismstream.state.store import State
 from ismstream.supervisor.clusters import configured_cluster
 from ismstream.supervisor.reconciler import Reconciler
 from ismstream.supervisor.supervisor import ROLES, AlreadyRunning, Supervisor, stop_signals
-from ismstream.worker.logs import keep_quiet
-from ismstream.worker.threads import Assignment, Context
+from ismstream.worker.context import Assignment, Context
 
 _TICK = 0.1
 _PATIENCE = 60  # for a run that is starting
@@ -24,7 +23,6 @@ def wait_for_job(
 ) -> JobStatus:
     """A first signal cancels the job, and a second stops waiting for that."""
     status, handled, unserved_since = requests.status(id_), 0, None
-    keep_quiet()
 
     def is_over() -> bool:
         nonlocal status, handled
@@ -59,7 +57,7 @@ def _serve(project: Project, task: Task, is_over: Callable[[], bool]) -> None:
         return
     from ismstream.supervisor.producer_role import run_producer  # Slow to load.
 
-    is_alone = task.owner is not None  # The last holder is known to be dead.
+    is_alone = task.lease.owner is not None  # The last holder is known to be dead.
     reconciler = Reconciler(Assignment(project, configured_cluster(project), is_alone=is_alone, passing=True))
     context = Context(reconciler.assignment)
     producer = threading.Thread(target=run_producer, args=[context], daemon=True)

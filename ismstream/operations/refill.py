@@ -5,8 +5,10 @@ from contextlib import closing
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.model.errors import WrongCall
-from ismstream.sinks.commit.startup import check_owner, table_targets
+from ismstream.sinks.kinds import check_owner
 from ismstream.sinks.table.sink import TableSink
+from ismstream.sinks.table.target import TableTarget
+from ismstream.sinks.target import TargetContext
 from ismstream.state.records import Task
 from ismstream.state.store import State
 
@@ -18,12 +20,12 @@ def prepare_refill(project: Project, state: State, task: Task, sink: str) -> Non
         if len(project.services[name].sinks) > 1
         else f"Read the source from its start: run `ismstream task abort {name}`, then `ismstream task start {name}`."
     )
-    if project.services[name].sinks[sink].topic:
-        raise WrongCall(f"the sink {sink} writes to a topic, which cannot be refilled", otherwise)
+    if (kind := project.services[name].sinks[sink].kind) not in ("table", "file"):
+        raise WrongCall(f"the sink {sink} writes to a {kind}, which cannot be refilled", otherwise)
     if not state.ledger.is_whole(task.id, task.last_block):
         raise WrongCall("the ledger no longer has all blocks (ledger_retention), so rows would be missing", otherwise)
     with closing(Databases(writing=True)) as databases:
-        for target in table_targets(project, name, [sink], databases):
+        for target in TableTarget.for_sinks(TargetContext(project, name, databases), [sink]):
             if (checkpoint := target.checkpoints().get(sink)) is None or not checkpoint.block:
                 continue
             check_owner(task, name, target, sink, checkpoint)

@@ -49,7 +49,7 @@ def remove_service(project: Project, state: State, name: str, caller: str) -> It
         reached_cluster(project) if has_kafka(project) else nullcontext() as cluster,
     ):
         systems = [system for system in settings.systems if not settings.is_store(system)]
-        used = {system for system, _ in task.plan or ()}
+        used = {system for system, _ in task.plan.targets or ()}
         if name in project.services:
             used |= {str(sink.system) for sink in project.services[name].sinks.values()}
             systems = [system for system in systems if system in used]
@@ -82,10 +82,10 @@ def remove_service(project: Project, state: State, name: str, caller: str) -> It
 
 def _in_doubt(project: Project, state: State, task: Task, databases: Databases) -> str | None:
     settings = project.settings
-    for system, sinks in task.plan or ():
+    for system, sinks in task.plan.targets or ():
         if (page := Journal(state.database, task.id, sinks[0]).read()) and page.held:
             return system
-        if system in settings.systems and not settings.is_store(system) and len(task.plan or ()) > 1:
+        if system in settings.systems and not settings.is_store(system) and len(task.plan.targets or ()) > 1:
             with databases.get(system, settings.database(system)).session() as session:
                 if any(xid.startswith(xid_prefix(settings.prefix, task.id, system)) for xid in session.prepared()):
                     return system

@@ -8,7 +8,8 @@ from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.model.errors import WrongCall
 from ismstream.operations.removal import clear_kafka, has_kafka, removable
-from ismstream.sinks.commit.startup import table_targets, topic_targets
+from ismstream.sinks.kinds import targets_of
+from ismstream.sinks.target import TargetContext
 from ismstream.state.audit import AuditEvent
 from ismstream.state.store import State
 from ismstream.supervisor.clusters import configured_cluster, reached_cluster
@@ -23,7 +24,7 @@ def rename_service(project: Project, state: State, old: str, new: str, caller: s
     if project.has_topic_config(old):
         raise WrongCall(f"topics/ still has a file for {old}", "Rename the file first.")
     task, unused = removable(project, state, old), state.tasks.all().get(new)
-    if unused and (unused.last_block or unused.has_jobs or any(at.seen_at for at in unused.sinks.values())):
+    if unused and (unused.last_block or unused.due.jobs or any(at.seen_at for at in unused.sinks.values())):
         raise WrongCall(f"{new} has a task of its own", f"Stop it, and run `ismstream service remove {new}` first.")
     if set(service.sinks) != set(task.sinks):
         raise WrongCall(f"{old} had the sinks {', '.join(task.sinks)}", f"Give {new} the same, and change them later.")
@@ -32,15 +33,13 @@ def rename_service(project: Project, state: State, old: str, new: str, caller: s
         closing(Databases(writing=True)) as databases,
         reached_cluster(project) if has_kafka(project) else nullcontext(configured_cluster(project)) as cluster,
     ):
-        for table in table_targets(former, old, [*sinks, *service.task_systems], databases):
-            table.hand_over(task.id, new)
-        topics = zip(
-            topic_targets(former, old, sinks, cluster), topic_targets(project, new, sinks, cluster), strict=True
+        contexts = (
+            TargetContext(one, name, databases, task, state, cluster) for one, name in ((former, old), (project, new))
         )
-        for before, after in topics:
+        targets = (targets_of(context, [*sinks, *service.task_systems]) for context in contexts)
+        for before, after in zip(*targets, strict=True):
             with closing(before), closing(after):
-                for sink, checkpoint in before.fence(0).items():
-                    after.join(sink, checkpoint)
+                before.hand_over(after, task.id)
         yield from clear_kafka(cluster, task) if has_kafka(project) else ()
     state.control.rename(task, new, unused)
     state.control.resend(state.tasks.get(new), sinks, "source")

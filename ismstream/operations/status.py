@@ -1,4 +1,4 @@
-"""The one model of how a service is doing."""
+"""The status of a service, which the command line, the console and the metrics all show."""
 
 import time
 from dataclasses import dataclass, field, replace
@@ -70,7 +70,7 @@ def project_status(project: Project, state: State | None = None) -> list[Service
 
 
 def _status(task: Task, sinks: list[str], backlog: tuple[int, int, float] | None) -> ServiceStatus:
-    online = task.lease_until > task.now
+    online = task.lease.until > task.now
     # What a worker that is gone was retrying says nothing about now.
     problems = {
         origin: problem
@@ -80,13 +80,13 @@ def _status(task: Task, sinks: list[str], backlog: tuple[int, int, float] | None
     worst = max(problems.values(), key=lambda problem: (problem.failed, -problem.since), default=None)
     progress = {sink: task.sinks.get(sink, Progress(0, None)) for sink in sinks}
     slowest = min(progress.values(), key=lambda sink: sink.block, default=Progress(0, None))
-    waiting = task.waiting if online and task.mode == "running" else None
-    waited = round(task.now - task.waiting_since, 1) if waiting and task.waiting_since else None
+    waiting = task.source.waiting if online and task.mode == "running" else None
+    waited = round(task.now - task.source.waiting_since, 1) if waiting and task.source.waiting_since else None
 
     blocks, under_way, oldest = backlog or (0, 0, None)
-    known = online and task.unread is not None and SOURCE not in problems and task.mode != "aborted"
-    lag_rows = under_way + (task.unread or 0) if known else None
-    oldest = min(filter(None, (oldest, known and task.unread and task.unread_since)), default=None)
+    known = online and task.source.backlog.rows is not None and SOURCE not in problems and task.mode != "aborted"
+    lag_rows = under_way + (task.source.backlog.rows or 0) if known else None
+    oldest = min(filter(None, (oldest, known and task.source.backlog.rows and task.source.backlog.since)), default=None)
     lag_seconds = round(max(0.0, time.time() - oldest, waited or 0), 1) if oldest else 0.0 if lag_rows == 0 else waited
     rates = [at.rate or 0 for at in progress.values() if (at.seen_at or 0) > task.now - _RATE_SECONDS]
 
@@ -105,10 +105,10 @@ def _status(task: Task, sinks: list[str], backlog: tuple[int, int, float] | None
         waiting=waiting,
         waiting_seconds=waited,
         unmatched_rows=slowest.unmatched,
-        late_rows=task.late_rows,
-        end_markers=task.end_markers,
+        late_rows=task.source.late_rows,
+        end_markers=task.source.end_markers,
         pausing=task.mode == "pausing",
-        lag_is_estimate=known and bool(task.unread_is_estimate),
+        lag_is_estimate=known and bool(task.source.backlog.is_estimate),
         blocks_under_way=blocks,
         rows_per_second=round(max(rates, default=0)) * (task.mode == "running") if online else None,
         error_seconds=round(task.now - worst.since, 1) if worst else None,

@@ -10,7 +10,7 @@ from confluent_kafka import KafkaError, TopicPartition
 from ismstream.config.project import Project
 from ismstream.kafka.cluster import REQUEST_SECONDS, Cluster, translate
 from ismstream.kafka.topics import Topics
-from ismstream.model.block import Block, NotABlock, unpack
+from ismstream.model.block import Block, NotABlock
 from ismstream.model.errors import Unavailable, WrongCall
 from ismstream.model.routed import Routed
 from ismstream.supervisor.clusters import reached_cluster, running_cluster
@@ -32,7 +32,7 @@ def tail(
         bounds = {partition.id: topics.bounds(topic, partition.id) for partition in found[topic].partitions}
         for block in _blocks(cluster, topic, bounds, count, follow):
             if block.body:
-                yield block, Routed.read(block.body).rows(sink) if sink else unpack(block.body)[0]
+                yield block, Routed.read(block.body).rows(sink) if sink else block.rows()
 
 
 def _blocks(

@@ -76,4 +76,4 @@ class MappingHandler:
 
 def _is_sized(type_: ColumnType) -> bool:
     """Whether a handler can make a value of the same Arrow type that the source's type does not hold."""
-    return type_.kind in ("integer", "text", "binary", "timestamp", "timestamptz", "enum") and type_.dialect != "sqlite"
+    return type_.kind in ("integer", "text", "binary", "timestamp", "timestamptz", "enum") and not type_.is_loose

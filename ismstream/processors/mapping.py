@@ -10,7 +10,10 @@ import pyarrow.compute as pc
 
 from ismstream.config.sink import Sink
 from ismstream.model.columns import (
+    OPERATION,
     RECORD,
+    SERIAL,
+    TABLE,
     ColumnType,
     columns_of,
     make_table,
@@ -26,10 +29,13 @@ from ismstream.model.expressions import Evaluator, Expression
 from ismstream.model.routed import Route
 from ismstream.processors.handler import MappingHandler
 
+_OUR_COLUMNS = (RECORD, SERIAL, TABLE, OPERATION)  # written only where `columns` lists them
 Columns = dict[str, tuple[ColumnType, pa.Array]]
 
 
 class Mapping:
+    """Computes which rows and columns of a block one sink gets. It keeps nothing between blocks."""
+
     def __init__(self, name: str, sink: Sink, evaluator: Evaluator, zone: str | None, folder: Path) -> None:
         self._setting = f"sinks.{name}"
         self._sink = sink
@@ -44,6 +50,10 @@ class Mapping:
         if not rows.num_columns:
             return Route(None, {}, rows)
         route, sink = self._select(rows), self._sink
+        if OPERATION in rows.column_names and not (
+            sink.given("operation") or sink.has_statement or OPERATION in route.columns.values()
+        ):
+            self._check_only_inserts(rows[OPERATION] if route.picked is None else rows[OPERATION].take(route.picked))
         if not (self._handler or sink.date_formats or sink.conditions or sink.operation.column):
             return route
         columns = {name: (type_, array) for name, type_, array in columns_of(route.apply(rows))}
@@ -71,13 +81,22 @@ class Mapping:
             rejected,
         )
 
+    def _check_only_inserts(self, operations: pa.Array) -> None:
+        if other := sorted(set(pc.unique(operations).to_pylist()) - {"insert"}):
+            raise Misconfigured(
+                f"{self._setting} would take a change that is {other[0]} for a new row",
+                f'Give it a key and operation: {{column: "{OPERATION}"}}, or list that column in its `columns`.',
+            )
+
     def _select(self, rows: pa.Table) -> Route:
         """A column that is only copied or renamed does not pass through DuckDB."""
         sink, names = self._sink, rows.column_names
         marker = sink.operation.column and match_name(sink.operation.column, names)
         columns: dict[str, str | None] = {}
         outputs: dict[str, Expression] = {}
-        for target, text in (sink.columns or {name: name for name in names if name not in (marker, RECORD)}).items():
+        for target, text in (
+            sink.columns or {name: name for name in names if name not in (marker, *_OUR_COLUMNS)}
+        ).items():
             columns[target] = match_name(text, names)
             if columns[target] is None:
                 expression = self._parse(f"{self._setting}.columns.{target}", text)

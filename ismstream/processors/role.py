@@ -20,8 +20,10 @@ from ismstream.model.errors import IsmError, Misconfigured, Unavailable
 from ismstream.processors.overrides import App, make_app
 from ismstream.processors.routing import Router
 from ismstream.state.records import CONFIG, MAPPING, Task
+from ismstream.worker.context import Context
 from ismstream.worker.metrics import beat, count_block
-from ismstream.worker.threads import TICK, Context, Reporter, retry_until_stopped
+from ismstream.worker.retries import Reporter, retry_until_stopped
+from ismstream.worker.threads import TICK
 
 log = logging.getLogger("ismstream")
 _STUCK_SECONDS = 60
@@ -29,6 +31,8 @@ _REFUSALS = (kafka_errors.MessageSizeTooLargeError, kafka_errors.TopicAuthorizat
 
 
 class ServiceProcessor:
+    """Reads one service's source topic, maps each block, and writes it to the routed topic at least once."""
+
     def __init__(self, context: Context, app: App, service: str) -> None:
         self._context = context
         self._app = app

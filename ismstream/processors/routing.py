@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from ismstream.config.service import Service
 from ismstream.model.bisect_rows import failing_rows
-from ismstream.model.block import Block, pack, unpack
+from ismstream.model.block import Block, pack
 from ismstream.model.columns import PROBLEM, RECORD, positions_of, row_label, serials_in
 from ismstream.model.errors import BadRow
 from ismstream.model.expressions import Evaluator
@@ -18,6 +18,12 @@ from ismstream.processors.mapping import Mapping
 
 
 class Router:
+    """Maps each block for all sinks of one service.
+
+    The same block always gives the same routes, unless an expression or a handler is volatile. One thread at a time
+    calls it.
+    """
+
     def __init__(self, service: Service, folder: Path) -> None:
         self.service = service
         self._routing = service.routing
@@ -28,15 +34,18 @@ class Router:
     def route(self, block: Block) -> Block:
         if not block.body:
             return replace(block, routing=self._routing)
-        [rows] = unpack(block.body)
+        rows = block.rows()
         allowance = self.service.commit.allowance(rows.num_rows, replay=bool(block.replay_for))
         sinks = [sink for sink in self._mappings if sink in (block.replay_for or self._mappings)]
         routes = {sink: self.route_rows(sink, rows, block.serial_column, allowance, block.table) for sink in sinks}
         shared = {block.serial_column} | {origin for route in routes.values() for origin in route.columns.values()}
-        needed, source = [column for column in rows.column_names if column in shared], block.body
+        needed, source = (
+            [column for column in rows.column_names if column in shared],
+            pack([rows]) if block.tables else block.body,
+        )
         if allowance is None and needed != rows.column_names:  # A dead letter would need the whole row.
             source = pack([rows.select(needed)])
-        return replace(block, routing=self._routing, sent_at=time.time(), body=pack_routed(source, routes))
+        return replace(block, routing=self._routing, sent_at=time.time(), body=pack_routed(source, routes), tables=())
 
     def route_rows(
         self, sink: str, rows: pa.Table, serial: str, allowance: int | None = None, table: str | None = None

@@ -36,7 +36,8 @@ def make_block(task: Task, entry: Entry, row_set: RowSet | None, generation: int
         fetched_at=entry.fetched_at,
         sent_at=time.time(),
         end_reached=entry.end_reached,
-        body=b"" if row_set is None else pack([row_set.table()]),
+        body=b"" if row_set is None else pack(row_set.by_table.values() or [row_set.table()]),
+        tables=tuple(row_set.by_table) if row_set else (),
         replay_for=entry.replay_for or (),
     )
 

@@ -17,7 +17,8 @@ from ismstream.databases.pool import Databases
 from ismstream.model.errors import Unavailable
 from ismstream.state.records import SOURCE, Task
 from ismstream.state.tasks import LEASE_SECONDS
-from ismstream.worker.threads import TICK, Context, Worker, run_workers
+from ismstream.worker.context import Context
+from ismstream.worker.threads import TICK, Worker, run_workers
 
 log = logging.getLogger("ismstream")
 
@@ -64,12 +65,14 @@ class ProducerRole:
                 tasks.lease(self.owner, ids - self._served, force=True)
             if self._served - ids:
                 tasks.release(self.owner, ids)
-            if tasks.lease(self.owner, ids) != {task.id for task in context.tasks.values() if task.owner == self.owner}:
+            if tasks.lease(self.owner, ids) != {
+                task.id for task in context.tasks.values() if task.lease.owner == self.owner
+            }:
                 context.tasks = context.watch.read(fresh=True)
             self._served, self._renewed = ids, time.monotonic()
 
     def _wanted_workers(self, task: Task, _: Project) -> list[tuple[str, int]]:
-        return [(SOURCE, 0)] if task.owner == self.owner and not task.has_failed(SOURCE) else []
+        return [(SOURCE, 0)] if task.lease.owner == self.owner and not task.has_failed(SOURCE) else []
 
     def _make(self, task: Task, project: Project, _origin: str, _number: int) -> Worker:
         return self._worker(self._context, task, project, self)

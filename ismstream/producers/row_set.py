@@ -1,8 +1,8 @@
 """Rows in serial order, before they become a block."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import pyarrow as pa
@@ -19,6 +19,7 @@ class RowSet:
     column: str  # the serial's
     serials: Sequence[int]
     more: bool = False  # whether the source had further rows
+    by_table: Mapping[str, pa.Table] = field(default_factory=dict)  # the same rows, of a block of changes
 
     @classmethod
     def of(cls, rows: pa.Table, column: str) -> "RowSet":

@@ -11,7 +11,7 @@ from ismstream.kafka.cluster import REQUEST_SECONDS, translate
 from ismstream.model.block import Block, NotABlock
 from ismstream.model.errors import Unavailable
 from ismstream.state.records import Entry, Task
-from ismstream.worker.threads import Context
+from ismstream.worker.context import Context
 
 _CLOCK_SKEW = 300
 

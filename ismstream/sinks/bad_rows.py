@@ -1,4 +1,4 @@
-"""The bad rows of a block, from the moment one is found until it is a dead letter."""
+"""Collects the rows of a block that cannot be written, and stores them as dead letters."""
 
 import logging
 import threading
@@ -71,9 +71,9 @@ class BadRows:
                 self.new[position] = (sink, reason)
                 return
         assert self._block is not None
-        fate = f"cannot be written to {place}" if place else "is refused"
+        outcome = f"cannot be written to {place}" if place else "is refused"
         label = row_label(self._block.serial_column, self._serials[position], self._block.table)
-        cause = f"{label} {fate} (sink {sink}): {reason}"
+        cause = f"{label} {outcome} (sink {sink}): {reason}"
         again = "batch retry ID" if self._block.serial_column == RECORD else f"task resend {self._block.service}"
         if self._allowance is not None:
             error = self._store.commit.too_many(cause)
@@ -94,7 +94,12 @@ class BadRows:
             return None
         letters = {
             position: DeadLetter(
-                *(block.number, block.period, block.date, block.table, block.serial_column, self._serials[position]),
+                block=block.number,
+                period=block.period,
+                date=block.date,
+                table=block.table,
+                serial_column=block.serial_column,
+                serial=self._serials[position],
                 sink=sink,
                 sinks=sorted(name for name, has in self._earlier.items() if position not in has),
                 reason=reason.replace("\0", "\\0"),

@@ -1,4 +1,4 @@
-"""A block as file names and post tasks see it."""
+"""The values of a block's #NAME# parameters, for file names and post tasks."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass

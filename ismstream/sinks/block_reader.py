@@ -1,4 +1,4 @@
-"""A lane's consumer: whole blocks by partition, whose offsets move only when they are done with."""
+"""A lane's Kafka consumer. A block's offset is committed only after the block is applied or skipped."""
 
 import logging
 from collections import deque
@@ -25,6 +25,8 @@ class _Partition:
 
 
 class BlockReader:
+    """Joins the parts of blocks from a routed topic, and keeps them until `done`. It belongs to the lane's thread."""
+
     def __init__(self, consumer: Consumer, topic: str, partitions: int, *, merged: bool) -> None:
         """With `merged`, the member that is given partition 0 reads all of them, and the others stand by."""
         self._consumer = consumer
@@ -38,6 +40,9 @@ class BlockReader:
     @property
     def partitions(self) -> list[int]:
         return list(self._partitions)
+
+    def partition_of(self, block: int) -> int:
+        return block % self._count
 
     def _assigned(self, consumer: Consumer, given: list[TopicPartition]) -> None:
         numbers = [entry.partition for entry in given if entry.partition < self._count]

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from ismstream.config.service import Service
 from ismstream.model.routed import Route, Routed
 from ismstream.sinks.bad_rows import BadRows, DeadLetterStore
-from ismstream.sinks.target import Delivery
+from ismstream.sinks.delivery import Delivery
 
 MAX_ROWS, MAX_BYTES = 10_000, 2**21  # The bytes are compressed.
 _SMALLEST_FETCH = 1000  # Whoever sets a smaller one wants small transactions.
@@ -37,7 +37,7 @@ def goes_with(first: Delivery, other: Delivery) -> bool:
 
 
 def bundle(deliveries: list[Delivery], dead_letters: DeadLetterStore) -> Delivery:
-    """As one parcel under the last block's number."""
+    """As one delivery under the last block's number."""
     bodies, last = [delivery.routed for delivery in deliveries], deliveries[-1]
     starts = [0, *accumulate(body.source.num_rows for body in bodies)]
 

@@ -1,4 +1,4 @@
-"""What a lane does for a batch job: it names tables by the job, and asks before each commit whether it may."""
+"""Ties a lane to batch jobs: it fills in a job's parameters, and commits no block of a job that has been stopped."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,7 +7,9 @@ from typing import Any
 
 from ismstream.model.faults import Point, reach
 from ismstream.model.handlers import Period
-from ismstream.sinks.target import Checkpoints, Delivery, Target, staged_outputs
+from ismstream.sinks.checkpoint import Checkpoints
+from ismstream.sinks.delivery import Delivery
+from ismstream.sinks.target import Target, staged_outputs
 from ismstream.state.jobs import MAIN_PARAMETERS
 from ismstream.state.records import Task
 from ismstream.state.store import State

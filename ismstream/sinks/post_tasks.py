@@ -16,8 +16,9 @@ from ismstream.model.faults import Point, reach
 from ismstream.model.hashing import short_hash
 from ismstream.model.parameters import Parameters
 from ismstream.sinks.block_parameters import BlockParameters, block_parameters, moments, time_text
+from ismstream.sinks.delivery import Delivery
 from ismstream.sinks.table.target import TableTarget
-from ismstream.sinks.target import Delivery, Target, staged_outputs
+from ismstream.sinks.target import Target, staged_outputs
 from ismstream.state.outbox import Outbox
 from ismstream.state.records import Task, lane_origin
 from ismstream.tasks.runner import TaskRunner
@@ -35,6 +36,12 @@ def _named(number: int, task: PostTask, block: int) -> Iterator[None]:
 
 
 class PostTasks:
+    """Runs SQL tasks inside a block's commit, and the others after it.
+
+    Those others are stored in the outbox before the decision, so they run at least once. The lane's thread calls
+    it.
+    """
+
     def __init__(self, project: Project, task: Task, sinks: Sequence[str], outbox: Outbox, runner: TaskRunner) -> None:
         """`sinks` are those of the lane."""
         self._task = task

@@ -6,7 +6,8 @@ from collections import Counter, deque
 from dataclasses import replace
 
 from ismstream.config.service import is_sink
-from ismstream.sinks.target import Checkpoints, Delivery
+from ismstream.sinks.checkpoint import Checkpoints
+from ismstream.sinks.delivery import Delivery
 from ismstream.state.records import Progress, Task
 from ismstream.state.store import State
 from ismstream.worker.threads import SIGN_OF_LIFE

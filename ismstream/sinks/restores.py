@@ -6,9 +6,10 @@ from contextlib import suppress
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.model.errors import IsmError
-from ismstream.sinks.commit.startup import table_targets
+from ismstream.sinks.table.target import TableTarget
+from ismstream.sinks.target import TargetContext
 from ismstream.state.records import Task
-from ismstream.worker.threads import Context
+from ismstream.worker.context import Context
 
 log = logging.getLogger("ismstream")
 _SECONDS = 5.0
@@ -19,7 +20,7 @@ def has_gone_back(project: Project, task: Task, databases: Databases) -> bool:
     """The task must have been read first, since a checkpoint is ahead of what was reported of it."""
     reported = {sink: at.block for sink, at in task.sinks.items() if at.seen_at and at.block}
     sinks = [sink for sink in project.services[task.service].sinks if sink in reported]
-    for target in table_targets(project, task.service, sinks, databases):
+    for target in TableTarget.for_sinks(TargetContext(project, task.service, databases), sinks):
         found = target.checkpoints()
         if any(sink not in found or found[sink].block < reported[sink] for sink in target.sinks):
             return True
@@ -32,7 +33,7 @@ def watch_targets(context: Context, databases: Databases) -> None:
         for name in list(context.services):
             task = context.tasks.get(name)
             project = task and context.project_for(task)
-            if not (task and project) or task.problems or task.catch_up or task.mode != "running":
+            if not (task and project) or task.problems or task.plan.catch_up or task.mode != "running":
                 continue
             with suppress(IsmError):  # A server that is down shows as soon as there is a row for it.
                 if has_gone_back(project, task, databases) and context.state.tasks.get(name).revision == task.revision:

@@ -1,5 +1,8 @@
 """Who did what to which service, and when."""
 
+import getpass
+import socket
+from contextlib import suppress
 from dataclasses import dataclass
 
 from sqlalchemy import Connection, insert, select
@@ -31,7 +34,7 @@ class Audit:
         self._database = database
 
     def record(self, event: AuditEvent, connection: Connection | None = None) -> None:
-        """With a connection, in the transaction of the deed itself."""
+        """With a connection, in the transaction of the action itself."""
         if connection is None:
             with self._database.writing() as own:
                 return self.record(event, own)
@@ -44,3 +47,9 @@ class Audit:
         with self._database.reading() as connection:
             rows = connection.execute(query.where(audit.c.service.in_(services)) if services else query)
             return [AuditEntry(iso_time(row.at), row.caller, row.service, row.action, row.detail) for row in rows]
+
+
+def local_caller() -> str:
+    with suppress(OSError, KeyError):  # A container's user may have no name.
+        return f"{getpass.getuser()}@{socket.gethostname()}"
+    return socket.gethostname()

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, delete, null, select, update
 from ismstream.model.errors import WrongCall
 from ismstream.state.database import StateDatabase
 from ismstream.state.ledger import begin_resend
-from ismstream.state.records import MAPPING, ResendMode, Task
+from ismstream.state.records import MAPPING, Position, ResendMode, Task
 from ismstream.state.tables import file_sinks, job_steps, jobs, ledger, metadata, problems, progress, tasks
 
 
@@ -32,13 +32,13 @@ class Control:
                 connection.execute(update(progress).filter_by(task=task.id).values(joined_after=task.last_block))
                 connection.execute(update(ledger).filter_by(task=task.id).values(recheck_at=None))
 
-    def adopt(self, task: Task, identity: dict[str, Any]) -> None:
-        """Go on at the same position, with the source as it is now."""
+    def adopt(self, task: Task, identity: dict[str, Any], position: Position | None) -> None:
+        """Go on with the source as it is now. `position` is the task's own, less what it remembers of the source."""
         with self._database.writing() as connection:
-            own = tasks.c.id == task.id
-            position = connection.scalar(select(tasks.c.position).where(own).with_for_update())
-            unseen = position and {**position, "seen": None, "closed": None}
-            connection.execute(update(tasks).where(own).values(identity=identity, position=unseen))
+            own = update(tasks).where(tasks.c.id == task.id)
+            connection.execute(own.values(identity=identity))
+            if position:
+                connection.execute(own.where(tasks.c.last_block == task.last_block).values(position=position.to_json()))
             lift_problems(connection, task)
 
     def rename(self, task: Task, service: str, unused: Task | None) -> None:

@@ -20,10 +20,12 @@ _MIGRATION_LOCK = 0x69736D73
 
 
 class StateDatabase:
+    """Opens transactions on the state database, which is SQLite or PostgreSQL. Any thread may call it."""
+
     def __init__(self, settings: Settings) -> None:
         self.project = settings.prefix
         self._url = settings.state.address
-        self._is_sqlite = settings.state.dialect == "sqlite"
+        self._is_sqlite = settings.state.traits.is_file
         self._engine = open_engine(self._url, settings.state.timeout, create=True)
         self._timeout = settings.state.timeout
         self._writers = threading.Semaphore(1 if self._is_sqlite else _WRITERS)

@@ -5,10 +5,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL
-
 from ismstream.config.loader import topic_files
-from ismstream.config.project import Project
+from ismstream.config.project import Project, System
 from ismstream.model.errors import WrongTask
 from ismstream.model.hashing import short_hash
 from ismstream.state.records import Task
@@ -18,21 +16,26 @@ from ismstream.state.store import State
 
 def identity_of(project: Project, name: str) -> dict[str, Any]:
     source, settings = project.services[name].source, project.settings
-    identity = {"state": settings.state.address.database if settings.state.dialect == "sqlite" else None}
+    identity = {"state": settings.state.address.database if settings.state.traits.is_file else None}
     if project.services[name].kind == "batch":
         return identity
-    address = settings.database(source.system).address
+    if not source.is_built_in:
+        return identity | {"follow": source.follow}
+    system = settings.database(source.system)
+    address = system.address
     return identity | {
+        "follow": source.follow,
         "server": short_hash(address.host, address.port),
-        "database": _database(address, project.folder),
+        "database": _database(system, project.folder),
         "rows": short_hash(source.table, source.table_handler, source.query),
         "serial": source.serial.rpartition(".")[2].casefold(),
         "start_after": str(source.start_after),
     }
 
 
-def _database(address: URL, folder: Path) -> str | None:
-    if address.get_backend_name() == "sqlite" and (file := Path(str(address.database))).is_relative_to(folder):
+def _database(system: System, folder: Path) -> str | None:
+    address = system.address
+    if system.traits.is_file and (file := Path(str(address.database))).is_relative_to(folder):
         return str(file.relative_to(folder))
     return address.database
 
@@ -49,7 +52,7 @@ def check_not_copied(project: Project, task: Task) -> None:
     """A copy has the original's task, so it would move the original's checkpoints and settle its transactions."""
     known, settings = task.identity or {}, project.settings
     before, here = known.get("state"), str(settings.state.address.database)
-    if not before or settings.state.dialect != "sqlite" or before == here:
+    if not before or not settings.state.traits.is_file or before == here:
         return
     now = identity_of(project, task.service) if task.service in project.services else known
     if _is_still_in(before, here, task) or any(
@@ -77,6 +80,8 @@ def check_identity(project: Project, state: State, task: Task) -> bool:
     if task.mode != "running":
         return False
     former_names({sink: at.destination for sink, at in task.sinks.items()}, project.services[name].destinations)
+    if task.position and (task.identity or {}).get("follow", now.get("follow")) != now.get("follow"):
+        raise WrongTask(f"{name} has followed another kind of source", "Put it back, or give the file another name.")
     known, has_begun, anew = task.identity, bool(task.last_block and task.position), False
     if not task.last_block:
         _check_not_renamed(project, state, task, now)

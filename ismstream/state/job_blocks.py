@@ -1,7 +1,7 @@
-"""The gate that a job's block passes just before its commit.
+"""Decides whether a job's block may commit.
 
-Passing and halting both lock the job's row. So a block either has passed, and the job waits for its
-outcome, or is void and can never land.
+Admitting a block and stopping the job both lock the job's row. So a block is either admitted, and the job waits for
+its outcome, or void, and can never be committed.
 """
 
 from collections.abc import Iterator

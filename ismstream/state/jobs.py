@@ -59,6 +59,8 @@ def _job(row: Row[Any]) -> Job:
 
 
 class Jobs:
+    """Reads and changes the jobs of one project. A job moves only from the states that a method names."""
+
     def __init__(self, database: StateDatabase) -> None:
         self._database = database
 
@@ -125,7 +127,7 @@ class Jobs:
                 lift_problems(connection, task)
 
     def halt(self, job: Job, task: Task, outcome: JobState, error: str | None, event: str) -> None:
-        """From here on no block of the job can pass the gate."""
+        """From here on no block of the job is admitted."""
         values = {"outcome": outcome, "error": error and error.replace("\0", "\\0")}
         with self._database.writing() as connection:
             # The task first, as in every other transaction that locks both.

@@ -1,4 +1,4 @@
-"""What a file cannot hold itself: a file sink's checkpoint, the block that it has under way, its temporary files."""
+"""A file sink's checkpoint, staged block and temporary files, which the state database keeps for it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,6 +31,8 @@ _PAGE = (file_sinks.c.checkpoint, file_sinks.c.held, file_sinks.c.data, file_sin
 
 
 class Journal:
+    """One file sink's row in the state database. A change locks the row, so two workers cannot both make one."""
+
     def __init__(self, database: StateDatabase, task: str, sink: str) -> None:
         self._database = database
         self.identity = (task, sink)

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,9 +11,9 @@ from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select,
 
 from ismstream.state.database import StateDatabase
 from ismstream.state.dead_letters import mark_replayed
-from ismstream.state.records import DeadLetter, Entry, Gap, Position, ResendMode
+from ismstream.state.records import Backlog, DeadLetter, Entry, Gap, Position, ResendMode
 from ismstream.state.tables import job_orders, ledger, progress, tasks
-from ismstream.state.tasks import change_owned
+from ismstream.state.tasks import backlog_columns, change_owned
 
 _INSERT = insert(ledger)
 _ONE = select(ledger).where(ledger.c.task == bindparam("task"), ledger.c.number == bindparam("number"))
@@ -40,7 +41,25 @@ def _entry(row: Row[Any]) -> Entry:
     return Entry(**stored)
 
 
+@dataclass(frozen=True)
+class BlockNotes:
+    """What is stored along with a new block."""
+
+    published: int | None = None  # the last block that Kafka has acknowledged
+    backlog: Backlog | None = None
+    replayed: Sequence[DeadLetter] = ()  # whose rows it holds
+    found_in: Entry | None = None  # the block in whose gaps its rows have turned up
+    late_rows: int = 0
+    end_markers: int = 0
+    ends_watch: bool = False  # The period's gaps will be filled by rows that are not late.
+
+
 class Ledger:
+    """The record of every block's number, bounds and digest, from which a lost block is sent again.
+
+    Only the producer that holds the lease can add to it. Any thread may call it.
+    """
+
     def __init__(self, database: StateDatabase) -> None:
         self._database = database
         first = database.insert(job_orders).values(last=1)
@@ -73,32 +92,15 @@ class Ledger:
         with self._database.reading() as connection:
             return connection.scalar(query) == last_block
 
-    def append(
-        self,
-        task: str,
-        owner: str,
-        entry: Entry,
-        position: Position,
-        *,
-        watched: Entry | None = None,
-        replayed: Sequence[DeadLetter] = (),
-        **noted: Any,
-    ) -> None:
-        """Record the next block and the position after it. `watched` is the block in whose gaps it was found."""
-        counts = {name: noted.pop(name, 0) for name in ("late_rows", "end_markers")}
+    def append(self, task: str, owner: str, entry: Entry, position: Position, notes: BlockNotes = BlockNotes()) -> None:
+        """Record the next block and the position after it, in one transaction."""
+        changes: dict[str, Any] = {"last_block": entry.number, "position": position.to_json(), "idle_at": None}
+        changes |= {"waiting": None, "waiting_since": None}
+        changes |= {} if notes.published is None else {"published": notes.published}
+        changes |= backlog_columns(notes.backlog) if notes.backlog else {}
+        counts = {"late_rows": notes.late_rows, "end_markers": notes.end_markers}
         with self._database.writing() as connection:
-            change_owned(
-                connection,
-                task,
-                owner,
-                entry.number - 1,
-                last_block=entry.number,
-                position=position.to_json(),
-                idle_at=None,
-                waiting=None,
-                waiting_since=None,
-                **noted,
-            )
+            change_owned(connection, task, owner, entry.number - 1, **changes)
             is_job = entry.row_count or entry.end_reached
             order = connection.scalar(self._next_job, {"task": task, "date": entry.date}) if is_job else 0
             connection.execute(
@@ -106,17 +108,16 @@ class Ledger:
             )
             if added := {name: tasks.c[name] + count for name, count in counts.items() if count}:
                 connection.execute(update(tasks).where(tasks.c.id == task).values(added))
-            mark_replayed(connection, replayed, entry.number)
-            if watched is not None:
-                _change(connection, task, watched.number, found=[*watched.found, *(entry.late or ())])
-            if position.rewinding and entry.end_reached:
-                # The next period's rows will fill these gaps, and they are not late.
+            mark_replayed(connection, notes.replayed, entry.number)
+            if (found_in := notes.found_in) is not None:
+                _change(connection, task, found_in.number, found=[*found_in.found, *(entry.late or ())])
+            if notes.ends_watch:
                 _stop_watching(connection, task, entry.period)
 
-    def move(self, task: str, owner: str, last_block: int, position: Position, **noted: Any) -> None:
+    def move(self, task: str, owner: str, last_block: int, position: Position, origin: str) -> None:
         """Set the position without a block: at the start, and when a table has begun again."""
         with self._database.writing() as connection:
-            change_owned(connection, task, owner, last_block, position=position.to_json(), **noted)
+            change_owned(connection, task, owner, last_block, position=position.to_json(), origin=origin)
             _stop_watching(connection, task, position.period)
 
     def amend(self, task: str, owner: str, last_block: int, position: Position) -> None:

@@ -8,7 +8,7 @@ from ismstream.state.database import StateDatabase
 from ismstream.state.tables import outbox
 
 
-class Due(NamedTuple):
+class DueBlock(NamedTuple):
     block: int
     parts: list[dict[str, Any]]  # what each lane has stored
     done: list[str]
@@ -28,12 +28,12 @@ class Outbox:
             statement = self._database.insert(outbox).values(**key, job=facts, done=[])
             connection.execute(statement.on_conflict_do_update(index_elements=list(key), set_={"job": facts}))
 
-    def first(self, task: str, applied: int) -> Due | None:
+    def first(self, task: str, applied: int) -> DueBlock | None:
         block = select(func.min(outbox.c.block)).where(outbox.c.task == task, outbox.c.block <= applied)
         query = select(outbox).where(outbox.c.task == task, outbox.c.block == block.scalar_subquery())
         with self._database.reading() as connection:
             rows = connection.execute(query.order_by(outbox.c.lane)).all()
-        return Due(rows[0].block, [row.job for row in rows], rows[0].done) if rows else None
+        return DueBlock(rows[0].block, [row.job for row in rows], rows[0].done) if rows else None
 
     def note(self, task: str, block: int, done: list[str]) -> None:
         with self._database.writing() as connection:

@@ -33,11 +33,7 @@ class Move:
         day = standing.date if self.date is None else date.fromisoformat(self.date)
         period = standing.period if day == standing.date else last_period + 1
         serial = standing.serial if self.serial is None else self.serial
-        # A table that is still to be emptied stays so.
-        ended = standing.ended and (day, serial) == (standing.date, standing.serial)
-        return replace(
-            standing, period=period, date=day, serial=serial, ended=ended, at_start=False, seen=None, closed=None
-        )
+        return replace(standing, period=period, date=day, serial=serial)
 
 
 def _standing(connection: Connection, task: str, applied: int, position: Position) -> Position:
@@ -45,7 +41,7 @@ def _standing(connection: Connection, task: str, applied: int, position: Positio
     first = connection.execute(select(ledger).where(*pending).order_by(ledger.c.number).limit(1)).first()
     if first and first.period != position.period:
         return Position(first.period, first.date, first.after)
-    return replace(position, serial=first.after, ended=False) if first else position
+    return replace(position, serial=first.after) if first else position
 
 
 class Pausing:
@@ -57,7 +53,7 @@ class Pausing:
         """The position after the last block that some sink has."""
         applied = max(task.applied(task.sinks), default=0)
         with self._database.reading() as connection:
-            known = task.settled_block if task.mode == "paused" else applied
+            known = task.pause.settled_block if task.mode == "paused" else applied
             return _standing(connection, task.id, known or 0, task.position or first)
 
     def _locked(self, connection: Connection, task: Task) -> Row[Any]:
@@ -133,8 +129,18 @@ def _move(connection: Connection, task: Row[Any], move: Move, furthest: int) -> 
     # A block of no rows takes the new serial to the checkpoints, and shows `verify` what was passed over.
     upto = moved.serial if moved.period == standing.period and move.then != "aborted" else standing.serial
     record = Entry(
-        *(task.last_block + 1, task.generation, standing.period, standing.date, None, standing.serial, upto),
-        *(None, None if move.then == "aborted" else moved.serial, 0, "", time.time()),
+        number=task.last_block + 1,
+        generation=task.generation,
+        period=standing.period,
+        date=standing.date,
+        table=None,
+        after=standing.serial,
+        upto=upto,
+        first_serial=None,
+        last_serial=None if move.then == "aborted" else moved.serial,
+        row_count=0,
+        digest="",
+        fetched_at=time.time(),
         void=True,
     )
     same = select(ledger.c.table).filter_by(task=task.id, period=standing.period).order_by(ledger.c.number.desc())

@@ -30,26 +30,19 @@ def sinks_of(origin: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Position:
-    """How far the source has been read."""
+    """How far a source has been read. Checkpoints, `status` and task control go by the first three fields."""
 
-    period: int
+    period: int  # 1, and one more after each reset; for a job, its number
     date: date
     serial: int
-    ended: bool = False  # The period's end marker was read.
-    # Where a reset keeps the table: the serial goes back to 0 once the last rows read are gone from it.
-    rewinding: bool = False
-    witnesses: tuple[tuple[int, str], ...] = ()  # Serial and digest of those rows.
-    at_start: bool = False  # Nobody has chosen the serial, so rows at or below it are still to be delivered.
-    seen: dict[str, Any] | None = None  # the rows behind it, as `continuity.py` last found them
-    closed: dict[str, Any] | None = None  # the same for the period before, until this one has rows
+    offset: Any = None  # Any JSON value that the source needs besides. Nothing else reads it.
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "date": self.date.isoformat()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Position":
-        witnesses = tuple((serial, digest) for serial, digest in stored["witnesses"])
-        return cls(**{**stored, "date": date.fromisoformat(stored["date"]), "witnesses": witnesses})
+        return cls(stored["period"], date.fromisoformat(stored["date"]), stored["serial"], stored["offset"])
 
 
 @dataclass(frozen=True)
@@ -76,6 +69,7 @@ class Entry:
     recheck_at: float | None = None
     replay_for: list[str] | None = None  # The sinks, if its rows are dead letters.
     job_order: int = 0  # Its number on its date, given by the ledger. 0 if it neither has rows nor ends a period.
+    offsets: list[Any] | None = None  # The source's offsets before and after it, if the serials do not suffice.
 
     @property
     def serials(self) -> str:
@@ -141,39 +135,88 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Task:
-    id: str
-    project: str
-    service: str
-    origin: str | None  # The settings from which the first position was taken.
-    position: Position | None
-    last_block: int
-    published: int
-    generation: int
-    resend_from: int | None
-    resend_next: int | None  # None unless a resend is under way.
-    resend_mode: ResendMode | None
+class Lease:
+    """Which producer may add blocks to a task, and until when by the state database's clock."""
+
     owner: str | None
-    lease_until: float
-    plan: Plan | None
-    catch_up: bool  # Sinks that are behind the others may take their blocks alone.
-    revision: int  # Raised by an operator's command; workers then read the configuration again.
-    idle_at: float | None
-    unread: int | None
+    until: float
+
+
+@dataclass(frozen=True)
+class Resend:
+    """The latest request to send recorded blocks again."""
+
+    generation: int
+    first: int | None
+    next: int | None  # None once it has passed the last block
+    mode: ResendMode | None
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """The rows that the source still holds."""
+
+    rows: int | None = None  # None while unknown
+    since: float | None = None  # when the oldest of them was first seen
+    is_estimate: bool = False
+
+
+@dataclass(frozen=True)
+class SourceReport:
+    """What the producer last said about the source."""
+
+    idle_at: float | None  # when all that there was to deliver was in the ledger
+    backlog: Backlog
     waiting: str | None
     waiting_since: float | None
     late_rows: int
     end_markers: int
-    replay_wanted: bool
-    mode: Mode
-    move: dict[str, Any] | None  # what is to be done once it has paused
-    settled_block: int | None  # While it is paused, the last block that any sink has.
-    unread_since: float | None  # when the oldest unread row was first seen
-    unread_is_estimate: bool | None
+
+
+@dataclass(frozen=True)
+class Pause:
+    move: dict[str, Any] | None  # the change of position that is made once no block is in doubt
+    settled_block: int | None  # the last block that any sink has, while the task is paused
+
+
+@dataclass(frozen=True)
+class CommitPlan:
+    """How the sinks last committed, which a recovery needs even if the configuration has changed since."""
+
+    targets: Plan | None
+    catch_up: bool  # Sinks that are behind the others may take their blocks alone.
+
+
+@dataclass(frozen=True)
+class Due:
+    """Work that waits besides the source's new rows."""
+
+    replay: bool  # of dead letters
+    post_tasks_from: int | None  # the first block whose post tasks are still to run
+    jobs: bool
+
+
+@dataclass(frozen=True)
+class Task:
+    """A service's running state, as read from the state database at one moment. Any thread may share it."""
+
+    id: str
+    project: str
+    service: str
     identity: dict[str, Any] | None  # see `identity.py`
-    now: float
-    outbox_from: int | None  # The first block whose post tasks are still to run.
-    has_jobs: bool  # that have not ended
+    origin: str | None  # The settings from which the first position was taken.
+    position: Position | None
+    last_block: int
+    published: int
+    revision: int  # Raised by an operator's command; workers then read the configuration again.
+    mode: Mode
+    now: float  # by the state database's clock
+    lease: Lease
+    resend: Resend
+    source: SourceReport
+    pause: Pause
+    plan: CommitPlan
+    due: Due
     sinks: dict[str, Progress]
     problems: dict[str, Problem]
 

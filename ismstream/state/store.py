@@ -1,3 +1,5 @@
+"""The state database, with one object for each group of tables."""
+
 from ismstream.config.project import Settings
 from ismstream.state.audit import Audit
 from ismstream.state.control import Control

@@ -20,7 +20,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-VERSION = "4"
+VERSION = "5"
 VERSION_TABLE = "ismstream_version"
 
 
@@ -102,6 +102,7 @@ ledger = Table(
     Column("recheck_at", Double),
     Column("replay_for", JSON(none_as_null=True)),
     _count("job_order"),
+    Column("offsets", JSON(none_as_null=True)),
     Index("ismstream_ledger_recheck", "task", "recheck_at"),
     Index("ismstream_ledger_period", "task", "period", "number"),
 )

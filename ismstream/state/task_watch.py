@@ -1,4 +1,4 @@
-"""All tasks, read again when something has changed and else only now and then."""
+"""A cached copy of all tasks, read again when a cheap summary query shows a change."""
 
 import time
 

@@ -5,11 +5,25 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, func, insert, or_, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, func, insert, or_, select, update
 
 from ismstream.model.errors import IsmError, Superseded, WrongTask
 from ismstream.state.database import StateDatabase
-from ismstream.state.records import OPEN, Plan, Position, Problem, Progress, Task
+from ismstream.state.records import (
+    OPEN,
+    Backlog,
+    CommitPlan,
+    Due,
+    Lease,
+    Pause,
+    Plan,
+    Position,
+    Problem,
+    Progress,
+    Resend,
+    SourceReport,
+    Task,
+)
 from ismstream.state.sink_names import former_names, rename_sink
 from ismstream.state.tables import jobs, outbox, problems, progress, tasks
 
@@ -23,6 +37,8 @@ _MOVE_ON = _MOVE.where(progress.c.block < bindparam("to"))
 
 
 class Tasks:
+    """Reads and changes the tasks of one project. Each method is one transaction."""
+
     def __init__(self, database: StateDatabase) -> None:
         self._database = database
         counts = {name: progress.c[name] + bindparam(f"more_{name}") for name in ("rows", "unmatched")}
@@ -118,13 +134,7 @@ class Tasks:
             sinks[task][sink] = Progress(*values)
         for task, origin, *values in troubles:
             wrong[task][origin] = Problem(*values)
-        found = {}
-        for row in rows:
-            stored = row._asdict()
-            stored["position"] = row.position and Position.from_json(row.position)
-            stored["plan"] = row.plan and [tuple(target) for target in row.plan]
-            found[row.service] = Task(**stored, sinks=sinks[row.id], problems=wrong[row.id])
-        return found
+        return {row.service: _task(row, sinks[row.id], wrong[row.id]) for row in rows}
 
     def lease(self, owner: str, task_ids: Collection[str], *, force: bool = False) -> set[str]:
         """Renew this owner's leases and take those that have run out. Returns the tasks that it holds."""
@@ -144,12 +154,12 @@ class Tasks:
             held = (tasks.c.owner == owner, tasks.c.id.not_in(kept))
             connection.execute(update(tasks).where(*held).values(owner=None, lease_until=0))
 
-    def report_source(self, task: str, owner: str, *, idle: bool, waiting: str | None, **unread: Any) -> None:
+    def report_source(self, task: str, owner: str, *, idle: bool, waiting: str | None, backlog: Backlog) -> None:
         """Record what the last poll found. `idle` means that all there is to deliver is in the ledger."""
         with self._database.writing() as connection:
             now, since = connection.execute(self._clock, {"task": task}).one()
             times = {"idle_at": now if idle else None, "waiting_since": (since or now) if waiting else None}
-            change_owned(connection, task, owner, waiting=waiting, **unread, **times)
+            change_owned(connection, task, owner, waiting=waiting, **backlog_columns(backlog), **times)
 
     def report_progress(self, task: str, sinks: Mapping[str, Progress], *, back: bool = False) -> None:
         """Add to the sinks' counts. The furthest checkpoint that any worker reports stands, unless `back`."""
@@ -195,6 +205,35 @@ class Tasks:
             connection.execute(
                 delete(problems).where(problems.c.task == task, problems.c.origin == origin, ~problems.c.failed)
             )
+
+
+def _task(row: Row[Any], sinks: dict[str, Progress], problems: dict[str, Problem]) -> Task:
+    backlog = Backlog(row.unread, row.unread_since, bool(row.unread_is_estimate))
+    return Task(
+        id=row.id,
+        project=row.project,
+        service=row.service,
+        identity=row.identity,
+        origin=row.origin,
+        position=row.position and Position.from_json(row.position),
+        last_block=row.last_block,
+        published=row.published,
+        revision=row.revision,
+        mode=row.mode,
+        now=row.now,
+        lease=Lease(row.owner, row.lease_until),
+        resend=Resend(row.generation, row.resend_from, row.resend_next, row.resend_mode),
+        source=SourceReport(row.idle_at, backlog, row.waiting, row.waiting_since, row.late_rows, row.end_markers),
+        pause=Pause(row.move, row.settled_block),
+        plan=CommitPlan(row.plan and [tuple(target) for target in row.plan], row.catch_up),
+        due=Due(row.replay_wanted, row.outbox_from, row.has_jobs),
+        sinks=sinks,
+        problems=problems,
+    )
+
+
+def backlog_columns(backlog: Backlog) -> dict[str, object]:
+    return {"unread": backlog.rows, "unread_since": backlog.since, "unread_is_estimate": backlog.is_estimate}
 
 
 def change_owned(

@@ -83,6 +83,8 @@ def _java() -> str:
 
 
 class Broker:
+    """The Java process of a project's own Kafka. A lock file lets only one process run it."""
+
     def __init__(self, folder: Path, port: int | None = None, settings: Mapping[str, object] | None = None) -> None:
         self.folder = folder
         self.port = port or free_port()

@@ -1,8 +1,9 @@
-"""The nursery: a process that loads the roles' libraries once, and forks a role's process whenever it is asked to.
+"""A process that loads the roles' libraries once, and forks a role's process on request.
 
-So a start costs one import and not three, and a restart costs none. A request is a role's name with two pipes:
-one that brings the orders, and one on which the new process sends its id and then beats.
-The console also gets its listening socket.
+So a start costs one import and not three, and a restart costs none. A request is a role's name with two pipes: one
+brings the assignments, and on the other the new process sends its id and then a heartbeat. The console also gets
+its listening socket. `multiprocessing`'s fork server would import everything a second time, re-run the main module
+of a program that embeds ismstream, and leave its children alive when the supervisor is killed.
 """
 
 import ctypes
@@ -22,6 +23,8 @@ from typing import NoReturn
 
 from setproctitle import setproctitle
 
+from ismstream.config.kinds import SOURCES, TARGETS
+from ismstream.model.dialects import DIALECTS
 from ismstream.model.errors import IsmError
 from ismstream.model.parent_death import die_with
 from ismstream.worker.logs import set_up_logging
@@ -49,8 +52,8 @@ def _beat(pipe: int) -> None:
 
 
 def _work(role: str, run: Callable[..., None], assignment: int, pulse: int, listener: int | None = None) -> NoReturn:
+    from ismstream.worker.context import Context
     from ismstream.worker.metrics import start_counting
-    from ismstream.worker.threads import Context
 
     status = 1
     try:
@@ -95,6 +98,9 @@ def main(descriptor: str, *roles: str) -> None:
     _keep_freed_memory()
     gc.disable()  # Importing makes many objects and no garbage.
     runs = {role: pkgutil.resolve_name(_ROLES[role]) for role in roles}
+    writers = [f"ismstream.databases.{dialect.writer}" for dialect in DIALECTS.values()]
+    for path in (*writers, *SOURCES.built_in.values(), *TARGETS.built_in.values()):  # The roles share their memory.
+        pkgutil.resolve_name(path)
     gc.freeze()  # Else every full collection walks the libraries' objects again.
     setproctitle("ismstream fork server")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

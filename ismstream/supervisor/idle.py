@@ -14,9 +14,13 @@ def is_delivered(task: Task, service: Service) -> bool:
         return True
     last = task.last_block
     if task.has_failed(SOURCE):  # Nothing is sent again.
-        last = task.published if task.resend_next is None else task.resend_next - 1
+        last = task.published if task.resend.next is None else task.resend.next - 1
     runs_tasks = service.lanes[0][0] in _working_sinks(task, service)
-    if runs_tasks and task.outbox_from is not None and task.outbox_from <= min(task.applied(service.sinks)):
+    if (
+        runs_tasks
+        and task.due.post_tasks_from is not None
+        and task.due.post_tasks_from <= min(task.applied(service.sinks))
+    ):
         return False
     return all(block >= last or not task.can_map(block + 1) for block in task.applied(_working_sinks(task, service)))
 
@@ -28,8 +32,8 @@ def is_settled(task: Task, service: Service, started: float, since: float) -> bo
         return True
     if task.mode != "running":
         return task.mode != "pausing" or task.has_failed(PAUSE, CONFIG)
-    if task.has_jobs and not task.has_failed(CONFIG, SOURCE):
+    if task.due.jobs and not task.has_failed(CONFIG, SOURCE):
         return False
-    read = task.has_failed(SOURCE, MAPPING) or ((task.idle_at or 0) >= since and not task.replay_wanted)
+    read = task.has_failed(SOURCE, MAPPING) or ((task.source.idle_at or 0) >= since and not task.due.replay)
     seen = all(sink in task.sinks and (task.sinks[sink].seen_at or 0) >= started for sink in sinks)
     return not sinks or (read and seen and is_delivered(task, service))

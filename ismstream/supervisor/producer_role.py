@@ -5,7 +5,8 @@ from ismstream.jobs.worker import JobWorker
 from ismstream.producers.role import ProducerRole
 from ismstream.producers.worker import ServiceProducer
 from ismstream.state.records import Task
-from ismstream.worker.threads import Context, Worker
+from ismstream.worker.context import Context
+from ismstream.worker.threads import Worker
 
 
 def _worker(context: Context, task: Task, project: Project, role: ProducerRole) -> Worker:

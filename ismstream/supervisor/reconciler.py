@@ -1,4 +1,4 @@
-"""Keeps the tasks and the topics in line with the configuration, and works out the workers' orders from them."""
+"""Creates the tasks and topics that the configuration asks for, and makes the workers' assignment from them."""
 
 import logging
 import threading
@@ -12,7 +12,9 @@ from ismstream.model.errors import IsmError, Unavailable
 from ismstream.state.audit import AuditEvent
 from ismstream.state.records import CONFIG, Task
 from ismstream.supervisor.reloading import Reloader
-from ismstream.worker.threads import TICK, Assignment, Context, Reporter, retry_until_stopped
+from ismstream.worker.context import Assignment, Context
+from ismstream.worker.retries import Reporter, retry_until_stopped
+from ismstream.worker.threads import TICK
 
 log = logging.getLogger("ismstream")
 _TOPIC_SECONDS = 2
@@ -47,7 +49,7 @@ class Reconciler:
 
     def start(self) -> None:
         for keep in (self._keep_tasks, self._keep_topics):
-            threading.Thread(target=self._repeat, args=[keep], name="keeper", daemon=True).start()
+            threading.Thread(target=self._repeat, args=[keep], name="reconciler", daemon=True).start()
 
     def _repeat(self, keep: Callable[[], None]) -> None:
         said = ""
@@ -65,16 +67,17 @@ class Reconciler:
         except Exception as error:
             self.failure = None if self.stop.is_set() else error
 
-    def _assign(self, **changes: object) -> None:
+    def _assign(self, change: Callable[[Assignment], Assignment]) -> None:
+        """The assignment stays the same object while nothing changes, which its readers rely on."""
         with self._lock:
-            if any(getattr(self.assignment, name) != value for name, value in changes.items()):
-                self.assignment = replace(self.assignment, **changes)  # type: ignore[arg-type]
+            if (changed := change(self.assignment)) != self.assignment:
+                self.assignment = changed
 
     def _keep_tasks(self) -> None:
         state, asked, known = self._context.state, time.monotonic(), self.assignment.revisions
         if not self.started:
             state.database.migrate()
-        self._assign(is_awaited=self.is_eager)
+        self._assign(lambda now: replace(now, is_awaited=self.is_eager))
         # Read before the files, so that a command's revision never goes out with an older configuration.
         tasks, files_changed = (
             self._context.watch.read(fresh=self.is_eager),
@@ -97,7 +100,8 @@ class Reconciler:
             tasks = tasks | self._begin(new)
         self.tasks, self.read_at = {name: tasks[name] for name in project.services}, asked
         self._seen = tasks
-        self._assign(project=project, revisions={name: task.revision for name, task in self.tasks.items()})
+        revisions = {name: task.revision for name, task in self.tasks.items()}
+        self._assign(lambda now: replace(now, project=project, revisions=revisions))
 
     def _begin(self, names: list[str]) -> dict[str, Task]:
         state = self._context.state
@@ -138,7 +142,7 @@ class Reconciler:
                 layouts = self._await_topics(carried, {name: due[name] for name in due.keys() - refused.keys()})
                 self._ensured = {name: one for name, one in (self._ensured | due).items() if name not in refused}
                 self.stop.wait(2 * TICK if refused else 0)  # Until the tasks show the failures.
-        self._assign(layouts=layouts)
+        self._assign(lambda now: replace(now, layouts=layouts))
         self._kept = assignment
         self.is_ready, self._topics_due = True, time.monotonic() + _TOPIC_SECONDS * max(1, len(carried) / 10)
 

@@ -1,4 +1,4 @@
-"""Follows a running project's files. What cannot be used is reported, and the service keeps what it has."""
+"""Reads a running project's files again when they change. A service whose file has a fault keeps its configuration."""
 
 import logging
 import re

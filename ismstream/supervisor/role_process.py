@@ -17,7 +17,7 @@ import psutil
 
 from ismstream.model.parent_death import die_with, dying_with_parent
 from ismstream.supervisor.fork_server import NAME_SIZE, main
-from ismstream.worker.threads import Assignment
+from ismstream.worker.context import Assignment
 
 log = logging.getLogger("ismstream")
 _FROZEN_SECONDS = 25
@@ -27,10 +27,10 @@ _HEALTHY_SECONDS = 10  # A process that ends sooner is restarted after a growing
 
 
 class ForkServer:
-    """Use it from the main thread. The roles' processes die with it."""
+    """Starts `fork_server.py`. The roles' processes die with the thread that first calls it."""
 
     def __init__(self, roles: Collection[str], *, may_fork: bool) -> None:
-        """`may_fork`: this process has no thread or connection yet, so the nursery can inherit what it has loaded."""
+        """`may_fork`: this process has no thread or connection yet, so the fork server can inherit its imports."""
         self._roles = roles
         self._may_fork = may_fork
         self._running: tuple[psutil.Process, socket.socket] | None = None
@@ -79,6 +79,8 @@ class ForkServer:
 
 
 class RoleProcess:
+    """One role's process: it is restarted when it ends or freezes, and is sent each new assignment."""
+
     def __init__(self, role: str, fork_server: ForkServer, *sockets: socket.socket) -> None:
         self._sockets = sockets
         self.role = role

@@ -22,7 +22,7 @@ from ismstream.supervisor.http_endpoint import open_endpoint
 from ismstream.supervisor.idle import is_delivered, is_settled
 from ismstream.supervisor.reconciler import Reconciler
 from ismstream.supervisor.role_process import ForkServer, RoleProcess
-from ismstream.worker.threads import Assignment
+from ismstream.worker.context import Assignment
 
 log = logging.getLogger("ismstream")
 ROLES = ("producer", "processor", "sink")
@@ -33,12 +33,10 @@ _DRAIN_PATIENCE = 5  # without any sink moving
 
 @contextmanager
 def stop_signals() -> Iterator[list[int]]:
-    """Collects the signals that ask for an end."""
+    """Collects the signals that ask for an end. Only the main thread gets any."""
     received: list[int] = []
-    earlier = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
     try:
         yield received
     finally:
@@ -59,10 +57,23 @@ class AlreadyRunning(WrongCall):
 
 
 class Supervisor:
+    """Owns the local broker and a process for each role, and restarts any that ends. One thread calls it."""
+
     def __init__(
-        self, project: Project, roles: Sequence[str] = ROLES, *, passing: bool = False, listen: str | None = ""
+        self,
+        project: Project,
+        roles: Sequence[str] = ROLES,
+        *,
+        passing: bool = False,
+        listen: str | None = "",
+        is_embedded: bool = False,
     ) -> None:
-        """`passing` workers are there for one job. It answers over HTTP at `listen`; None is the configured one."""
+        """`passing` workers are there for one job. It answers over HTTP at `listen`; None is the configured one.
+
+        `is_embedded`: this process is another program's, which must not be forked.
+        """
+        self.has_delivered = False
+        self._may_fork = sys.platform == "linux" and not (passing or is_embedded)
         self._project = project
         self._roles = roles
         self._passing = passing
@@ -81,9 +92,7 @@ class Supervisor:
                 project, listener = open_endpoint(project, self._roles, self._listen)
                 sockets["console" if "console" in self._roles else "monitor"] = [stack.enter_context(listener)]
                 metrics = stack.enter_context(tempfile.TemporaryDirectory(prefix="ismstream-metrics-"))
-            fork_server = ForkServer(
-                list(sockets), may_fork=sys.platform == "linux" and not self._passing and threading.active_count() == 1
-            )
+            fork_server = ForkServer(list(sockets), may_fork=self._may_fork and threading.active_count() == 1)
             self._children = {role: RoleProcess(role, fork_server, *own) for role, own in sockets.items()}
             stack.callback(fork_server.close)
             for child in self._children.values():
@@ -100,18 +109,19 @@ class Supervisor:
             stack.callback(self._reconciler.stop.set)
             yield
 
-    def run(self, finish: Callable[[], bool] = lambda: False) -> bool:
-        """Run until a signal, or until `finish` holds and all is delivered. Returns whether all went well."""
+    def run(self, finish: Callable[[], bool] = lambda: False, stop: threading.Event | None = None) -> bool:
+        """Run until a signal or `stop`, or until `finish` holds and all is delivered. Returns whether all went well."""
         for warning in unread_files(self._project.folder):
             log.warning("%s", warning)
         for name in (name for name, service in self._project.services.items() if not service.enabled):
             log.warning("%s: it has enabled: false, so it does not run", name)
         with self._running(), stop_signals() as signals:
-            while not signals:
+            while not (signals or (stop and stop.is_set())):
                 self._tend()
                 self._reconciler.is_eager = self._reconciler.is_ready and finish()
                 if self._reconciler.is_eager and self._is_idle():
-                    return not self._report_failures()
+                    self.has_delivered = not self._report_failures()
+                    return self.has_delivered
             self._drain(signals)
         log.info("stopped")
         return self._since is None
@@ -190,7 +200,7 @@ class Supervisor:
             ours = [
                 task
                 for task in tasks.values()
-                if task.service in services and (task.owner is None or self._project.local_parts)
+                if task.service in services and (task.lease.owner is None or self._project.local_parts)
             ]
             if self._reconciler.read_at > started and all(is_delivered(task, services[task.service]) for task in ours):
                 return

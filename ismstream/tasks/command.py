@@ -40,8 +40,8 @@ def _watch(program: str, seconds: float, read: Callable[[], bytes], status: Call
         if late or (ended is not None and not output):
             break
     said = " ".join(tail.decode(errors="replace").split())
-    fate = f"did not end within {seconds:g} s (timeout)" if ended is None else f"ended with status {ended}"
-    raise Misconfigured(f"{program} {fate}{f': {said}' if said else ''}", "Correct the cause; it is then run again.")
+    outcome = f"did not end within {seconds:g} s (timeout)" if ended is None else f"ended with status {ended}"
+    raise Misconfigured(f"{program} {outcome}{f': {said}' if said else ''}", "Correct the cause; it is then run again.")
 
 
 def run_here(arguments: list[str], seconds: float, folder: Path) -> None:

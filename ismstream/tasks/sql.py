@@ -3,6 +3,7 @@
 from ismstream.config.task import PostTask
 from ismstream.databases.session import Session
 from ismstream.model import sqltext
+from ismstream.model.dialects import traits_of
 from ismstream.model.errors import Misconfigured
 from ismstream.model.parameters import Parameters
 
@@ -19,7 +20,7 @@ def run_sql(task: PostTask, parameters: Parameters, session: Session) -> None:
         raise Misconfigured(f"#{lacking[0]}# has no value", "It needs a source or a sink that names its table.")
     sql, bound = sqltext.bind(statement, session.dialect, values, lists=True)
     # MySQL lets a procedure end its caller's transaction, and says nothing.
-    watched = task.in_commit and session.dialect == "mysql"
+    watched = task.in_commit and traits_of(session.dialect).commits_silently
     if watched:
         session.savepoint(_SAVEPOINT)
     session.execute_strictly(sql, *bound)

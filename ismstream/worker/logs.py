@@ -1,3 +1,5 @@
+"""Log lines as text or JSON, without the Kafka clients' own messages."""
+
 import json
 import logging
 import os

@@ -8,12 +8,11 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-from ismstream.config.batch import BatchService
 from ismstream.config.document import Document
+from ismstream.config.loader import MODELS
 from ismstream.config.project import Settings
 from ismstream.config.reference import reference
 from ismstream.config.schema import project_schema, topic_schema
-from ismstream.config.service import Service
 
 ROOT = Path(__file__).parents[2]
 SHOWN = [
@@ -34,7 +33,7 @@ def test_a_config_of_the_manual(text, tmp_path, monkeypatch):
         (tmp_path / file).write_text(f"the-content-of-{file}")
     (tmp_path / "shown.yaml").write_text(text)
     document, is_topic = Document(tmp_path / "shown.yaml", tmp_path), text.startswith("# topics/")
-    document.validate(Settings if not is_topic else BatchService if BatchService.suits(document.data) else Service)
+    document.validate(next(model for model in MODELS if model.suits(document.data)) if is_topic else Settings)
     assert document.findings == []
     jsonschema.validate(
         json.loads(json.dumps(YAML(typ="safe").load(text), default=str)),

@@ -182,6 +182,7 @@ def test_the_examples_and_the_configs_in_the_docs_are_valid(tmp_path):
             folder = tmp_path / str(shown := shown + 1)
             (folder / "topics").mkdir(parents=True)
             stores = "  archive: file:archive\n  partner: ftp://ism@ftp1/rcv\n"
+            stores += "  source: sqlite:///sample.db\n  target: sqlite:///copy.db\n"
             (folder / "ismstream.yaml").write_text((ROOT / "ismstream.yaml").read_text() + stores)
             (folder / name).write_text(text)
             assert load_project(folder).services

@@ -14,7 +14,7 @@ from ismstream.console.server import Server
 from ismstream.model.errors import WrongCall
 from ismstream.supervisor.broker import free_port
 from ismstream.supervisor.clusters import configured_cluster
-from ismstream.worker.threads import Assignment, Context
+from ismstream.worker.context import Assignment, Context
 from tests.file_servers import PASSWORD
 from tests.rig import READ_TOKEN, TOKEN, Rig, write_yaml
 from tests.servers import program, until

@@ -245,7 +245,7 @@ def test_another_client_of_the_pooler_changes_no_value(direct, scratch):
 def test_the_servers_select_limit_cuts_no_result(direct, scratch):
     source = scratch("mysql").make_orders(5)
     run = direct(source.url + "?init_command=set sql_select_limit = 2", scratch(), sinks=CREATE)
-    assert len(run.source.between(run.poller.view, 0, 5)) == 5
+    assert len(run.source.reader.between(run.source.view, 0, 5)) == 5
 
 
 def test_mysql_as_a_branch_needs_a_grant_that_check_and_ddl_name(direct, scratch):

@@ -68,8 +68,8 @@ def test_the_guard_is_timed_where_other_primaries_write(direct, scratch):
     source = scratch("mysql8").make_orders(1)
     source.run("install plugin group_replication soname 'group_replication.so'")
     try:
-        assert direct(source).poller.guard.guarantee.startswith("exact")
+        assert direct(source).source.guard.guarantee.startswith("exact")
         source.run("set global group_replication_single_primary_mode = off")
-        assert "one of several primaries" in direct(source).poller.guard.guarantee
+        assert "one of several primaries" in direct(source).source.guard.guarantee
     finally:
         source.run("uninstall plugin group_replication")

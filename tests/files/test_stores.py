@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from ismstream.config.stores import StoreSystem
-from ismstream.files.connection import Site
+from ismstream.files.connection import StoreConnection
 from ismstream.files.names import locate
 from ismstream.files.stores.ftp import size_in_listing
 from ismstream.files.stores.local import LocalStore
@@ -32,7 +32,7 @@ KINDS = {
 
 
 def site_at(place):
-    return Site("partner", StoreSystem.model_validate(place.system), place.folder)
+    return StoreConnection("partner", StoreSystem.model_validate(place.system), place.folder)
 
 
 @contextmanager

@@ -64,11 +64,6 @@ class Yard:
         return self.ended(job.id, state)
 
 
-@pytest.fixture(autouse=True)
-def _keep_logs(monkeypatch):
-    monkeypatch.setattr(job_run, "keep_quiet", lambda: None)
-
-
 @pytest.fixture
 def yard(rig):
     return Yard(rig)

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from datetime import date
 
 import pyarrow as pa
@@ -5,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ismstream.model.block import FORMAT_1, Block, NotABlock, digest, pack, unpack
+from ismstream.model.block import FORMAT_1, FORMAT_2, Block, NotABlock, digest, pack, unpack
+from ismstream.model.changes import Changes, by_table
 from ismstream.model.columns import ColumnType, make_table
 from ismstream.model.errors import Misconfigured
 
@@ -35,6 +37,23 @@ def test_a_block_survives_its_encoding():
     assert decoded == BLOCK
     assert unpack(decoded.body)[0].to_pydict() == {"n": [1, 2], "w": ["a", None]}
     assert dict(BLOCK.headers())["block"] == b"7"
+
+
+def test_format_2_keeps_the_order_of_changes_to_several_tables():
+    runs = [
+        Changes("a", table([1, 2], ["x", "y"])),
+        Changes("b", table([9], ["z"]), "delete"),
+        Changes("a", table([1], ["u"]), "update"),
+    ]
+    tables = by_table(runs, after=10)
+    message = replace(BLOCK, body=pack(tables.values()), tables=tuple(tables)).encode()
+    assert message.startswith(FORMAT_2) and BLOCK.encode().startswith(FORMAT_1)
+    assert Block.decode(message).rows().select(["#serial", "#table", "#operation", "n"]).to_pydict() == {
+        "#serial": [11, 12, 13, 14],
+        "#table": ["a", "a", "b", "a"],
+        "#operation": ["insert", "insert", "delete", "update"],
+        "n": [1, 2, 9, 1],
+    }
 
 
 def test_parts_fit_the_limit_and_join_again():

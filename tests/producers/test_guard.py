@@ -8,7 +8,6 @@ from contextlib import closing, contextmanager
 import pytest
 
 from ismstream.producers.sources.serial.exact_guards import choose_guard
-from ismstream.producers.sources.serial.reread import reread
 from tests.direct import Dial
 from tests.scratch import Scratch
 from tests.servers import Postgres, until
@@ -59,7 +58,7 @@ def test_a_query_is_guarded_by_the_table_behind_its_serial(direct, server_db, so
     run = direct(server_db, source=source)
     late = server_db.begin(INSERT)
     server_db.run(INSERT)
-    assert run.drain().held and run.poller.guard.guarantee.startswith("exact")
+    assert run.drain().held and run.source.guard.guarantee.startswith("exact")
     late.execute("commit")
     run.drain()
     assert run.serials() == [1, 2]
@@ -145,7 +144,7 @@ def test_a_long_select_does_not_stall_mariadb_where_metadata_locks_are_shown(dir
 def test_the_guarantee_says_why_it_is_only_timed(direct, scratch, dialect, definition, reason):
     source = scratch(dialect)
     source.run(f"create table orders ({definition})")
-    guarantee = direct(source).poller.guard.guarantee
+    guarantee = direct(source).source.guard.guarantee
     assert guarantee.startswith("timed") and reason in guarantee
 
 
@@ -155,7 +154,7 @@ def test_a_standby_is_only_timed(direct):
         source.run("checkpoint", "copy (select 1 where false) to program 'touch standby.signal'")
         server.crash(), server.start()
         run = direct(source)
-        assert "standby" in choose_guard(run.source, run.poller.view, time.time).guarantee
+        assert "standby" in choose_guard(run.source.reader, run.source.view, time.time).guarantee
 
 
 def test_a_row_that_turns_up_in_a_passed_gap_is_delivered_once_and_counted(direct, db):
@@ -176,10 +175,10 @@ def test_a_row_that_turns_up_in_a_passed_gap_is_delivered_once_and_counted(direc
         clock.now += wait
         run.drain(), run.restart(), run.drain()
     assert run.read() == [[1, 2], [3], [6, 9], [4, 8], [5]], "7 came after the stated period"
-    assert run.task.late_rows == 3
+    assert run.task.source.late_rows == 3
     for block in run.blocks:
         entry = run.state.ledger.get(block.task, block.number)
-        assert reread(run.poller, entry)[1].serials == run.read()[block.number - 1]
+        assert run.recorder.reread(entry)[1].serials == run.read()[block.number - 1]
 
 
 def test_without_the_guard_a_late_row_does_not_change_a_block_that_is_read_again(direct, db):
@@ -188,7 +187,7 @@ def test_without_the_guard_a_late_row_does_not_change_a_block_that_is_read_again
     run = direct(db, source={"guard": False})
     run.drain()
     db.insert("orders", [(2,)])
-    assert reread(run.poller, run.state.ledger.get(run.task.id, 1))[1].serials == [1, 3]
+    assert run.recorder.reread(run.state.ledger.get(run.task.id, 1))[1].serials == [1, 3]
 
 
 @contextmanager

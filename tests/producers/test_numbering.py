@@ -91,4 +91,4 @@ def test_the_columns_and_indexes_are_printed_and_never_added(direct, db):
     assert db.run("select * from orders") == [(1,)]
     db.run(*filter(None, refusal.value.remedy.removeprefix("Run: ").split(";")))
     run.restart(), run.drain()
-    assert (run.serials(), run.poller.guard.missing_indexes) == ([1], [])
+    assert (run.serials(), run.source.guard.missing_indexes) == ([1], [])

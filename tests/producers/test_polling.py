@@ -3,8 +3,6 @@
 import pytest
 
 from ismstream.model.errors import BadRow, Diverged, Misconfigured, Superseded
-from ismstream.producers.sources.serial.reread import reread
-from ismstream.producers.sources.serial.source import Poller
 
 NO_HOLD = {"guard": {"hold": "0s"}}
 
@@ -24,10 +22,10 @@ def test_a_reread_is_equal_whatever_the_order_among_equal_serials(direct, db):
     entry = run.poll().entry
     db.run("delete from orders")
     db.insert("orders", [(1, None), (1, "b"), (1, "a")])
-    assert reread(run.poller, entry)[0] == entry
+    assert run.recorder.reread(entry)[0] == entry
     db.run("update orders set name = '' where name is null")
     with pytest.raises(Diverged, match="other values at serial 1"):
-        reread(run.poller, entry)
+        run.recorder.reread(entry)
 
 
 def test_a_reread_is_equal_although_the_next_row_needed_another_form(direct, scratch):
@@ -35,7 +33,7 @@ def test_a_reread_is_equal_although_the_next_row_needed_another_form(direct, scr
     source.run("create table orders (seq serial, day date)", "insert into orders (day) values (now()), ('infinity')")
     run = direct(source, source={"fetch_count": 1})
     entry = run.poll().entry
-    assert reread(run.poller, entry)[0] == entry
+    assert run.recorder.reread(entry)[0] == entry
 
 
 @pytest.mark.parametrize(
@@ -91,7 +89,7 @@ def test_a_fetch_from_a_large_backlog_is_bounded_on_the_server(direct, scratch):
     )
     run = direct(source, source={"query": "select seq, touch(seq) from orders order by seq", "fetch_count": 100})
     for _ in range(3):
-        assert len(run.poll().batch) == 100
+        assert len(run.poll().row_set) == 100
     assert source.column("select last_value from touched") == [303]
 
 
@@ -100,7 +98,7 @@ def test_no_transaction_stays_open_between_polls(direct, db):
     run.poll()
     impatient = {"postgresql": "set lock_timeout = 500", "mysql": "set lock_wait_timeout = 1", "sqlite": "select 1"}
     db.run(impatient[db.dialect], "alter table orders add column note varchar(5) default 'new'")
-    assert run.poll().batch.rows["note"].to_pylist() == ["new"]
+    assert run.poll().row_set.rows["note"].to_pylist() == ["new"]
 
 
 def test_large_rows_make_smaller_blocks(direct, db):
@@ -170,7 +168,7 @@ def test_a_serial_that_is_no_whole_number_is_an_error(direct, db):
 
 def test_the_ledger_fences_a_producer_that_has_been_replaced(direct, scratch):
     run = direct(scratch().make_orders(4), source={"fetch_count": 2})
-    stale = Poller(run.source, run.state, run.task, "test")
+    stale = run.new_recorder()
     run.poll()
     with pytest.raises(Superseded):
         stale.poll()

@@ -7,7 +7,6 @@ import pytest
 
 from ismstream.model.errors import Diverged, NoSuchTable
 from ismstream.model.faults import Point
-from ismstream.producers.sources.serial.reread import reread
 from tests.direct import Dial
 from tests.servers import until
 
@@ -102,7 +101,7 @@ def test_the_old_day_stays_open_for_the_grace_time_and_is_watched_after_it(direc
     clock.now += 600
     run.drain(), run.restart(), run.drain()
     assert delivered(run) == [(DAYS[0], 1), (DAYS[1], 1), (DAYS[0], 2)]
-    assert run.task.late_rows == 1
+    assert run.task.source.late_rows == 1
 
 
 def test_a_writer_that_is_open_at_midnight_holds_the_reset(direct, db):
@@ -113,7 +112,7 @@ def test_a_writer_that_is_open_at_midnight_holds_the_reset(direct, db):
     assert "before the period of 2024-01-31 ends" in run.drain().waiting
     late.execute("commit")
     run.drain()
-    assert (delivered(run), run.task.late_rows, run.task.position.date) == ([(DAYS[0], 1)], 0, date(2024, 2, 1))
+    assert (delivered(run), run.task.source.late_rows, run.task.position.date) == ([(DAYS[0], 1)], 0, date(2024, 2, 1))
 
 
 @pytest.mark.parametrize(
@@ -188,7 +187,7 @@ def test_rows_that_were_updated_during_the_day_do_not_pass_for_new_ones(direct, 
     db.run("delete from orders", row("", 1, "new"))
     run.drain()
     with pytest.raises(Diverged, match="emptied since"):
-        reread(run.poller, entry, accept=True)
+        run.recorder.reread(entry, accept=True)
 
 
 def test_another_missing_table_is_not_waited_for_as_the_dated_one(direct, db):
@@ -218,7 +217,7 @@ def test_the_marker_is_delivered_on_request_and_a_row_after_it_always(direct, db
     run.drain()
     assert delivered(run) == [*((DAYS[0], seq) for seq in expected), (DAYS[1], 1)]
     entry = run.state.ledger.get(run.task.id, 1)
-    assert reread(run.poller, entry)[0] == entry
+    assert run.recorder.reread(entry)[0] == entry
 
 
 def test_a_day_without_rows_needs_no_marker_and_one_with_rows_does(direct, db):
@@ -237,7 +236,7 @@ def test_a_day_that_looks_empty_is_not_passed_while_its_first_row_is_open(direct
     assert run.drain().held
     late.execute("commit")
     run.drain()
-    assert (delivered(run), run.task.late_rows) == ([(DAYS[0], 1)], 0)
+    assert (delivered(run), run.task.source.late_rows) == ([(DAYS[0], 1)], 0)
 
 
 def test_handlers_give_the_business_date_and_the_final_serial(direct, scratch, tmp_path):

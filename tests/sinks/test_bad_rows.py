@@ -7,7 +7,6 @@ import pytest
 
 from ismstream.model.errors import BadRow, Misconfigured, Unavailable
 from ismstream.model.faults import Point
-from ismstream.producers.sources.serial.reread import reread
 from tests.conftest import DIALECTS
 from tests.scratch import Scratch
 from tests.servers import Postgres, until
@@ -150,7 +149,7 @@ def test_a_replay_is_a_block_that_can_be_read_again_and_rows_of_one_serial_stay_
         run.state.letters.decide(run.task.id, "wanted", {letter.id: None})
         run.copy()
     assert (target.column("select v from copy"), run.letters()) == (["a", "c", "bad"], [])
-    assert reread(run.poller, run.state.ledger.get(run.task.id, 3))[1].rows["v"].to_pylist() == ["bad"]
+    assert run.recorder.reread(run.state.ledger.get(run.task.id, 3))[1].rows["v"].to_pylist() == ["bad"]
     assert (run.verify("renamed").rows, run.verify("renamed").differs) == (3, False)
 
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from ismstream.model.errors import BadRow, Superseded, Unavailable
-from ismstream.sinks.commit.startup import file_targets, table_targets, topic_targets
-from ismstream.sinks.target import BlockMark, Checkpoint
+from ismstream.sinks.checkpoint import BlockMark, Checkpoint
+from ismstream.sinks.kinds import targets_of
 from tests.conftest import SERVERS
 
 URL = os.environ.get("ISMSTREAM_TEST_TARGET")
@@ -55,7 +55,7 @@ class TableCase(Case):
 
     def another(self):
         """The same target, as a second worker has it."""
-        [target] = table_targets(self.run.project, "orders", ["copy"], self.run.writers)
+        [target] = targets_of(self.run.target_context, ["copy"])
         return target
 
     def count(self):
@@ -76,7 +76,7 @@ class TopicCase(Case):
         super().__init__(direct(source, kafka=kafka, source={"fetch_count": 10}, sinks={"copy": {"topic": self.topic}}))
 
     def another(self):
-        [target] = topic_targets(self.run.project, "orders", ["copy"], self.run.cluster)
+        [target] = targets_of(self.run.target_context, ["copy"])
         return target
 
     def count(self):
@@ -94,7 +94,7 @@ class FileCase(Case):
         super().__init__(direct(source, place, source={"fetch_count": 10}, sinks={"copy": sink}))
 
     def another(self):
-        [target] = file_targets(self.run.project, self.run.state, self.run.task, ["copy"])
+        [target] = targets_of(self.run.target_context, ["copy"])
         return target
 
     def count(self):

@@ -1,3 +1,4 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 
@@ -9,6 +10,7 @@ from alembic.migration import MigrationContext
 
 from ismstream.config.project import Settings
 from ismstream.model.errors import Misconfigured, Unavailable
+from ismstream.producers.sources.serial.position import SerialPosition
 from ismstream.state import tables
 from ismstream.state.records import Entry, Position, Progress
 from ismstream.state.store import State
@@ -70,7 +72,7 @@ def test_a_request_that_a_later_generation_covers_starts_no_other(state):
     task = append(state, 9)
     asked = [state.ledger.request_resend(task, *request) for request in ((5, 0), (6, 0), (4, 0), (7, 2), (10, 3))]
     assert asked == [True, False, True, True, False]
-    assert (state.tasks.get("orders").generation, state.tasks.get("orders").resend_next) == (3, 4)
+    assert (state.tasks.get("orders").resend.generation, state.tasks.get("orders").resend.next) == (3, 4)
 
 
 def test_gaps_are_stored_whole(state):
@@ -111,16 +113,39 @@ def test_a_new_sinks_start_is_fixed_when_it_is_first_configured(state):
     assert state.tasks.get("orders").applied(["copy", "new"]) == [9, 5]
 
 
+def migrate_to(state, version):
+    with state.database.writing() as connection:
+        alembic = Config(attributes={"connection": connection})
+        alembic.set_main_option("script_location", "ismstream.state:migrations")
+        command.upgrade(alembic, version)
+
+
+def add_task(store):
+    counts = "last_block, published, generation, revision, late_rows, end_markers, lease_until"
+    store.run(
+        f"insert into ismstream_tasks (id, project, service, catch_up, replay_wanted, {counts}) "
+        "values ('t', 'ismstream', 'orders', false, false, 7, 7, 0, 0, 0, 0, 0)"
+    )
+
+
 def test_the_first_format_opens_whole(store):
     with State(Settings(state=store.url)) as opened:
-        with opened.database.writing() as connection:
-            alembic = Config(attributes={"connection": connection})
-            alembic.set_main_option("script_location", "ismstream.state:migrations")
-            command.upgrade(alembic, "1")
-        counts = "last_block, published, generation, revision, late_rows, end_markers, lease_until"
-        store.run(
-            f"insert into ismstream_tasks (id, project, service, catch_up, replay_wanted, {counts}) "
-            "values ('t', 'ismstream', 'orders', false, false, 7, 7, 0, 0, 0, 0, 0)"
-        )
+        migrate_to(opened, "1")
+        add_task(store)
         task = opened.existing_tasks()["orders"]
-    assert (task.last_block, task.mode, task.has_jobs) == (7, "running", False)
+    assert (task.last_block, task.mode, task.due.jobs) == (7, "running", False)
+
+
+def test_a_released_position_keeps_all_that_the_source_needs(store):
+    position = {"period": 2, "date": "2024-01-31", "serial": 70, "ended": True, "rewinding": True}
+    stored = json.dumps(position | {"witnesses": [[70, "abc"]]})
+    with State(Settings(state=store.url)) as opened:
+        migrate_to(opened, "1")
+        add_task(store)
+        migrate_to(opened, "3")
+        store.run(f"""update ismstream_tasks set position = '{stored}', move = '{{"first": {stored}}}'""")
+        task = opened.existing_tasks()["orders"]
+    expected = SerialPosition(2, date(2024, 1, 31), 70, ended=True, rewinding=True, last_rows=((70, "abc"),))
+    assert (
+        SerialPosition.of(task.position) == SerialPosition.of(Position.from_json(task.pause.move["first"])) == expected
+    )

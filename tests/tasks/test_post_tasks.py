@@ -276,7 +276,7 @@ def test_a_command_fails_by_its_status_or_its_timeout(direct, scratch, place, tm
     run = direct(scratch().make_orders(3), target, systems={"ssh": place("openssh")}, post_tasks=[task])
     with pytest.raises(Misconfigured, match=rf"post task 1 \(command\): sh.* {cause}"):
         run.copy()
-    assert (target.count("copy"), run.task.outbox_from) == (3, 1)
+    assert (target.count("copy"), run.task.due.post_tasks_from) == (3, 1)
     if "sleep" in script and not remote:
         child = int((tmp_path / "pid").read_text())
         until(lambda: not psutil.pid_exists(child) or not is_alive(psutil.Process(child)), 1)
@@ -292,7 +292,7 @@ def test_http_is_retried_or_stops_by_its_status_and_shows_no_secret(direct, scra
         assert "s3cret" not in str(failure.value)
     run.copy()
     assert len({(headers["Idempotency-Key"], body) for _, headers, body in web.requests}) == 1
-    assert (len(web.requests), run.task.outbox_from) == (4, None)
+    assert (len(web.requests), run.task.due.post_tasks_from) == (4, None)
 
 
 def test_with_sinks_apart_a_task_waits_for_all_and_a_stopped_one_is_resumed(rig, scratch, place):

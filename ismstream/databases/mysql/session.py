@@ -155,6 +155,9 @@ class MySqlSession(MySqlCatalog):
             return f"{self.server.name} is a Galera cluster, which has no XA"
         return f"{self.server.name} {_NO_RECOVER}" if self._recovered() is None else None
 
+    def needs_to_prepare(self, grantee: str) -> list[str]:
+        return [] if self.is_mariadb else [f"grant XA_RECOVER_ADMIN on *.* to {grantee};"]
+
     def prepared(self) -> list[str]:
         if (found := self._recovered()) is None:
             raise Misconfigured(f"{self.server.name} {_NO_RECOVER}")

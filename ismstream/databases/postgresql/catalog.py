@@ -74,7 +74,11 @@ class PostgresCatalog(Session, ABC):
             column, oid, modifier, nullable, has_default, generated, fixed, numbered, collation, sequence = row
             type_ = self._type(oid, modifier)
             columns[column] = Column(
-                *(column, type_, nullable, has_default, generated),
+                name=column,
+                type=type_,
+                nullable=nullable,
+                has_default=has_default,
+                generated=generated,
                 numbered=numbered,
                 cast=self._bare(oid),
                 collation=collation,

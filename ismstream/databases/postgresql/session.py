@@ -138,6 +138,11 @@ class PostgresSession(PostgresCatalog):
             "(set it to at least the number of services and restart PostgreSQL)"
         )
 
+    def needs_to_prepare(self, grantee: str) -> list[str]:
+        return [
+            "-- each service with several targets takes one of max_prepared_transactions, unless this system decides"
+        ]
+
     def check_at_once(self) -> None:
         self.execute("set constraints all immediate")
 

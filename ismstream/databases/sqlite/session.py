@@ -106,6 +106,10 @@ class SqliteSession(Session):
             counter = self.value(f"select seq from sqlite_sequence where name = {PARAM}", table.bare_name) or 0
         return f"{self._pooled.info['file']} {page}", counter
 
+    def reuses_numbers(self, table: Table, column: str) -> bool:
+        is_rowid = table.columns[column].has_default and Index((column,), True, True, True) in self.indexes(table)
+        return is_rowid and self.table_state(table, column)[1] is None
+
     def ties(self, table: Table) -> Ties:
         """Its foreign keys are not enforced."""
         triggers = f"select 1 from sqlite_master where type = 'trigger' and tbl_name = {PARAM} collate nocase"

@@ -1,4 +1,4 @@
-"""One spelling for each value, whether it is about to be written to a column or was read from it."""
+"""A canonical text for each value, so that `verify` can compare rows from different databases."""
 
 import json
 import re

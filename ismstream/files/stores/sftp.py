@@ -86,7 +86,10 @@ class SftpStore(Store):
         own_keys = not (system.key_file or address.password)
         try:
             self.ssh.connect(
-                *(address.host, address.port or 22, address.user or None, address.password or None),
+                hostname=address.host,
+                port=address.port or 22,
+                username=address.user or None,
+                password=address.password or None,
                 key_filename=system.key_file,
                 allow_agent=own_keys,
                 look_for_keys=own_keys,

@@ -7,14 +7,15 @@ from functools import partial
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.jobs.agent_client import transfer_for
-from ismstream.jobs.sample import NothingToRead, Sample, period_now, sample
+from ismstream.jobs.sample import FirstRows, NothingToRead, first_rows, period_now
 from ismstream.model.columns import PROBLEM, RECORD
 from ismstream.model.errors import NoSuchTable
+from ismstream.model.findings import Notes
 from ismstream.model.handlers import Period, load_handler
 from ismstream.model.parameters import NoValue
-from ismstream.operations.check.sinks import Notes, SinkCheck
+from ismstream.operations.check.sinks import check_commit, check_sink, with_mapping
 from ismstream.operations.check.tasks import check_task
-from ismstream.sinks.commit.startup import decider_first, table_targets
+from ismstream.sinks.target import Sample, TargetContext
 from ismstream.state.jobs import Request
 from ismstream.state.records import Task
 
@@ -24,10 +25,10 @@ class BatchCheck:
         self._project = project
         self._name = name
         self._service = project.batch(name)
-        self._task = task
+        self._context = TargetContext(project, name, databases, task)
         self._databases = databases
         self._period: Period | None = None
-        self._sample: Sample | None = None
+        self._sample: FirstRows | None = None
 
     def subjects(self) -> Iterator[tuple[str, Callable[[], Notes]]]:
         for at in range(len(self._service.pre_tasks)):
@@ -38,8 +39,8 @@ class BatchCheck:
         yield "source", partial(self._forgiving, self._source)
         for sink in self._service.sinks:
             yield f"sink {sink}", partial(self._forgiving, partial(self._sink, sink))
-        if len(targets := table_targets(self._project, self._name, list(self._service.sinks), self._databases)) > 1:
-            yield "commit", lambda: iter([("ok", f"two-phase: {decider_first(targets)[0].name} decides")])
+        if not self._service.is_direct:
+            yield "commit", partial(check_commit, self._context, list(self._service.sinks))
         for at in range(len(self._service.post_tasks)):
             yield (
                 f"post task {at + 1}",
@@ -73,7 +74,7 @@ class BatchCheck:
         if service.is_direct:
             return
         try:
-            self._sample = sample(self._project, self._period, Request(), self._databases, 1)
+            self._sample = first_rows(self._project, self._period, Request(), self._databases, 1)
         except NothingToRead as error:
             if not source.reads_files:
                 self._databases.get(source.system, self._project.settings.database(source.system)).session().close()
@@ -85,16 +86,11 @@ class BatchCheck:
             yield "warning", "without ORDER BY a retry may get the rows in another order, and then refuses to go on"
 
     def _sink(self, name: str) -> Notes:
-        source, rows = (self._sample.source, self._sample.rows[:0]) if self._sample else (None, None)
-        check, config = (
-            SinkCheck(self._project, self._name, self._task, self._period, source, rows),
-            self._service.sinks[name],
-        )
-        if config.writes_file:
-            if not self._service.is_direct:
-                check.mapped(name)
-            yield "ok", self._probe(str(config.system))
-        elif config.topic:
-            yield from check.topic(name)
-        else:
-            yield from check.table(table_targets(self._project, self._name, [name], self._databases)[0], name)
+        table, rows = (self._sample.source, self._sample.rows[:0]) if self._sample else (None, None)
+        sample, config = Sample(self._period, table, rows), self._service.sinks[name]
+        if name not in self._service.file_sinks:
+            yield from check_sink(self._context, name, sample)
+            return
+        if not self._service.is_direct:
+            with_mapping(self._context, name, sample)
+        yield "ok", self._probe(str(config.system))

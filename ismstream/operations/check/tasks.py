@@ -7,8 +7,8 @@ from ismstream.config.project import Project
 from ismstream.config.task import PostTask
 from ismstream.databases.pool import Databases
 from ismstream.files.connection import StoreConnection
+from ismstream.model.findings import Notes
 from ismstream.model.handlers import load_handler
-from ismstream.operations.check.sinks import Notes
 from ismstream.tasks.command import find_program
 
 

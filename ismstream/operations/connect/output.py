@@ -67,6 +67,6 @@ def write_project(folder: Path, conversion: Conversion, *, dry_run: bool) -> Ite
         if isinstance(one, dict)
     )
     for name in (name for name, service in conversion.services.items() if "enabled" in service):
-        yield f"{lead}{name} has enabled: false, since it would deliver other data. Mend the following first."
+        yield f"{lead}{name} has enabled: false, since it would deliver other data. Correct the following first."
     yield f"{lead}Not carried over:" if conversion.notes else f"{lead}Everything is carried over."
     yield from (f"{lead}- {' '.join(note.split())}" for note in conversion.notes)

@@ -9,8 +9,8 @@ import duckdb
 import pyarrow as pa
 
 from ismstream.databases.schema import Table
-from ismstream.model.columns import Operation, columns_of, shown
 from ismstream.databases.values.canonical import canonical
+from ismstream.model.columns import Operation, columns_of, shown
 
 Kind = Literal["missing", "extra", "changed"]
 _MEMORY = "192MB"
@@ -69,6 +69,8 @@ class Outcome:
 
 
 class Comparison:
+    """Collects the expected and the actual rows of one table in files, and joins them with DuckDB."""
+
     def __init__(self, table: Table, file: Path) -> None:
         self.table = table
         self._places = {name: f"c{at}" for at, name in enumerate(table.columns)}

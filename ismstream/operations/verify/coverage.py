@@ -8,9 +8,10 @@ from ismstream.jobs.requests import has_producer
 from ismstream.model.clock import wall_clock
 from ismstream.model.errors import NoSuchTable
 from ismstream.producers.sources.serial.periods import Periods
+from ismstream.producers.sources.serial.position import SerialPosition
 from ismstream.producers.sources.serial.reader import BEFORE_ALL, PeriodView, SerialReader
-from ismstream.producers.sources.serial.source import begun, first_position
-from ismstream.state.records import Position, Task
+from ismstream.producers.sources.serial.start import begun, first_position
+from ismstream.state.records import Task
 from ismstream.state.store import State
 
 _ALL = 2**62
@@ -29,11 +30,11 @@ def _count(source: SerialReader, view: PeriodView, after: int, upto: int | None 
     return 0
 
 
-def _next_position(source: SerialReader, periods: Periods, state: State, task: Task, block: int) -> Position:
+def _next_position(source: SerialReader, periods: Periods, state: State, task: Task, block: int) -> SerialPosition:
     for entry in state.ledger.entries(task.id, block + 1, task.last_block):
         if entry.late is None and not entry.void:
-            return Position(entry.period, entry.date, entry.after)
-    return task.position or first_position(source, periods)
+            return SerialPosition(entry.period, entry.date, entry.after)
+    return SerialPosition.of(task.position) if task.position else first_position(source, periods)
 
 
 def outside_blocks(source: SerialReader, state: State, task: Task, sink: str, block: int) -> Iterator[Uncovered]:

@@ -10,8 +10,9 @@ from ismstream.model.errors import NoSuchTable
 from ismstream.producers.replay import rows_of_letters
 from ismstream.producers.row_set import RowSet
 from ismstream.producers.sources.serial.periods import Periods
+from ismstream.producers.sources.serial.position import SerialPosition
 from ismstream.producers.sources.serial.reader import PeriodView, SerialReader
-from ismstream.sinks.target import Checkpoint
+from ismstream.sinks.checkpoint import Checkpoint
 from ismstream.state.dead_letter_rows import locate
 from ismstream.state.records import DeadLetter, Entry, Task
 from ismstream.state.store import State
@@ -85,7 +86,9 @@ class Delivered:
         if not (self._periods.in_place and position and position.period > 1):
             return spans
         self.unseen.append("the source is emptied at each reset, so only its present rows are compared")
-        current = [span for span in spans if span.view.period >= position.period - position.rewinding]
+        current = [
+            span for span in spans if span.view.period >= position.period - SerialPosition.of(position).rewinding
+        ]
         restarts = [at for at, span in enumerate(current) if span.after <= 0 and span.entry is None]
         return current[restarts[-1] :] if restarts else []
 

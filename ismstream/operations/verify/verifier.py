@@ -22,13 +22,13 @@ from ismstream.operations.verify.coverage import Uncovered, outside_blocks
 from ismstream.operations.verify.delivered import Delivered, Span
 from ismstream.processors.routing import Router
 from ismstream.producers.row_set import RowSet
-from ismstream.producers.sources.serial.reader import BLOCK_BUDGET, SerialReader
-from ismstream.sinks.commit.startup import check_owner, table_targets
+from ismstream.producers.source import BLOCK_BUDGET
+from ismstream.producers.sources.serial.reader import SerialReader
+from ismstream.sinks.kinds import check_owner
 from ismstream.sinks.table.sink import TableSink
 from ismstream.sinks.table.target import TableTarget
+from ismstream.sinks.target import TargetContext
 from ismstream.state.store import State
-
-_SPELLINGS_KNOWN = ("postgresql", "mysql", "sqlite")
 
 
 @dataclass
@@ -66,18 +66,19 @@ def verify(project: Project, service: str, sinks: list[str], limit: int) -> Iter
         raise WrongCall(
             f"{service} has no serial to compare by", "`ismstream batch list --json` has each job's counts."
         )
+    project.service(service).source.require_serial("`verify`")
     with State(project.settings) as state, closing(Databases()) as databases:
         if service not in state.existing_tasks():
             raise WrongCall(f"{service} has never run", "Start it with `ismstream run`.")
         source = SerialReader(service, project, databases)
         for sink in sinks:
-            targets = table_targets(project, service, [sink], databases)
+            targets = TableTarget.for_sinks(TargetContext(project, service, databases), [sink])
             member = targets[0].members[sink] if targets else None
             if isinstance(member, TableSink):
                 verifier = _Verifier(project, state, source, targets[0], member, limit)
                 verdict, block = verifier.run(), verifier.block
             else:
-                way = "to a topic" if project.services[service].sinks[sink].topic else "files"
+                way = "files" if (kind := project.services[service].sinks[sink].kind) == "file" else f"to a {kind}"
                 verdict = Verdict(sink, unseen=[f"it writes {'by a statement' if member else way}"])
                 [block] = state.tasks.get(service).applied([sink])
             task = state.tasks.get(service)
@@ -222,9 +223,8 @@ class _Verifier:
                 why = "the database computes it"
             elif expression and route.columns[given.name] is None and evaluator.is_volatile(expression):
                 why = "its expression gives another value each time"
-            elif column.type.kind in ("interval", "array", "other") and column.type.dialect not in (
-                source.dialect,
-                *_SPELLINGS_KNOWN,
+            elif column.type.kind in ("interval", "array", "other") and not (
+                column.type.dialect == source.dialect or self._sink.database.system.traits.spells_known
             ):
                 why = "the database spells its values in its own way"
             if why and column.name not in subject.destination.key:

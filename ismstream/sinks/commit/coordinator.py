@@ -8,13 +8,16 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 from ismstream.model.errors import BadRow, Diverged, Superseded, Unavailable
 from ismstream.model.faults import Point, reach
 from ismstream.model.hashing import short_hash
 from ismstream.sinks.bad_rows import DeadLetterNote
-from ismstream.sinks.target import Checkpoints, Delivery, Target
+from ismstream.sinks.checkpoint import Checkpoints
+from ismstream.sinks.delivery import Delivery
+from ismstream.sinks.target import Target
 
 log = logging.getLogger("ismstream")
 
@@ -25,7 +28,17 @@ def xid_prefix(project: str, task: str, system: str) -> str:
     return f"ismstream-{short_hash(project, task, system)}-"
 
 
+@dataclass(frozen=True)
+class EarlyWrite:
+    """In parallel mode a block may be written before its turn. It is then claimed only just before the decision."""
+
+    wait_for_turn: Callable[[], bool]  # False gives the attempt up.
+    ordered: bool
+
+
 class Coordinator:
+    """Commits each block to all of a lane's targets or to none. The lane's thread calls it; branches run in a pool."""
+
     def __init__(
         self,
         project: str,
@@ -64,14 +77,20 @@ class Coordinator:
         # A target that catches up without the decider has nobody to agree with.
         return lacking if first is self.targets[0] else lacking.intersection(first.sinks)
 
-    def commit(self, delivery: Delivery) -> Checkpoints:
-        """Apply a block to all targets or to none. After an error, call `recover` before anything else."""
+    def render(self, delivery: Delivery) -> dict[Target, Any]:
         targets = [target for target in self.targets if delivery.sinks.intersection(target.sinks)]
         rendered = dict(zip(targets, self._on_all(lambda target: target.render(delivery), targets), strict=True))
         reach(Point.RENDERED)
-        decider, *others = targets
+        return rendered
+
+    def commit(
+        self, delivery: Delivery, rendered: dict[Target, Any] | None = None, early: EarlyWrite | None = None
+    ) -> Checkpoints:
+        """Returns the new checkpoints, or none if an early write was given up. After an error, call `recover`."""
+        rendered = rendered or self.render(delivery)
+        decider, *others = rendered
         checkpoints, letter_note = self._decide(
-            delivery, decider, [other for other in others if not other.follows], rendered
+            delivery, [decider, *(one for one in others if not one.follows)], rendered, early
         )
         for follower in (other for other in others if other.follows):
             try:
@@ -87,23 +106,25 @@ class Coordinator:
         return checkpoints
 
     def _decide(
-        self, delivery: Delivery, decider: Target, branches: list[Target], rendered: dict[Target, Any]
+        self, delivery: Delivery, targets: list[Target], rendered: dict[Target, Any], early: EarlyWrite | None
     ) -> tuple[Checkpoints, DeadLetterNote | None]:
-        targets, lenient, letter_note = [decider, *branches], delivery.bad_rows.lenient, None
+        (decider, *branches), lenient, letter_note = targets, delivery.bad_rows.lenient, None
         # Another target may yet reject one of a branch's rows, or a post task write to it.
         waits = lenient or self.before_decision is not None
 
-        def stage(target: Target) -> None:
+        def stage(target: Target) -> Checkpoints:
             if target is decider:
-                target.stage(rendered[target])
+                # Before its turn a row may fail only for want of an earlier block, which makes it no bad row.
+                target.stage(rendered[target], find_bad_rows=early is None)
                 reach(Point.DECIDER_STAGED)
-                return
+                return {}
             target.begin(f"{self._prefix(target)}{self.epoch}-{delivery.number}")
-            checkpoints.update(target.claim(delivery, self.epoch))
+            claimed = target.claim(delivery, self.epoch)
             target.stage(rendered[target])
             reach(Point.BRANCH_STAGED)
             if not waits:
                 prepare(target)
+            return claimed
 
         def prepare(branch: Target) -> None:
             branch.prepare()
@@ -119,15 +140,19 @@ class Coordinator:
             self._on_all(lambda target: target.preload(rendered[target]), targets)
             # 1. Hold the decider's checkpoint, so that no recovery can pass until this block is decided.
             decider.begin(None)
-            checkpoints = dict(decider.claim(delivery, self.epoch))
+            checkpoints = {} if early else dict(decider.claim(delivery, self.epoch))
             # 2. Write everywhere, and prepare the branches.
-            self._on_all(stage, targets)
-            if lenient:
-                while delivery.bad_rows.new and any(self._on_all(lambda one: one.restage(rendered[one]), targets)):
-                    pass
-                if letter_note := delivery.bad_rows.store():
-                    for target in targets:
-                        checkpoints |= target.note(rendered[target], letter_note)
+            for claimed in self._on_all(stage, targets):
+                checkpoints |= claimed
+            while delivery.bad_rows.new and any(self._on_all(lambda one: one.restage(rendered[one]), targets)):
+                pass
+            if early:
+                if not early.wait_for_turn():
+                    return {}, None
+                checkpoints |= decider.claim(delivery, self.epoch, ordered=early.ordered)
+            if letter_note := delivery.bad_rows.store():
+                for target in targets:
+                    checkpoints |= target.note(rendered[target], letter_note)
             if self.before_decision is not None:
                 self.before_decision(delivery, {target: rendered[target] for target in targets})
             if waits:

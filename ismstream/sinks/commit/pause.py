@@ -1,15 +1,17 @@
-"""Ends a task's `pausing`: shuts its sinks out, and settles what they have left in doubt."""
+"""Completes a pause: raises the targets' epochs so that no sink can commit, then resolves prepared transactions."""
 
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.kafka.cluster import Cluster
 from ismstream.sinks.bad_rows import DeadLetterStore
 from ismstream.sinks.commit.startup import LaneStartup
+from ismstream.sinks.target import TargetContext
 from ismstream.state.identity import check_not_copied
 from ismstream.state.records import PAUSE, Task
 from ismstream.state.sink_names import former_names
 from ismstream.state.store import State
-from ismstream.worker.threads import TICK, Context, Worker
+from ismstream.worker.context import Context
+from ismstream.worker.threads import TICK, Worker
 
 
 def fence_sinks(project: Project, state: State, name: str, databases: Databases, cluster: Cluster) -> int:
@@ -19,7 +21,7 @@ def fence_sinks(project: Project, state: State, name: str, databases: Databases,
     for lane in service.lanes:
         check_not_copied(project, task := state.tasks.get(name))
         former_names({sink: at.destination for sink, at in task.sinks.items()}, service.destinations)
-        startup = LaneStartup(project, state, task, lane, databases, cluster)
+        startup = LaneStartup(TargetContext(project, name, databases, task, state, cluster), lane)
         coordinator, checkpoints = startup.open(DeadLetterStore(state.letters, task, service.commit), to_pause=True)
         coordinator.close()
         furthest = max(furthest, *(max([at.block, *at.ahead]) for at in checkpoints.values()))

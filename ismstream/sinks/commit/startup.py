@@ -5,42 +5,18 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from ismstream.config.project import Project
 from ismstream.config.service import is_sink
-from ismstream.databases.pool import Databases
-from ismstream.kafka.cluster import Cluster
 from ismstream.model.errors import Diverged, Misconfigured, WrongTask
 from ismstream.sinks.bad_rows import DeadLetterStore
+from ismstream.sinks.checkpoint import Checkpoint, Checkpoints, tokens_in
 from ismstream.sinks.commit.coordinator import BeforeDecision, Coordinator
 from ismstream.sinks.file.target import FileTarget
+from ismstream.sinks.kinds import check_owner, target_class, targets_of
 from ismstream.sinks.table.target import TableTarget
-from ismstream.sinks.target import Checkpoint, Checkpoints, Target, tokens_in
-from ismstream.sinks.topic.target import TopicTarget
-from ismstream.state.records import Plan, Progress, Task
-from ismstream.state.store import State
+from ismstream.sinks.target import Target, TargetContext
+from ismstream.state.records import Plan, Progress
 
 log = logging.getLogger("ismstream")
-
-
-def table_targets(project: Project, service: str, sinks: Sequence[str], databases: Databases) -> list[TableTarget]:
-    """Sinks in one database share one target, and so one transaction. So do the checkpoints of post tasks."""
-    config = project.services[service]
-    systems = {name: str(sink.system) for name, sink in config.sinks.items() if sink.writes_table} | config.task_systems
-    groups: dict[object, tuple[str, list[str]]] = {}
-    for sink in (sink for sink in sinks if sink in systems):
-        groups.setdefault(project.settings.database(systems[sink]).identity, (systems[sink], []))[1].append(sink)
-    return [TableTarget(project, service, system, members, databases) for system, members in groups.values()]
-
-
-def file_targets(project: Project, state: State, task: Task, sinks: Sequence[str]) -> list[FileTarget]:
-    configs = {sink: project.services[task.service].sinks[sink] for sink in sinks}
-    return [FileTarget(project, state, task, str(one.system), sink) for sink, one in configs.items() if one.writes_file]
-
-
-def topic_targets(project: Project, service: str, sinks: Sequence[str], cluster: Cluster) -> list[TopicTarget]:
-    return [
-        TopicTarget(project, service, sink, cluster) for sink in sinks if project.services[service].sinks[sink].topic
-    ]
 
 
 def decider_first(targets: Sequence[Target]) -> list[Target]:
@@ -61,28 +37,17 @@ def decider_first(targets: Sequence[Target]) -> list[Target]:
     return sorted(targets, key=lambda target: not reasons.get(target))
 
 
-def check_owner(task: Task | None, service: str, target: Target, sink: str, checkpoint: Checkpoint) -> None:
-    if task is None or checkpoint.task != task.id:
-        raise WrongTask(
-            f"{target.name} holds the checkpoint of another task for {service}, sink {sink}, at serial "
-            f"{checkpoint.serial}: the state database was lost or replaced, or two projects share a prefix",
-            f"Give each project its own `prefix`, or restore the state database. Or, once all targets stand there, "
-            f"set start_after: {checkpoint.serial or 0} and delete the rows with service = '{service}' from the "
-            "target's checkpoint table.",
-        )
-
-
 class LaneStartup:
-    def __init__(
-        self, project: Project, state: State, task: Task, sinks: Sequence[str], databases: Databases, cluster: Cluster
-    ) -> None:
-        self._cluster = cluster
-        self._project = project
-        self._state = state
-        self._task = task
+    """Brings a lane's targets to a state in which the next block can be committed. It runs after every error too."""
+
+    def __init__(self, context: TargetContext, sinks: Sequence[str]) -> None:
+        assert context.state is not None and context.task is not None
+        self._context = context
+        self._project = context.project
+        self._state = context.state
+        self._task = context.task
         self._sinks = sinks
-        self._databases = databases
-        self._service = project.services[task.service]
+        self._service = context.service
 
     def _coordinator(self, targets: Sequence[Target], before_decision: BeforeDecision | None = None) -> Coordinator:
         return Coordinator(self._project.settings.prefix, self._task.service, self._task.id, targets, before_decision)
@@ -91,19 +56,19 @@ class LaneStartup:
         self, dead_letters: DeadLetterStore, before_decision: BeforeDecision | None = None, *, to_pause: bool = False
     ) -> tuple[Coordinator, Checkpoints]:
         """`to_pause` shuts out parallel workers too, and takes no interest in whether a block could be written."""
-        project, task = self._project, self._task
+        task = self._task
         # What is in doubt is settled first, as far as the targets are up, and by the decider that it had.
-        if task.plan and len(task.plan) > 1:
-            self._settle(task.plan)
-        tables = table_targets(project, task.service, [*self._sinks, *self._service.task_systems], self._databases)
-        targets = decider_first([*tables, *file_targets(project, self._state, task, self._sinks)])
+        if task.plan.targets and len(task.plan.targets) > 1:
+            self._settle(task.plan.targets)
+        every = targets_of(self._context, [*self._sinks, *self._service.task_systems])
+        targets = decider_first([target for target in every if not target.follows])
         plan = [(target.name, list(target.sinks)) for target in targets] if len(self._service.lanes) == 1 else None
-        targets += topic_targets(project, task.service, self._sinks, self._cluster)
+        targets += [target for target in every if target.follows]
         coordinator = self._coordinator(targets, before_decision)
         try:
             self._join(targets)
-            catch_up = task.catch_up or plan != task.plan
-            if plan != task.plan:
+            catch_up = task.plan.catch_up or plan != task.plan.targets
+            if plan != task.plan.targets:
                 self._state.tasks.store_plan(task.id, plan, catch_up=catch_up)
             checkpoints = coordinator.recover() if to_pause else self._recover(coordinator)
             dead_letters.confirm(
@@ -132,7 +97,7 @@ class LaneStartup:
                 elif sink not in found[target]:
                     target.join(sink, self._first_checkpoint(target, sink))
             target.complete_decided()
-        planned = {name for _, names in task.plan or () for name in names}
+        planned = {name for _, names in task.plan.targets or () for name in names}
         for target in targets:
             for name in (name for name in target.sinks if not is_sink(name)):
                 if name not in found[target] or name not in planned:
@@ -159,18 +124,21 @@ class LaneStartup:
         return {sink: found[sink] for sink in target.sinks}
 
     def _settle(self, plan: Plan) -> None:
-        project, task, systems = self._project, self._task, self._project.settings.systems
-        for system in (system for system, _ in plan if system not in systems):
-            log.warning("%s: the former target %s is not checked for prepared transactions", task.service, system)
-        targets = [
-            FileTarget(project, self._state, task, system, sinks[0])
-            if project.settings.is_store(system)
-            else TableTarget(project, task.service, system, sinks, self._databases)
-            for system, sinks in plan
-            if system in systems
-        ]
-        with closing(self._coordinator(targets)) as coordinator:
-            coordinator.recover() if plan[0][0] in systems else coordinator.check_settled(plan[0][0])
+        targets = {system: self._former_target(system, sinks) for system, sinks in plan}
+        for system in (system for system, target in targets.items() if target is None):
+            log.warning("%s: the former target %s is not checked for prepared transactions", self._task.service, system)
+        with closing(self._coordinator(list(filter(None, targets.values())))) as coordinator:
+            coordinator.recover() if targets[plan[0][0]] else coordinator.check_settled(plan[0][0])
+
+    def _former_target(self, name: str, sinks: Sequence[str]) -> Target | None:
+        """A system's target can be made although its sinks are gone from the configuration."""
+        context, settings = self._context, self._project.settings
+        if settings.is_store(name):
+            return FileTarget(context, name, sinks[0])
+        if name in settings.systems:
+            return TableTarget(context, name, sinks)
+        present = targets_of(context, [sink for sink in sinks if sink in self._service.sinks])
+        return next((target for target in present if target.name == name), None)
 
     def _first_checkpoint(self, target: Target, sink: str) -> Checkpoint:
         task, progress = self._task, self._task.sinks[sink]
@@ -208,7 +176,9 @@ class LaneStartup:
         restored = any(task.sinks[sink].block > now.block for sink, now in progress.items())
         self._state.tasks.report_progress(task.id, progress, back=restored)
         leading = {
-            at.block for sink, at in checkpoints.items() if not (is_sink(sink) and self._service.sinks[sink].topic)
+            at.block
+            for sink, at in checkpoints.items()
+            if not (is_sink(sink) and target_class(self._context, sink).follows)
         }
         if leading and leading != {max(checkpoint.block for checkpoint in checkpoints.values())} and not catch_up:
             stands = ", ".join(f"{sink} at block {checkpoint.block}" for sink, checkpoint in checkpoints.items())

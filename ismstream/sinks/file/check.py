@@ -1,6 +1,5 @@
 """What `ismstream check` tries for a sink that writes files."""
 
-from collections.abc import Callable
 from contextlib import closing
 
 import pyarrow as pa
@@ -10,18 +9,18 @@ from ismstream.config.service import Service
 from ismstream.config.sink import Sink
 from ismstream.model.dates import patterns_in
 from ismstream.model.errors import Unavailable
+from ismstream.model.findings import Notes
 from ismstream.model.parameters import used_in
-from ismstream.operations.check.sinks import Notes
 from ismstream.sinks.file.sink import FileSink, connection_of
 
 
-def check_file(project: Project, service: str, name: str, mapped: Callable[[], pa.Table | None]) -> Notes:
+def check_file(project: Project, service: str, name: str, rows: pa.Table | None) -> Notes:
     config = project.services[service].sinks[name]
     with closing(connection_of(project, service, name, str(config.system))) as connection:
         sink = FileSink(project, service, name, connection)
         if sink.handler is None:
             yield from _name(project.services[service], config)
-        if (rows := mapped()) is not None:
+        if rows is not None:
             sink.writer.encode(rows)
         if not connection.system.rename:
             yield "warning", "with rename: false a receiver can see half a file, and can get one again after a crash"
@@ -43,8 +42,8 @@ def _server(sink: FileSink, server: str) -> Notes:
                 f"{store.address} cannot write at an offset (REST), so a worker that freezes in an append can add "
                 "its rows again when it wakes",
             )
-        fate = "" if store.has_directory(store.address.directory) else ", which will be created"
-        yield "ok", f"{sink.connection.name}: {sink.writer.layout.type} files in {server}{fate}"
+        outcome = "" if store.has_directory(store.address.directory) else ", which will be created"
+        yield "ok", f"{sink.connection.name}: {sink.writer.layout.type} files in {server}{outcome}"
 
 
 def _name(service: Service, sink: Sink) -> Notes:
@@ -68,5 +67,5 @@ def _name(service: Service, sink: Sink) -> Notes:
         clash = "is the same for blocks that are fetched close together"
     else:
         clash = "is the same for every block"
-    fate = "overwrite earlier rows" if sink.if_exists == "overwrite" else "stop the service unless the file is gone"
-    yield "warning", f"the name {sink.file} {clash}, which would {fate}. Give it #PROC_DT# and #JOB_ORDER#"
+    outcome = "overwrite earlier rows" if sink.if_exists == "overwrite" else "stop the service unless the file is gone"
+    yield "warning", f"the name {sink.file} {clash}, which would {outcome}. Give it #PROC_DT# and #JOB_ORDER#"

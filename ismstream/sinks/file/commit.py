@@ -1,13 +1,8 @@
-"""Sees a file sink's one held block through, from the journal to the file's final name.
-
-The journal holds the block, the file is published, and only then does the checkpoint move. So a held
-block is all that a recovery has to finish.
-"""
+"""Commits a staged block to its file. Safe to repeat after a crash: each step is first noted in the state database."""
 
 import logging
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -16,12 +11,12 @@ from ismstream.files.connection import StoreConnection
 from ismstream.files.publication import Staged, discard, is_staged, placed, publish
 from ismstream.model.errors import IsmError, Misconfigured
 from ismstream.model.faults import Point, reach
-from ismstream.sinks.target import Checkpoint
+from ismstream.sinks.checkpoint import Checkpoint
 from ismstream.state.journal import Journal, JournalEntry, TempFile
 
 log = logging.getLogger("ismstream")
 _SWEEP_SECONDS = 300  # before a server that was down is asked again to delete a temporary file
-_turns: dict[object, threading.RLock] = defaultdict(threading.RLock)
+_turns: dict[object, threading.RLock] = {}
 
 
 @dataclass(frozen=True)
@@ -47,11 +42,13 @@ class PendingBlock:
 
 
 class FileCommit:
+    """Moves one sink's staged block from prepared to decided to published, in the lane's thread."""
+
     def __init__(self, connection: StoreConnection, journal: Journal) -> None:
         self._connection = connection
         self._journal = journal
         self._sweep_after = 0.0
-        self.turn = _turns[journal.identity]  # The parallel workers of one process publish one at a time.
+        self.turn = _turns.setdefault(journal.identity, threading.RLock())  # Parallel workers publish one at a time.
 
     def is_intact(self, file: Staged | None) -> bool:
         if file is None or file.temp is None:

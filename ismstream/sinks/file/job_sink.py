@@ -7,8 +7,8 @@ import pyarrow as pa
 from ismstream.config.project import Project
 from ismstream.files.connection import StoreConnection
 from ismstream.model.hashing import short_hash
+from ismstream.sinks.delivery import Delivery
 from ismstream.sinks.file.sink import Draft, FileSink, Rendered
-from ismstream.sinks.target import Delivery
 from ismstream.state.jobs import Jobs, file_step
 
 

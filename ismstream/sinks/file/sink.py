@@ -23,7 +23,7 @@ from ismstream.model.errors import Misconfigured, WrongTask
 from ismstream.model.handlers import load_handler
 from ismstream.model.parameters import Parameters
 from ismstream.sinks.block_parameters import block_parameters, moments
-from ismstream.sinks.target import Delivery
+from ismstream.sinks.delivery import Delivery
 from ismstream.state.journal import TempFile
 
 

@@ -1,21 +1,24 @@
 """Files as a target. A block is staged under a temporary name, and the state database keeps the checkpoint."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
+from typing import Self
 
-from ismstream.config.project import Project
 from ismstream.files.publication import Staged
 from ismstream.model.errors import Misconfigured, Superseded
 from ismstream.model.faults import Point, reach
+from ismstream.model.findings import Notes
 from ismstream.model.parameters import Parameters
 from ismstream.sinks.bad_rows import DeadLetterNote
+from ismstream.sinks.checkpoint import Checkpoint, Checkpoints
+from ismstream.sinks.delivery import Delivery
+from ismstream.sinks.file.check import check_file
 from ismstream.sinks.file.commit import FileCommit, PendingBlock
 from ismstream.sinks.file.job_sink import JobFileSink
 from ismstream.sinks.file.sink import FileSink, Rendered, connection_of
-from ismstream.sinks.target import Checkpoint, Checkpoints, Delivery, Target
+from ismstream.sinks.target import Previewed, Sample, Target, TargetContext
 from ismstream.state.journal import Journal, TempFile
-from ismstream.state.records import Task
 from ismstream.state.store import State
 
 
@@ -24,7 +27,6 @@ class _Transaction:
     xid: str | None = None
     number: int = 0
     claim: Callable[[Checkpoints], Checkpoints] = dict
-    claimed: Checkpoints = field(default_factory=dict)
     token: str | None = None
     temp: TempFile | None = None
     file: Staged | None = None
@@ -33,25 +35,61 @@ class _Transaction:
 
 
 class FileTarget(Target):
+    """One sink's files. A block is staged under a temporary name, and renamed or appended after the decision."""
+
     holds_locks = False
 
-    def __init__(self, project: Project, state: State, task: Task, system: str, sink: str) -> None:
+    def __init__(self, context: TargetContext, system: str, sink: str) -> None:
         super().__init__(system, [sink])
-        self._project = project
-        self._service = task.service
+        self._context = context
+        self._project = context.project
+        self._service = context.name
         self._sink = sink
-        self._jobs = state.jobs
-        self._connection = connection_of(project, task.service, sink, system)
-        self._journal = Journal(state.database, task.id, sink)
-        self._file_commit = FileCommit(self._connection, self._journal)
+        self._connection = connection_of(context.project, context.name, sink, system)
         self._open = _Transaction()
         self._ends_whole: str | None = None  # the last file found to end with a whole record
+
+    @classmethod
+    def for_sinks(cls, context: TargetContext, sinks: Sequence[str]) -> "Sequence[Target]":
+        return [cls(context, str(context.service.sinks[sink].system), sink) for sink in sinks]
+
+    @classmethod
+    def findings(cls, context: TargetContext, sink: str, sample: Sample) -> Notes:
+        return check_file(context.project, context.name, sink, sample.mapped)
+
+    @classmethod
+    def preview(cls, context: TargetContext, sink: str, sample: Sample) -> Previewed:
+        project, name, config = context.project, context.name, context.service.sinks[sink]
+        files = FileSink(project, name, sink, connection_of(project, name, sink, str(config.system)))
+        try:
+            if context.service.kind == "batch":
+                files.writer = files.writer_of(
+                    project.batch(name).target_format(sink, config.file or sample.table or "")
+                )
+            writer = files.writer
+        except ValueError:  # The request's name will say it.
+            return f"a file in {config.system}", sample.mapped, {}
+        return f"a {writer.layout.type} file in {config.system}", sample.mapped, writer.encode(sample.mapped).rejected
+
+    @property
+    def _state(self) -> State:
+        assert self._context.state is not None
+        return self._context.state
+
+    @cached_property
+    def _journal(self) -> Journal:
+        assert self._context.task is not None
+        return Journal(self._state.database, self._context.task.id, self._sink)
+
+    @cached_property
+    def _file_commit(self) -> FileCommit:
+        return FileCommit(self._connection, self._journal)
 
     @cached_property
     def _member(self) -> FileSink:
         """A target from a former plan may have a sink that is gone."""
         if self._project.services[self._service].kind == "batch":
-            return JobFileSink(self._project, self._service, self._sink, self._connection, self._jobs)
+            return JobFileSink(self._project, self._service, self._sink, self._connection, self._state.jobs)
         return FileSink(self._project, self._service, self._sink, self._connection)
 
     def check(self) -> None:
@@ -72,6 +110,9 @@ class FileTarget(Target):
 
     def rename(self, former: str, sink: str) -> None:
         self._journal.take_over(former)
+
+    def hand_over(self, renamed: Self, task: str) -> None:
+        """Its checkpoint is in the state database, under the task."""
 
     def fence(self, at_least: int) -> Checkpoints:
         if self._journal.read() is None:
@@ -119,8 +160,10 @@ class FileTarget(Target):
         """Only a look. The claim is made again when the journal takes the block."""
         now = self._open
         now.number, now.claim = delivery.number, partial(self.advanced, delivery=delivery, epoch=epoch, ordered=ordered)
-        now.claimed = now.claim(self.checkpoints())
-        return now.claimed
+        return super().claim(delivery, epoch, ordered=ordered)
+
+    def store_checkpoints(self, checkpoints: Checkpoints, forget: str | None = None) -> None:
+        """Nothing yet: the journal gets the checkpoint together with the block."""
 
     def stage(self, rendered: Rendered, *, find_bad_rows: bool = True) -> None:
         self.preload(rendered)
@@ -166,7 +209,7 @@ class FileTarget(Target):
 
     def note(self, rendered: Rendered, letter_note: DeadLetterNote) -> Checkpoints:
         self._open.token = letter_note.token
-        return {sink: checkpoint.noting(letter_note.token) for sink, checkpoint in self._open.claimed.items()}
+        return super().note(rendered, letter_note)
 
     def _hold(self, *, decided: bool) -> PendingBlock:
         now = self._open

@@ -8,9 +8,8 @@ from ismstream.databases.session import Session
 from ismstream.model.columns import ColumnType
 from ismstream.model.errors import BadRow, Misconfigured
 from ismstream.model.sqltext import PARAM
-from ismstream.sinks.target import BlockMark, Checkpoint, Checkpoints
+from ismstream.sinks.checkpoint import FORMAT, BlockMark, Checkpoint, Checkpoints
 
-FORMAT = 2
 _NAME, _NUMBER, _TEXT = ColumnType("text", 100), ColumnType("integer", 64), ColumnType("text")
 KEY = ("project", "service", "job", "sink")
 _VALUES = {
@@ -53,7 +52,12 @@ class CheckpointTable:
             if version > FORMAT:
                 raise Misconfigured(f"{self._name} was written in format {version}", "Upgrade ismstream on this host.")
             found[name] = Checkpoint(
-                *(task, int(block), None if serial is None else int(serial), bounds or "", int(epoch), int(decided_by)),
+                task=task,
+                block=int(block),
+                serial=None if serial is None else int(serial),
+                bounds=bounds or "",
+                epoch=int(epoch),
+                decided_by=int(decided_by),
                 ahead={int(number): BlockMark(*mark) for number, mark in json.loads(ahead).items()},
                 letters=tuple(json.loads(letters)),
             )

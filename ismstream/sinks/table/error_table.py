@@ -18,7 +18,7 @@ from ismstream.model.dates import fill_date
 from ismstream.model.errors import BadRow, Misconfigured
 from ismstream.model.expressions import Evaluator
 from ismstream.sinks.bad_rows import DeadLetterNote
-from ismstream.sinks.target import Delivery
+from ismstream.sinks.delivery import Delivery
 from ismstream.state.records import DeadLetter
 
 log = logging.getLogger("ismstream")

@@ -19,6 +19,8 @@ _SAVEPOINT, _PLAN = "ismstream_rows", "ismstream_sinks"
 
 @dataclass
 class Load:
+    """Rows that are ready for one table. If the table refuses some, it finds them by halving."""
+
     sink: str
     place: str  # what messages call its destination
     rows: pa.Table

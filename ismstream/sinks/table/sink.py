@@ -18,14 +18,16 @@ from ismstream.model.columns import Operation, positions_of, type_of
 from ismstream.model.errors import Misconfigured, Unavailable
 from ismstream.model.handlers import Period, table_namer
 from ismstream.model.parameters import used_in
+from ismstream.sinks.delivery import Delivery
 from ismstream.sinks.table.load import Load
-from ismstream.sinks.target import Delivery
 
 log = logging.getLogger("ismstream")
 _TABLE_SECONDS = 10  # for which a table's definition is trusted
 
 
 class TableSink:
+    """One sink of a `TableTarget`. It converts rows outside the transaction, into a `Load` that writes them."""
+
     def __init__(self, project: Project, service: str, name: str, database: Database) -> None:
         self.name = name
         self.config = project.services[service].sinks[name]

@@ -14,8 +14,8 @@ from ismstream.model import sqltext
 from ismstream.model.columns import ColumnType, Operation, columns_of, match_name
 from ismstream.model.errors import Misconfigured
 from ismstream.model.handlers import Period, load_handler, table_namer
+from ismstream.sinks.delivery import Delivery
 from ismstream.sinks.table.load import Load
-from ismstream.sinks.target import Delivery
 
 
 class StatementSink:

@@ -1,42 +1,86 @@
 """A database as a target: the tables of all sinks that write to it, in one transaction."""
 
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 from functools import cached_property
+from typing import Self
 
-from ismstream.config.project import Project
-from ismstream.databases.pool import Databases
 from ismstream.databases.session import Session
+from ismstream.model.dates import fill_date
 from ismstream.model.errors import WrongCall
+from ismstream.model.findings import Notes
 from ismstream.model.parameters import Parameters
 from ismstream.sinks.bad_rows import DeadLetterNote
+from ismstream.sinks.checkpoint import Checkpoint, Checkpoints
+from ismstream.sinks.delivery import Delivery
+from ismstream.sinks.kinds import check_owner
+from ismstream.sinks.table.check import check_table, preview_table
 from ismstream.sinks.table.checkpoints import CheckpointTable
 from ismstream.sinks.table.error_table import ErrorTable
 from ismstream.sinks.table.load import Load, stage_all
 from ismstream.sinks.table.sink import TableSink
 from ismstream.sinks.table.statement import StatementSink
-from ismstream.sinks.target import Checkpoint, Checkpoints, Delivery, Target
+from ismstream.sinks.target import Previewed, Sample, Target, TargetContext
 
 Rendered = tuple[Delivery, list[Load]]
 _SAVEPOINT = "ismstream_block"
 
 
 class TableTarget(Target):
-    def __init__(
-        self, project: Project, service: str, system: str, sinks: Collection[str], databases: Databases
-    ) -> None:
+    """One database with the sinks that write to it. Their rows and their checkpoints share one transaction."""
+
+    def __init__(self, context: TargetContext, system: str, sinks: Collection[str]) -> None:
         super().__init__(system, sinks)
-        self._project = project
-        self._service = service
+        self._project = project = context.project
+        self._service = service = context.name
         # A target from a former plan may have sinks that are gone.
         self._configs = {sink: config for sink, config in project.services[service].sinks.items() if sink in sinks}
         creates = any(config.create for config in self._configs.values())
-        self.database = databases.get(system, project.settings.database(system), create=creates)
+        self.database = context.databases.get(system, project.settings.database(system), create=creates)
         self._checkpoints = CheckpointTable(self.database.system.checkpoint_table, project.settings.prefix, service)
         self._session: Session | None = None
-        self._claimed: Checkpoints = {}
         self._xid: str | None = None
         self._prepared = False
+
+    @classmethod
+    def for_sinks(cls, context: TargetContext, sinks: Sequence[str]) -> "list[TableTarget]":
+        """Sinks of another kind are passed over. The checkpoints of post tasks count as sinks."""
+        config, settings = context.service, context.project.settings
+        systems = {
+            name: str(sink.system) for name, sink in config.sinks.items() if sink.writes_table
+        } | config.task_systems
+        groups: dict[object, tuple[str, list[str]]] = {}
+        for sink in (sink for sink in sinks if sink in systems):
+            groups.setdefault(settings.database(systems[sink]).identity, (systems[sink], []))[1].append(sink)
+        return [cls(context, system, members) for system, members in groups.values()]
+
+    @classmethod
+    def findings(cls, context: TargetContext, sink: str, sample: Sample) -> Notes:
+        [target], config = cls.for_sinks(context, [sink]), context.service.sinks[sink]
+        member, period = target.members[sink], sample.period
+        if config.create and target.database.is_missing:
+            yield "ok", f"{target.name}: the file and the table will be created"
+            return
+        if checkpoint := target.checkpoints().get(sink):
+            check_owner(context.task, context.name, target, sink, checkpoint)
+        if period is None:
+            yield "ok", f"{target.name} answers"
+            return
+        with target.database.session() as session:
+            if config.errors and sample.source is not None:
+                target.error_tables[sink].find(session, fill_date(config.errors.table, period.date), sample.source)
+            if isinstance(member, TableSink):
+                yield from check_table(session, member, member.table_name(period, sample.table), sample.mapped)
+                return
+        if sample.mapped is not None:
+            member.statement(period, sample.table, sample.mapped.column_names)
+        yield "ok", f"{target.name} answers; the statement is not tried"
+
+    @classmethod
+    def preview(cls, context: TargetContext, sink: str, sample: Sample) -> Previewed:
+        [target] = cls.for_sinks(context, [sink])
+        if isinstance(member := target.members[sink], TableSink):
+            return preview_table(member, sample)
+        return f"a statement in {target.name}", *member.fitted(sample.mapped)
 
     @cached_property
     def members(self) -> dict[str, TableSink | StatementSink]:
@@ -80,12 +124,6 @@ class TableTarget(Target):
         with self.database.session() as session:
             self._checkpoints.add(session, sink, checkpoint)
 
-    def rename(self, former: str, sink: str) -> None:
-        with self.database.session() as session:
-            session.begin()
-            self._checkpoints.rename(session, former, sink)
-            session.commit()
-
     def rewind(self, sink: str, emptied: str) -> None:
         """Take a sink's checkpoint back to the start, provided that its table has no rows."""
         with self.database.session() as session:
@@ -97,20 +135,9 @@ class TableTarget(Target):
             self._checkpoints.write(session, {sink: Checkpoint(checkpoint.task, epoch=checkpoint.epoch + 1)})
             session.commit()
 
-    def hand_over(self, task: str, service: str) -> None:
+    def hand_over(self, renamed: Self, task: str) -> None:
         with self.database.session() as session:
-            self._checkpoints.hand_over(session, task, service)
-
-    def fence(self, at_least: int) -> Checkpoints:
-        with self.database.session() as session:
-            session.begin()
-            found = self._checkpoints.read(session, self.sinks)
-            epoch = max([at_least, *(checkpoint.epoch + 1 for checkpoint in found.values())])
-            fenced = {sink: replace(checkpoint, epoch=epoch) for sink, checkpoint in found.items()}
-            if fenced:
-                self._checkpoints.write(session, fenced)
-            session.commit()
-        return fenced
+            self._checkpoints.hand_over(session, task, renamed._service)
 
     def render(self, delivery: Delivery) -> Rendered:
         loads = []
@@ -131,11 +158,14 @@ class TableTarget(Target):
         assert self._session is not None
         return self._session
 
-    def claim(self, delivery: Delivery, epoch: int, *, ordered: bool = True) -> Checkpoints:
-        found = self._checkpoints.read(self.transaction, [sink for sink in self.sinks if sink in delivery.sinks])
-        self._claimed = self.advanced(found, delivery, epoch, ordered)
-        self._checkpoints.write(self.transaction, self._claimed)
-        return self._claimed
+    def lock_checkpoints(self, sinks: Collection[str]) -> Checkpoints:
+        return self._checkpoints.read(self.transaction, sinks)
+
+    def store_checkpoints(self, checkpoints: Checkpoints, forget: str | None = None) -> None:
+        if forget is None:
+            self._checkpoints.write(self.transaction, checkpoints)
+        else:
+            self._checkpoints.rename(self.transaction, forget, *checkpoints)
 
     def stage(self, rendered: Rendered, *, find_bad_rows: bool = True) -> None:
         delivery, loads = rendered
@@ -166,9 +196,7 @@ class TableTarget(Target):
         tables = [table for sink, table in self.error_tables.items() if sink in delivery.sinks]
         for table in {table.name: table for table in tables}.values():  # Sinks may share one.
             table.write(self.transaction, delivery, letter_note)
-        self._claimed = {sink: checkpoint.noting(letter_note.token) for sink, checkpoint in self._claimed.items()}
-        self._checkpoints.write(self.transaction, self._claimed)
-        return self._claimed
+        return super().note(rendered, letter_note)
 
     def prepare(self) -> None:
         self.transaction.prepare(str(self._xid))

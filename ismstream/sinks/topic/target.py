@@ -1,19 +1,20 @@
 """A Kafka topic as a target: a block's records and the sink's checkpoint share one Kafka transaction."""
 
 import json
-from dataclasses import asdict, replace
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
 from functools import cached_property, partial
 
-from ismstream.config.project import Project
 from ismstream.databases.values.fit import Rejection
 from ismstream.files.records import Register, as_avro, as_json, fit_records
 from ismstream.kafka.cluster import Cluster
 from ismstream.kafka.topics import Topics
 from ismstream.kafka.transactions import Transactions, last_values
 from ismstream.model.errors import Misconfigured
-from ismstream.sinks.bad_rows import DeadLetterNote
-from ismstream.sinks.table.checkpoints import FORMAT
-from ismstream.sinks.target import Checkpoint, Checkpoints, Delivery, Target
+from ismstream.model.findings import Notes
+from ismstream.sinks.checkpoint import FORMAT, Checkpoint, Checkpoints
+from ismstream.sinks.delivery import Delivery
+from ismstream.sinks.target import Previewed, Sample, Target, TargetContext
 
 Record = tuple[bytes, bytes | None]
 Rendered = tuple[Delivery, list[Record]]
@@ -22,19 +23,40 @@ _CHECKPOINT_TOPIC = {"cleanup.policy": "compact", "segment.bytes": str(2**22), "
 
 
 class TopicTarget(Target):
+    """One sink's topic. It cannot prepare, so it takes each block after the decision and catches up after a crash."""
+
     follows = True
 
-    def __init__(self, project: Project, service: str, sink: str, cluster: Cluster) -> None:
-        self._config = project.services[service].sinks[sink]
+    def __init__(self, context: TargetContext, sink: str) -> None:
+        self._config = context.service.sinks[sink]
         self._topic = str(self._config.topic)
         super().__init__(f"the topic {self._topic}", [sink])
         self._sink = sink
-        self._cluster = cluster
-        self._replication = project.services[service].topic.replication
-        self._registry = project.settings.schema_registry
-        self._checkpoint_topic = cluster.checkpoint_topic(service, self._topic)
+        self._cluster = context.cluster or Cluster(context.project.settings.prefix, {})
+        self._replication = context.service.topic.replication
+        self._registry = context.project.settings.schema_registry
+        self._checkpoint_topic = self._cluster.checkpoint_topic(context.name, self._topic)
         self._owned: tuple[Transactions, Checkpoints] | None = None  # While this works, nobody else has written.
-        self._claimed: Checkpoints | None = None  # None outside a transaction
+        self._changes: dict[str, Checkpoint | None] | None = None  # None outside a transaction
+
+    @classmethod
+    def for_sinks(cls, context: TargetContext, sinks: Sequence[str]) -> "Sequence[Target]":
+        return [cls(context, sink) for sink in sinks]
+
+    @classmethod
+    def findings(cls, context: TargetContext, sink: str, sample: Sample) -> Notes:
+        config, registry = context.service.sinks[sink], context.project.settings.schema_registry
+        if sample.mapped is not None:
+            cls.preview(context, sink, sample)
+        yield (
+            "ok",
+            f"the topic {config.topic}: {config.format.type}, {'with' if registry else 'without'} a schema registry",
+        )
+
+    @classmethod
+    def preview(cls, context: TargetContext, sink: str, sample: Sample) -> Previewed:
+        config = context.service.sinks[sink]
+        return f"the topic {config.topic}", *fit_records(sample.mapped, avro=config.format.type == "avro")
 
     @cached_property
     def _topics(self) -> Topics:
@@ -53,9 +75,6 @@ class TopicTarget(Target):
 
         register = Schemas(self._registry).register
         return partial(register, f"{self._topic}-key"), partial(register, f"{self._topic}-value")
-
-    def cannot_prepare(self) -> str | None:
-        return f"{self.name} cannot prepare a transaction"
 
     def checkpoints(self) -> Checkpoints:
         if not self._topics.describe([self._checkpoint_topic]):
@@ -78,30 +97,15 @@ class TopicTarget(Target):
             self._owned = transactions, self.checkpoints()
         return self._owned
 
-    def _store(self, checkpoints: Checkpoints, forget: str | None = None) -> None:
-        try:
-            self.begin(None)
-            if forget is not None:
-                self._own()[0].send(self._checkpoint_topic, [(forget.encode(), None)], 0)
-            self._claimed = checkpoints
-            self.commit()
-        finally:
-            self.abort()
+    def lock_checkpoints(self, sinks: Collection[str]) -> Checkpoints:
+        return {sink: checkpoint for sink, checkpoint in self._own()[1].items() if sink in sinks}
 
-    def join(self, sink: str, checkpoint: Checkpoint) -> None:
-        if sink not in self._own()[1]:
-            self._store({sink: checkpoint})
-
-    def rename(self, former: str, sink: str) -> None:
-        if checkpoint := self._own()[1].pop(former, None):
-            self._store({sink: checkpoint}, former)
+    def store_checkpoints(self, checkpoints: Checkpoints, forget: str | None = None) -> None:
+        self._changes = {**dict.fromkeys(filter(None, [forget])), **checkpoints}
 
     def fence(self, at_least: int) -> Checkpoints:
-        self.close()
-        found = self._own()[1].get(self._sink)
-        fenced = {self._sink: replace(found, epoch=max(at_least, found.epoch + 1))} if found else {}
-        self._store(fenced)
-        return fenced
+        self.close()  # A new transactional producer shuts out all earlier ones.
+        return super().fence(at_least)
 
     def render(self, delivery: Delivery) -> Rendered:
         rows = delivery.routed.rows(self._sink)
@@ -128,12 +132,8 @@ class TopicTarget(Target):
 
     def begin(self, xid: str | None) -> None:
         transactions, _ = self._own()
-        self._claimed = {}
+        self._changes = {}
         transactions.begin()
-
-    def claim(self, delivery: Delivery, epoch: int, *, ordered: bool = True) -> Checkpoints:
-        self._claimed = self.advanced(self._own()[1], delivery, epoch, ordered)
-        return self._claimed
 
     def stage(self, rendered: Rendered, *, find_bad_rows: bool = True) -> None:
         delivery, records = rendered
@@ -142,43 +142,22 @@ class TopicTarget(Target):
             records = [record for record, position in pairs if position not in left_out]
         self._own()[0].send(self._topic, records)
 
-    def restage(self, rendered: Rendered) -> bool:
-        return False  # All bad rows are known before a topic stages.
-
-    def note(self, rendered: Rendered, letter_note: DeadLetterNote) -> Checkpoints:
-        self._claimed = {
-            sink: checkpoint.noting(letter_note.token) for sink, checkpoint in (self._claimed or {}).items()
-        }
-        return self._claimed
-
-    def prepare(self) -> None:
-        raise Misconfigured(str(self.cannot_prepare()))
-
     def commit(self) -> None:
-        (transactions, stored), claimed = self._own(), self._claimed or {}
+        (transactions, stored), changes = self._own(), self._changes or {}
         records: list[Record] = [
-            (sink.encode(), json.dumps({"format": FORMAT, **asdict(checkpoint)}).encode())
-            for sink, checkpoint in claimed.items()
+            (sink.encode(), json.dumps({"format": FORMAT, **asdict(checkpoint)}).encode() if checkpoint else None)
+            for sink, checkpoint in changes.items()
         ]
         transactions.send(self._checkpoint_topic, records, 0)
         transactions.commit()
-        stored.update(claimed)
-        self._claimed = None
+        self._owned = transactions, {sink: one for sink, one in (stored | changes).items() if one}
+        self._changes = None
 
     def abort(self) -> None:
-        if self._owned is not None and self._claimed is not None:
+        if self._owned is not None and self._changes is not None:
             self._owned[0].abort()
-            self._owned = self._claimed = None
-
-    def release(self) -> None:
-        self.abort()
+            self._owned = self._changes = None
 
     def close(self) -> None:
         self.abort()
         self._owned = None
-
-    def in_doubt(self) -> list[str]:
-        return []
-
-    def recover(self, xid: str, *, commit: bool) -> None:
-        raise Misconfigured(str(self.cannot_prepare()))

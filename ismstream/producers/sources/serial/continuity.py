@@ -19,9 +19,10 @@ from ismstream.model.hashing import short_hash
 from ismstream.producers.row_set import in_gaps
 from ismstream.producers.sources.serial.exact_guards import table_behind
 from ismstream.producers.sources.serial.periods import Periods
+from ismstream.producers.sources.serial.position import SerialPosition
 from ismstream.producers.sources.serial.reader import BEFORE_ALL, PeriodView, SerialReader
 from ismstream.state.ledger import Ledger
-from ismstream.state.records import Entry, Position
+from ismstream.state.records import Entry
 
 _TABLE_SECONDS, _ROW_SECONDS = 1.0, 5.0
 _COUNTED_ROWS, _COUNTED_BLOCKS, _WATCHED_BLOCKS = 100_000, 200, 10_000
@@ -36,6 +37,8 @@ class _Seen:
 
 
 class Continuity:
+    """Compares the source's counter and its first and last rows with what the position remembers."""
+
     def __init__(self, source: SerialReader, periods: Periods, ledger: Ledger, task: str) -> None:
         self._source = source
         self._ledger = ledger
@@ -46,7 +49,7 @@ class Continuity:
         self._table_due = self._rows_due = 0.0
         self._was_drained = True
 
-    def look(self, view: PeriodView, position: Position, *, has_rows: bool) -> Position:
+    def look(self, view: PeriodView, position: SerialPosition, *, has_rows: bool) -> SerialPosition:
         """After a fetch. Raises Diverged, or returns the position with what is behind it now."""
         now, seen = time.monotonic(), position.seen and _Seen(**position.seen)
         begins, ends = has_rows and self._was_drained, not has_rows and not self._was_drained
@@ -70,14 +73,14 @@ class Continuity:
         found = replace(self._compared(view, position.serial, seen or None, storage), is_counted=is_counted)
         return replace(position, seen=asdict(found), closed=self._closed(position))
 
-    def closing(self, view: PeriodView, position: Position, following: Position) -> Position:
+    def closing(self, view: PeriodView, position: SerialPosition, following: SerialPosition) -> SerialPosition:
         """A period that a row has ended may yet get rows, if the writers keep its date."""
         if not (self._is_needed and self._ends_by_row and following.serial == 0):
             return following
         where = {"period": view.period, "date": view.date.isoformat(), "table": view.table, "serial": position.serial}
         return replace(following, closed={**where, "seen": position.seen})
 
-    def _closed(self, position: Position) -> dict[str, Any] | None:
+    def _closed(self, position: SerialPosition) -> dict[str, Any] | None:
         if (closed := position.closed) is None:
             return None
         view, seen = PeriodView(closed["period"], date.fromisoformat(closed["date"]), closed["table"]), closed["seen"]

@@ -12,8 +12,8 @@ from ismstream.model.dates import read_date
 from ismstream.model.errors import Misconfigured, NoSuchTable, Unavailable
 from ismstream.model.handlers import Period, load_handler
 from ismstream.producers.row_set import RowSet
+from ismstream.producers.sources.serial.position import SerialPosition
 from ismstream.producers.sources.serial.reader import PeriodView, SerialReader
-from ismstream.state.records import Position
 
 _DAY = timedelta(days=1)
 _DATE_GRACE = 10.0
@@ -21,6 +21,8 @@ _LOOK_AHEAD_DAYS = 400
 
 
 class Periods:
+    """Applies a source's `reset` settings. A period is the time between two resets of the serial."""
+
     def __init__(self, source: SerialReader, clock: Clock) -> None:
         self._source = source
         self._clock = clock
@@ -84,7 +86,7 @@ class Periods:
             return None
         return marked if any(marked) else None
 
-    def grace_left(self, position: Position, today: date) -> bool:
+    def grace_left(self, position: SerialPosition, today: date) -> bool:
         """Whether writers whose clocks are a little behind may still begin a row for the period."""
         if self.reset.when == "system_date":
             return self.system_date(self._grace) <= position.date
@@ -97,11 +99,11 @@ class Periods:
     def day_by_day(self) -> bool:
         return self.reset.by_date or (self.reset.next_date or ("next_day" if self._dated else "today")) == "next_day"
 
-    def start(self, period: int, day: date) -> Position:
+    def start(self, period: int, day: date) -> SerialPosition:
         config = self._source.config
-        return Position(period, day, 0, at_start=not (config.given("start_after") or config.auto_serial))
+        return SerialPosition(period, day, 0, at_start=not (config.given("start_after") or config.auto_serial))
 
-    def following(self, position: Position, view: PeriodView) -> Position:
+    def following(self, position: SerialPosition, view: PeriodView) -> SerialPosition:
         day = position.date + _DAY if self.day_by_day else max(position.date, self.system_date())
         same_date = day == position.date or not self._source.filters_by_date
         if not same_date or self._source.view(position.period + 1, day).table != view.table:
@@ -109,9 +111,11 @@ class Periods:
         # The next period shares this one's rows, so going back to 0 now would deliver them again.
         keeps_counting = self.reset.by_date and self._source.table_changes
         rewinding = position.serial > 0 and not keeps_counting
-        return Position(position.period + 1, day, position.serial, rewinding=rewinding, witnesses=position.witnesses)
+        return SerialPosition(
+            position.period + 1, day, position.serial, rewinding=rewinding, last_rows=position.last_rows
+        )
 
-    def has_begun_later(self, position: Position, today: date) -> bool:
+    def has_begun_later(self, position: SerialPosition, today: date) -> bool:
         """Whether a later day has rows, which shows that this one is not going to begin."""
         for view in self.later_views(position, today):
             try:
@@ -121,6 +125,6 @@ class Periods:
                 continue
         return False
 
-    def later_views(self, position: Position, today: date) -> Iterator[PeriodView]:
+    def later_views(self, position: SerialPosition, today: date) -> Iterator[PeriodView]:
         days = min((today - position.date).days, _LOOK_AHEAD_DAYS) if self._dated and self.day_by_day else 0
         return (self._source.view(position.period + n, position.date + n * _DAY) for n in range(1, days + 1))

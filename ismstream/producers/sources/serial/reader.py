@@ -19,8 +19,8 @@ from ismstream.model.errors import BadRow, Misconfigured, NoSuchTable
 from ismstream.model.handlers import Period, table_namer
 from ismstream.model.sqltext import PARAM
 from ismstream.producers.row_set import RowSet
+from ismstream.producers.source import BLOCK_BUDGET
 
-BLOCK_BUDGET = 8 * 2**20
 BEFORE_ALL = -(2**63)
 _LOWEST_START = -(10**9)  # what #STARTSEQ# is then
 _SCAN_ROWS = 50_000
@@ -72,6 +72,8 @@ class OpenQuery:
 
 
 class SerialReader:
+    """Makes and runs the SELECTs of one serial source. It knows no position; `SerialSource` does."""
+
     def __init__(self, name: str, project: Project, databases: Databases) -> None:
         service = project.services[name]
         self.name = name
@@ -172,14 +174,12 @@ class SerialReader:
                 raise
             relation = self._describe(session, view, "0")  # PostgreSQL compares no text with a number.
         serial = self.column(relation, self.config.serial, "serial")
-        if serial.type.kind not in _SERIAL_KINDS and not (self.dialect == "sqlite" and serial.type.kind == "float"):
+        if serial.type.kind not in _SERIAL_KINDS and not (serial.type.is_loose and serial.type.kind == "float"):
             raise Misconfigured(
                 f"the serial {serial.name} is of type {serial.type}",
                 "Name a column of whole numbers that grow, or let `auto_serial` fill one.",
             )
-        stored_as_text = (
-            self.dialect == "sqlite" and serial.type.kind != "any" and not turns_text_into_numbers(serial.type)
-        )
+        stored_as_text = serial.type.is_loose and serial.type.kind != "any" and not turns_text_into_numbers(serial.type)
         self._is_text, width = serial.type.kind == "text" or stored_as_text, 0
         if self._query and not self._is_text:
             with suppress(BadRow, Misconfigured):  # A query may compute with #STARTSEQ#, or cast it.
@@ -196,14 +196,23 @@ class SerialReader:
                 width = -len(low) if serial.type.size == len(low) else len(low)
         self._widths = dict([*self._widths.items(), (view, width)][-8:])
 
-    def _read(self, view: PeriodView, after: int, limit: int | None, budget: int, **bounds: Any) -> tuple[RowSet, bool]:
+    def _read(
+        self,
+        view: PeriodView,
+        after: int,
+        limit: int | None,
+        budget: int,
+        *,
+        upto: int | None = None,
+        among: Sequence[int] = (),
+    ) -> tuple[RowSet, bool]:
         try:
             with self.open(view, after) as reading:
-                where, parameters = reading.where(**bounds)
+                where, parameters = reading.where(upto=upto, among=among)
                 rest = f"{where} order by {reading.key}"
                 rows, cut = reading.session.read(reading.relation, rest, *parameters, limit=limit, budget=budget)
         except UnreadableRow as error:
-            serials = bounds.get("among") or self.serials(view, after, None, error.before + 1)
+            serials = among or self.serials(view, after, None, error.before + 1)
             serial = serials[min(error.before, len(serials) - 1)]
             raise BadRow(f"the row with serial {serial} cannot be read: {error.cause}", error.remedy) from None
         row_set = RowSet.of(rows, reading.serial.name)

@@ -1,0 +1,58 @@
+"""The tables of sources, targets and stores, which other packages extend by entry point."""
+
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Any
+
+from ismstream.model.errors import Misconfigured
+
+
+@dataclass(frozen=True)
+class Kinds:
+    """Names, each with a class as `module:Class`. A class is imported only when a project uses it."""
+
+    group: str
+    built_in: Mapping[str, str]
+
+    @property
+    def paths(self) -> dict[str, str]:
+        return {point.name: point.value for point in entry_points(group=self.group)} | dict(self.built_in)
+
+    def path(self, name: str) -> str | None:
+        return self.built_in.get(name) or self.paths.get(name)
+
+    def load(self, name: str) -> Any:
+        try:
+            return pkgutil.resolve_name(str(self.path(name)))
+        except Exception as error:
+            cause = f"{name} in {self.group} cannot be loaded: {type(error).__name__}: {error}"
+            raise Misconfigured(cause, "Install its package on this host.") from error
+
+    def check_installed(self, name: str) -> str:
+        """For a setting that names another package's class."""
+        if name in self.built_in or name not in self.paths:
+            known = ", ".join(sorted(self.paths.keys() - self.built_in.keys())) or "none"
+            raise ValueError(f"no installed package has {name} in the entry points {self.group}. There are: {known}")
+        return name
+
+
+SOURCES = Kinds("ismstream.sources", {"serial": "ismstream.producers.sources.serial.source:SerialSource"})
+# In this order the targets of a lane take part in a commit.
+TARGETS = Kinds(
+    "ismstream.targets",
+    {
+        "table": "ismstream.sinks.table.target:TableTarget",
+        "file": "ismstream.sinks.file.target:FileTarget",
+        "topic": "ismstream.sinks.topic.target:TopicTarget",
+    },
+)
+STORES = Kinds(
+    "ismstream.stores",
+    {
+        "file": "ismstream.files.stores.local:LocalStore",
+        **dict.fromkeys(("ftp", "ftps"), "ismstream.files.stores.ftp:FtpStore"),
+        **dict.fromkeys(("sftp", "ssh"), "ismstream.files.stores.sftp:SftpStore"),
+    },
+)

@@ -1,0 +1,54 @@
+"""The table of database dialects. Code outside `databases` asks for a trait here, and never for a name."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the rest of the code may know about a kind of database without connecting to it."""
+
+    session: str  # its class in `ismstream.databases`, imported at first use
+    writer: str
+    driver: str = ""  # SQLAlchemy's name
+    aliases: tuple[str, ...] = ()
+    replaces_driver: bool = False  # Any driver in a URL is replaced by ours, which looks for settings that lose data.
+    is_file: bool = False  # It has no server, and so no users, procedures or prepared transactions.
+    has_loose_types: bool = False  # Any column may hold any value.
+    has_backslash_escapes: bool = False
+    holds_state: bool = False  # It can be the state database.
+    numbers_rows: bool = False  # It supports `auto_serial`.
+    spells_known: bool = False  # `verify` knows how it prints intervals, arrays and rare types.
+    commits_silently: bool = False  # A procedure can end its caller's transaction without an error.
+    row_limit: str | None = None  # the word with which a query limits its rows, if that is not LIMIT
+    call: str = "call {name}({arguments})"
+
+
+_MERGE = "vendors.vendor:MergeWriter"
+DIALECTS = {
+    "postgresql": Dialect(
+        "postgresql.session:PostgresSession", "postgresql.writer:PostgresWriter", "postgresql+psycopg", ("postgres",),
+        holds_state=True, numbers_rows=True, spells_known=True,
+    ),
+    "mysql": Dialect(
+        "mysql.session:MySqlSession", "mysql.writer:MySqlWriter", "mysql+pymysql", ("mariadb",), replaces_driver=True,
+        has_backslash_escapes=True, numbers_rows=True, spells_known=True, commits_silently=True,
+    ),
+    "sqlite": Dialect(
+        "sqlite.session:SqliteSession", "writer:SqliteWriter", "sqlite", replaces_driver=True, is_file=True,
+        has_loose_types=True, holds_state=True, numbers_rows=True, spells_known=True,
+    ),
+    "oracle": Dialect("vendors.oracle:OracleSession", _MERGE, "oracle+oracledb", row_limit="rownum"),
+    "mssql": Dialect(
+        "vendors.mssql:SqlServerSession", _MERGE, "mssql+pyodbc", row_limit="top", call="exec {name} {arguments}"
+    ),
+    "db2": Dialect("vendors.db2:Db2Session", _MERGE, "db2+ibm_db_dbi", replaces_driver=True),
+    "informix": Dialect(
+        "vendors.informix:InformixSession", _MERGE, "informix+ibm_db_dbi", replaces_driver=True, row_limit="first",
+        call="execute procedure {name}({arguments})",
+    ),
+}  # fmt: skip
+_GENERIC = Dialect("generic.plain:PlainSession", "writer:Writer")
+
+
+def traits_of(name: str) -> Dialect:
+    return DIALECTS.get(name, _GENERIC)

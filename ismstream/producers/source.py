@@ -1,0 +1,149 @@
+"""The contract that every kind of source fills. The producer loop does the rest: ledger, Kafka and resends."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date
+
+import pyarrow as pa
+
+from ismstream.config.project import Project
+from ismstream.config.service import Service
+from ismstream.databases.pool import Databases
+from ismstream.model.clock import Clock, wall_clock
+from ismstream.model.errors import Diverged, Superseded
+from ismstream.model.findings import Notes
+from ismstream.producers.row_set import RowSet
+from ismstream.state.records import Entry, Gap, Position, Task
+from ismstream.state.store import State
+
+BLOCK_BUDGET = 8 * 2**20  # bytes of rows
+
+
+@dataclass(frozen=True)
+class Holder:
+    """The producer that has a task's lease."""
+
+    state: State
+    task: Task
+    owner: str
+
+    def check(self, position: Position) -> None:
+        """Raises Superseded unless the task is still this producer's, and still at this position."""
+        task = self.state.tasks.get(self.task.service)
+        if task.lease.owner != self.owner or task.position != position:
+            raise Superseded("another producer has taken the service")
+
+
+@dataclass(frozen=True)
+class SourceContext:
+    """What a source is made with."""
+
+    project: Project
+    name: str  # of the service
+    databases: Databases
+    holder: Holder | None = None  # None for `check` and `preview`, under which a source must change nothing
+    clock: Clock = wall_clock
+
+    @property
+    def service(self) -> Service:
+        return self.project.services[self.name]
+
+    @property
+    def budget(self) -> int:
+        """The bytes of rows at which a block should end."""
+        return min(BLOCK_BUDGET, self.service.message_limit // 5)
+
+
+@dataclass(frozen=True)
+class SourceTable:
+    name: str | None
+    columns: pa.Table  # without rows
+    key: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class NewBlock:
+    """Rows for the next block, with the bounds to read them again by: the serials above `after` up to `upto`."""
+
+    rows: RowSet | None
+    period: int
+    date: date
+    table: str | None
+    after: int
+    upto: int
+    offsets: list[object] | None = None  # before and after it, where the serials do not suffice
+    gaps: Sequence[Gap] = ()  # serials within the bounds that had no row
+    is_watched: bool = False  # The source will look into those gaps again.
+    found_in: Entry | None = None  # the block in whose gaps these rows have turned up
+    late: list[int] | None = None  # their serials
+    withheld: int = 0  # end markers that were read and are not among the rows
+    end_reached: bool = False
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """The answer to one poll. The position is stored with the block, or alone if there is none."""
+
+    position: Position
+    block: NewBlock | None = None
+    again: bool = False  # There is more to do at once.
+    waiting: str | None = None  # what the source waits for, for `status`
+    held: bool = False  # Rows are held up by that, so the service is not idle.
+    restarts: bool = False  # The serials of this period will come again, so its gaps mean nothing.
+
+
+@dataclass(frozen=True)
+class Remaining:
+    rows: int
+    newest: tuple[int, int] | None = None  # the period and the serial of the last of them
+    is_estimate: bool = False
+
+
+class Source(ABC):
+    """One service's way to read its source. One thread calls it, and makes a new one after any error.
+
+    Raise `Unavailable` to be retried, and another `IsmError` to stop the service. No call may wait for ever.
+    """
+
+    def __init__(self, context: SourceContext) -> None:
+        self.context = context
+
+    @abstractmethod
+    def tables(self) -> list[SourceTable]:
+        """Which tables, columns and keys it has."""
+
+    @abstractmethod
+    def start(self) -> Position:
+        """Where a new task begins."""
+
+    @abstractmethod
+    def fetch(self, position: Position) -> Fetch:
+        """What comes after a position. If the producer dies before it has stored the answer, it asks again."""
+
+    def reread(self, entry: Entry) -> RowSet | None:
+        """The rows of a block that Kafka has lost. The loop compares them with the block's digest."""
+        raise Diverged(
+            "a sink lacks it, Kafka no longer has it, and the source cannot read it again",
+            f"Give it up with `ismstream task skip {self.context.name} {entry.number}`.",
+            block=entry.number,
+        )
+
+    def release(self, entry: Entry) -> None:  # noqa: B027
+        """Every sink has committed all blocks up to this one, so the source may forget them. It may be told twice."""
+
+    def remaining(self, position: Position) -> Remaining | None:
+        """How much is left after a position, if that can be told cheaply."""
+        return None
+
+    @property
+    def start_settings(self) -> str:
+        """While no block has been read, a task takes `start` again whenever this changes."""
+        return ""
+
+    def check(self, position: Position | None) -> list[tuple[str, Notes]]:
+        """Findings for `ismstream check` beyond that `tables` works, each under its subject."""
+        return []
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of connections and files."""

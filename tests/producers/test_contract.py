@@ -1,0 +1,157 @@
+"""What every kind of source must do. Each case holds the values 1 to 25 in the column `seq`, ten to a block."""
+
+import json
+from contextlib import closing
+from datetime import date
+
+import pytest
+
+from ismstream.config.kinds import SOURCES
+from ismstream.databases.pool import Databases
+from ismstream.jobs.file_transfer import FileTransfer
+from ismstream.jobs.rows import FileRows, QueryRows
+from ismstream.jobs.sample import period_now
+from ismstream.jobs.source import JobInput, JobSource, Part
+from ismstream.model.errors import Diverged, Superseded
+from ismstream.producers.recorder import Recorder
+from ismstream.producers.source import Holder, SourceContext
+from ismstream.state.jobs import Request
+from ismstream.state.records import Position
+from ismstream.state.store import State
+from tests.conftest import DIALECTS
+from tests.rig import write_yaml
+
+VALUES = list(range(1, 26))
+
+
+class Case:
+    def __init__(self, rig, source, **sections):
+        rig.systems(target="sqlite:///unused.db")
+        sinks = {"copy": {"system": "target", "table": "copy"}}
+        write_yaml(
+            rig.folder / "topics/orders.yaml", {"source": {**source, "fetch_count": 10}, "sinks": sinks, **sections}
+        )
+        self.project, self.databases, self.opened = rig.project, Databases(), []
+        self.state = State(self.project.settings)
+        self.state.database.migrate()
+        self.state.tasks.start("orders", {"copy": "copy"})
+        self.state.tasks.lease("test", [self.state.tasks.get("orders").id])
+
+    def recorder(self):
+        """A new source, as after a crash."""
+        holder = Holder(self.state, self.state.tasks.get("orders"), "test")
+        self.opened.append(self.source(SourceContext(self.project, "orders", self.databases, holder)))
+        return Recorder(self.opened[-1], holder)
+
+    def source(self, context):
+        return SOURCES.load(context.service.source.follow)(context)
+
+    def close(self):
+        for resource in (*self.opened, self.databases, self.state.database):
+            resource.close()
+
+
+class JobCase(Case):
+    def source(self, context):
+        source, period = JobSource(context), period_now(self.project, "orders", Request())
+        if context.service.source.reads_files:
+            self.opened.append(transfer := FileTransfer(self.project.settings, self.project.folder))
+            parts = [
+                Part(
+                    file.name, lambda file=file: FileRows(self.project, period, transfer, self.databases, file).tables()
+                )
+                for file in transfer.find("source", "*.csv")[0]
+            ]
+        else:
+            parts = [Part("orders", lambda: QueryRows(self.project, "orders", period.parameters).tables())]
+        source.input = JobInput(1, date(2024, 1, 31), parts)
+        return source
+
+
+@pytest.fixture(params=[*DIALECTS, "job's table", "job's files", "example"])
+def case(request, local_rig, scratch, place):
+    rig, table = local_rig, {"system": "source", "table": "orders"}
+    if request.param == "example":
+        changes = ({"table": "orders", "op": "insert", "row": {"seq": value}} for value in VALUES)
+        (rig.folder / "log").write_text("".join(json.dumps(change) + "\n" for change in changes))
+        made = Case(rig, {"follow": "jsonl", "options": {"file": "log", "orders": "seq int64"}})
+    elif request.param == "job's files":
+        rig.systems(source=(folder := place()))
+        for name, values in (("a.csv", VALUES[:20]), ("b.csv", VALUES[20:])):
+            (folder.folder / name).write_text("".join(f"{value}\n" for value in ["seq", *values]))
+        made = JobCase(rig, {"system": "source", "file": "*.csv", "settle": "0s"}, kind="batch")
+    elif request.param == "job's table":
+        rig.systems(source=scratch().make_orders(25))
+        made = JobCase(rig, table, kind="batch")
+    else:
+        rig.systems(source=scratch(request.param).make_orders(25))
+        made = Case(rig, {**table, "serial": "seq"})
+    with closing(made):
+        yield made
+
+
+def values(rows):
+    return [int(value) for value in rows.table()["seq"].to_pylist()]
+
+
+def next_block(recorder):
+    while (poll := recorder.poll()).again and not poll.entry:
+        pass
+    return poll
+
+
+def test_all_rows_come_once_and_in_order(case):
+    recorder = case.recorder()
+    assert [values(next_block(recorder).row_set) for _ in range(3)] == [VALUES[:10], VALUES[10:20], VALUES[20:]]
+    assert next_block(recorder).entry is None
+
+
+def test_a_new_source_goes_on_from_the_stored_position(case):
+    assert [value for _ in range(3) for value in values(next_block(case.recorder()).row_set)] == VALUES
+    assert next_block(case.recorder()).entry is None
+
+
+def test_a_fetch_that_was_not_stored_comes_again(case):
+    recorder = case.recorder()
+    next_block(recorder)
+    lost = recorder.source.fetch(recorder.position)
+    assert values(lost.block.rows) == values(recorder.source.fetch(recorder.position).block.rows) == VALUES[10:20]
+
+
+def test_a_position_is_json(case):
+    recorder = case.recorder()
+    next_block(recorder)
+    assert Position.from_json(json.loads(json.dumps(recorder.position.to_json()))) == recorder.position
+
+
+def test_its_tables_have_the_columns_of_its_rows(case):
+    names = next_block(case.recorder()).row_set.table().column_names
+    tables = case.recorder().source.tables()
+    assert all(table.columns.num_rows == 0 and "seq" in table.columns.column_names for table in tables)
+    assert set(tables[0].columns.column_names) <= set(names)
+
+
+def test_a_block_is_read_again_exactly_or_refused(case):
+    recorder = case.recorder()
+    entry = [next_block(recorder).entry for _ in range(3)][1]
+    if isinstance(case, JobCase):
+        with pytest.raises((Diverged, Superseded)):
+            case.recorder().reread(entry)
+    else:
+        again, rows = case.recorder().reread(entry)
+        assert (again, values(rows)) == (entry, VALUES[10:20])
+
+
+def test_what_is_left_is_right_or_unknown(case):
+    recorder = case.recorder()
+    next_block(recorder)
+    left = recorder.source.remaining(recorder.position)
+    assert left is None or left.rows == 15
+
+
+def test_a_release_may_be_repeated_and_keeps_later_rows(case):
+    recorder = case.recorder()
+    entry = next_block(recorder).entry
+    for _ in range(2):
+        recorder.source.release(entry)
+    assert values(next_block(case.recorder()).row_set) == VALUES[10:20]
