@@ -4,13 +4,15 @@ import os
 import sys
 import time
 from functools import partial
+from statistics import median
 
-from benchmarks.bench import MAPPING, Bench, compare
+from benchmarks.bench import FINGERPRINT, MAPPING, NAMES, Bench, compare
 from benchmarks.files import CSV, FIXED, psql_to_file, to_files
 from benchmarks.flights import flights
-from benchmarks.jobs import csv_job, direct, flight_jobs, job_memory
+from benchmarks.jobs import csv_job, direct, export_job, flight_jobs, job_memory
+from benchmarks.peers.others import pipe, staged_upsert
 from benchmarks.peers.race import SHAPES, race
-from benchmarks.scale import idle, latency
+from benchmarks.scale import idle, latency, start
 
 MILLION = 1_000_000
 SLOW = (
@@ -57,15 +59,6 @@ def parallel(bench):
         print(f"  {four / one:.2f} times one worker, {title}")
 
 
-def behind(bench):
-    """Several blocks in one commit, to a target that waits 20 ms for each statement. Blocks of 999 rows go alone"""
-    copy = partial(bench.copy, bench.orders(300_000), setup=SLOW, sink={})
-    together, alone = compare(
-        300_000, 3, together=partial(copy, read={"fetch_count": 1000}), alone=partial(copy, read={"fetch_count": 999})
-    )
-    print(f"  {together / alone:.2f} times the speed of one block at a time")
-
-
 def guard(bench):
     """The late-commit guard on and off, over a backlog in which one serial in a hundred is missing"""
     source = bench.orders(MILLION, gaps=True)
@@ -75,18 +68,54 @@ def guard(bench):
     print(f"  {on / off:.2f} of the speed without it")
 
 
-def upsert(bench):
-    """upsert of new keys and of keys that are all there, beside insert"""
-    source, sink = bench.orders(MILLION), {"columns": MAPPING, "operation": "upsert", "key": "seq"}
-    filled = [f"insert into copy (seq) select generate_series(1, {MILLION})", "vacuum analyze copy"]
-    insert, new, present = compare(
-        MILLION,
-        7,
-        insert=lambda: bench.copy(source),
-        new_keys=lambda: bench.copy(source, sink=sink),
-        present_keys=lambda: bench.copy(source, setup=filled, sink=sink),
+def _piped(bench, source, *, setup=(), staged=False):
+    target = bench.target(*setup)
+    result = staged_upsert(source, target) if staged else pipe(bench, source, target)
+    assert target.run(FINGERPRINT.format(", ".join(NAMES), "copy")) == source.run(
+        FINGERPRINT.format(", ".join(NAMES), "orders")
     )
-    print(f"  PostgreSQL: {new / insert:.2f} of insert with new keys, {present / insert:.2f} with present ones")
+    bench.drop(target)
+    return result
+
+
+def insert(bench):
+    """A million orders as they are and with one mapped column, beside the COPY pipe; then `verify` of each copy"""
+    source, checks = bench.orders(MILLION), {"plain": [], "mapped": []}
+
+    def ours(name, **options):
+        return bench.copy(source, afterwards=lambda rig: checks[name].append(_verified(rig)[0]), **options)
+
+    piped, *speeds = compare(
+        MILLION,
+        5,
+        pipe=partial(_piped, bench, source),
+        plain=partial(ours, "plain", sink={}),
+        mapped=partial(ours, "mapped"),
+    )
+    for (name, seconds), speed in zip(checks.items(), speeds, strict=True):
+        print(
+            f"  {name}: {speed / piped:.2f} of the pipe; verify takes {median(seconds) * speed / MILLION:.2f} of the copy's time"
+        )
+
+
+def update(bench):
+    """upsert of keys that are all there, beside psql's COPY into a staging table and the same upsert"""
+    source, sink = bench.orders(MILLION), {"operation": "upsert", "key": "seq"}
+    filled = [f"insert into copy (seq) select generate_series(1, {MILLION})", "vacuum analyze copy"]
+    by_psql, ours = compare(
+        MILLION,
+        3,
+        psql=partial(_piped, bench, source, setup=filled, staged=True),
+        ismstream=lambda: bench.copy(source, setup=filled, sink=sink),
+    )
+    print(f"  {ours / by_psql:.2f} of psql")
+
+
+def upsert(bench):
+    """upsert of new keys, beside insert"""
+    source, sink = bench.orders(MILLION), {"columns": MAPPING, "operation": "upsert", "key": "seq"}
+    insert, new = compare(MILLION, 7, insert=lambda: bench.copy(source), new_keys=lambda: bench.copy(source, sink=sink))
+    print(f"  PostgreSQL: {new / insert:.2f} of insert with new keys")
     insert, new = compare(
         MILLION,
         3,
@@ -127,14 +156,28 @@ def files(bench):
     print(f"  With Korean text in every row, in cp949, fixed-length: {fixed / csv:.2f} of CSV")
 
 
+def _verified(rig):
+    """Its seconds and its peak memory in MB."""
+    started, command = time.monotonic(), rig.command("verify", "orders")
+    quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+    _, status, usage = os.wait4(os.posix_spawn(command[0], command, rig.environment, file_actions=quiet), 0)
+    assert status == 0
+    return time.monotonic() - started, usage.ru_maxrss / 1024
+
+
+def growing_rows(bench):
+    """Peak memory when 300,000 rows of 100 bytes are followed by 300 of 1 MB in one backlog"""
+    source = bench.orders(300_300)
+    large = "(select string_agg(md5((seq * 40000 + m)::text), '') from generate_series(1, 32768) m)"
+    source.run(f"update orders set note = {large} where seq > 300000")
+    print("  MB:", ", ".join(f"{name} {size:.0f}" for name, size in bench.copy(source).megabytes.items()))
+
+
 def verify(bench):
     """Time and peak memory of `verify` on a true copy of one million and of five million rows"""
 
     def measure(rig):
-        started, command = time.monotonic(), rig.command("verify", "orders")
-        _, status, usage = os.wait4(os.posix_spawn(command[0], command, rig.environment), 0)
-        assert status == 0
-        print(f"  {time.monotonic() - started:.1f} s, {usage.ru_maxrss / 1024:.0f} MB", flush=True)
+        print("  {:.1f} s, {:.0f} MB".format(*_verified(rig)), flush=True)
 
     for rows in (MILLION, 5 * MILLION):
         source = bench.orders(rows)
@@ -158,8 +201,21 @@ def baseline(bench):
 
 
 def main(names):
-    cases = [memory, two_phase, parallel, behind, guard, upsert, failed_rows, files, verify, flights]
-    cases += [csv_job, job_memory, direct, flight_jobs, latency, idle, peers]
+    cases = [
+        insert,
+        memory,
+        growing_rows,
+        two_phase,
+        parallel,
+        guard,
+        update,
+        upsert,
+        failed_rows,
+        files,
+        verify,
+        flights,
+    ]
+    cases += [csv_job, export_job, job_memory, direct, flight_jobs, latency, start, idle, peers]
     known = {case.__name__: case for case in cases + [baseline] * ("ISMSTREAM_BASELINE" in os.environ)}
     if set(names) - set(known):
         sys.exit(f"The benchmarks are: {', '.join(known)}")

@@ -118,7 +118,7 @@ class Bench(ExitStack):
         rig.systems(source=source, first=first, **systems)
         rig.service("first", source={"system": "first"}, sinks={"copy": {"system": "first"}})
         sinks = {name: {"system": name, **({"columns": MAPPING} if sink is None else sink)} for name in systems}
-        rig.service(source={"fetch_count": 10000, "interval": "1s", **(read or {})}, sinks=sinks, **sections)
+        rig.service(source={"interval": "1s", **(read or {})}, sinks=sinks, **sections)
         [last] = source.column("select max(seq) from orders")
         lock, launched = source.begin("lock table orders"), time.monotonic()
         run = rig.start()
@@ -161,7 +161,7 @@ class Bench(ExitStack):
         """A transfer into new PostgreSQL tables, which are compared with the source and dropped."""
         targets = [self.target(*setup) for _ in range(count)]
         result = self.transfer(source, targets, **options)
-        columns = NAMES if options.get("sink") == {} else MAPPING.values()
+        columns = options.get("sink", {"columns": MAPPING}).get("columns", dict(enumerate(NAMES))).values()
         expected = source.run(FINGERPRINT.format(", ".join(columns), f"orders where {arrive}"))
         for target in targets:
             assert target.run(FINGERPRINT.format(", ".join(NAMES), "copy")) == expected
@@ -186,11 +186,16 @@ def peak(pid):
 
 def compare(rows, rounds, **contenders):
     """Run the contenders in turn, print each one's median and range, and return the medians in rows a second."""
-    speeds = {name: [] for name in contenders}
+    speeds, last = {name: [] for name in contenders}, {}
     for round_ in range(int(os.environ.get("ISMSTREAM_ROUNDS", rounds))):
         for name in sorted(contenders, reverse=bool(round_ % 2)):
-            outcome = contenders[name]()
+            last[name] = outcome = contenders[name]()
             speeds[name].append(rows / getattr(outcome, "seconds", outcome))
     for name, found in speeds.items():
         print(f"  {name:<14}{statistics.median(found):>10,.0f} rows/s  ({min(found):,.0f} to {max(found):,.0f})")
+        if roles := getattr(last[name], "role_seconds", None):
+            print(
+                f"    CPU s: {last[name].cpu_seconds:.1f}, of which",
+                ", ".join(f"{role} {s:.1f}" for role, s in roles.items()),
+            )
     return [statistics.median(found) for found in speeds.values()]

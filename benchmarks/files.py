@@ -23,7 +23,7 @@ FIXED = {
 }
 
 
-def _assert_whole(source, files, split):
+def assert_whole(source, files, split):
     count = serials = amounts = 0
     for file in files:
         for fields in map(split, file.read_bytes().splitlines()):
@@ -31,7 +31,7 @@ def _assert_whole(source, files, split):
     assert [(count, serials, amounts)] == source.run("select count(*), sum(seq), sum(amount) from orders")
 
 
-def _at_commas(line):
+def at_commas(line):
     return line.split(b",")
 
 
@@ -46,13 +46,13 @@ def psql_to_file(source):
         command = f"\\copy orders to '{file}' csv"
         subprocess.run([program("psql"), "--no-psqlrc", "--quiet", "--command", command, source.url], check=True)
         seconds = time.monotonic() - started
-        _assert_whole(source, [file], _at_commas)
+        assert_whole(source, [file], at_commas)
     return seconds
 
 
 def to_files(bench, source, layout):
     with tempfile.TemporaryDirectory() as folder:
         sink = {"file": "#END_SEQ#.dat", "format": layout}
-        result = bench.transfer(source, [Place.local(Path(folder))], sink=sink)
-        _assert_whole(source, Path(folder).iterdir(), _by_length if layout["type"] == "fixed" else _at_commas)
+        result = bench.transfer(source, [Place.local(Path(folder))], sink=sink, read={"fetch_count": 10000})
+        assert_whole(source, Path(folder).iterdir(), _by_length if layout["type"] == "fixed" else at_commas)
     return result

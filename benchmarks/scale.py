@@ -13,16 +13,16 @@ import psutil
 
 from tests.rig import TOKEN, Rig
 from tests.scratch import Scratch
-from tests.servers import until
+from tests.servers import Kafka, until
 
 _RATE, _COMMITS, _SECONDS = 1000, 100, 40
 _SERVICES = 200
 
 
 @contextmanager
-def _project(bench, source, target):
+def _project(bench, source, target, kafka=None):
     with tempfile.TemporaryDirectory(prefix="ismstream-benchmark-") as folder:
-        rig = Rig(Path(folder), bench.kafka)
+        rig = Rig(Path(folder), kafka or bench.kafka)
         rig.environment, rig.forks = dict(os.environ), False
         rig.systems(source=source, target=target)
         try:
@@ -33,7 +33,12 @@ def _project(bench, source, target):
 
 
 def latency(bench):
-    """From commit to visible, at 1,000 rows a second with interval: 50ms, beside an idle service"""
+    """From commit to visible, at 1,000 rows a second with interval: 50ms, beside an idle service and a slow one"""
+    alone, beside = _latency(bench, is_slow=False), _latency(bench, is_slow=True)
+    print(f"  beside a handler that sleeps for 10 s a block, the 99th percentile is {beside / alone:.2f} times as long")
+
+
+def _latency(bench, is_slow):
     source, target, committed, delays = Scratch(bench.postgres).make_orders(1), Scratch(bench.postgres), {}, []
     target.run("create table copy (seq bigint primary key, region text, amount numeric(12, 2), qty integer)")
     statement = "insert into orders (region, amount, qty) select 'eu', n, n from generate_series(1, %s) n returning seq"
@@ -48,8 +53,10 @@ def latency(bench):
 
     with _project(bench, source, target) as rig, closing(target.connect()) as link:
         rig.service(source={"interval": "50ms"})
-        source.make_orders(1, "quiet")
-        rig.service("quiet", {"table": "quiet", "interval": "30s"}, {"copy": {"table": "quiet", "create": True}})
+        source.make_orders(50_000 if is_slow else 1, "other")
+        (rig.folder / "slow.py").write_text("import time\ndef rows(block):\n    time.sleep(10)\n    return block\n")
+        sink = {"table": "other", "create": True} | ({"handler": "slow:rows"} if is_slow else {})
+        rig.service("other", {"table": "other", "interval": "30s"}, {"copy": sink})
         rig.start()
         until(lambda: target.count("copy"), 90)
         (writer := threading.Thread(target=write)).start()
@@ -69,17 +76,50 @@ def latency(bench):
     print(
         f"  {rate:,.0f} rows/s; ms: median {marks[49]:.0f}, 99th percentile {marks[98]:.0f}, longest {max(delays):.0f}"
     )
+    return marks[98]
+
+
+def _many(rig, source):
+    for n in range(_SERVICES):
+        source.make_orders(10, f"orders{n}")
+        rig.service(
+            f"s{n}", {"table": f"orders{n}", "interval": "30s"}, {"copy": {"table": f"copy{n}", "create": True}}
+        )
+
+
+def start(bench):
+    """200 new services from the start until all have delivered, beside ISMSTREAM_BASELINE if that is set"""
+
+    def seconds(code=None):
+        source, target = Scratch(bench.postgres), Scratch(bench.postgres)
+        with Kafka() as kafka, _project(bench, source, target, kafka) as rig:
+            _many(rig, source)
+            rig.environment |= {"PYTHONPATH": code, "PYTHONSAFEPATH": "1"} if code else {}
+            started, _ = time.monotonic(), rig.start()
+            done = "select count(*) from ismstream_checkpoint where last_serial = '10'"
+            until(
+                lambda: (
+                    time.sleep(0.3)
+                    or (
+                        target.column("select to_regclass('ismstream_checkpoint')")[0]
+                        and target.column(done) == [_SERVICES]
+                    )
+                ),
+                300,
+            )
+            print(f"  {'the baseline' if code else 'this'}: {(taken := time.monotonic() - started):.1f} s", flush=True)
+        return taken
+
+    now = seconds()
+    if code := os.environ.get("ISMSTREAM_BASELINE"):
+        print(f"  {now / seconds(code):.2f} of the baseline's time")
 
 
 def idle(bench):
     """200 idle services at the default interval, with the console: processor time, connections, and the overview"""
     source, target = Scratch(bench.postgres), Scratch(bench.postgres)
     with _project(bench, source, target) as rig:
-        for n in range(_SERVICES):
-            source.make_orders(10, f"orders{n}")
-            rig.service(
-                f"s{n}", {"table": f"orders{n}", "interval": "30s"}, {"copy": {"table": f"copy{n}", "create": True}}
-            )
+        _many(rig, source)
         http = httpx.Client(
             base_url=rig.open_console(), headers={"Authorization": f"Bearer {TOKEN}"}, timeout=120, trust_env=False
         )

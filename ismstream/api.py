@@ -14,7 +14,8 @@ from ismstream.model.parameters import as_one_text, check_own_name
 from ismstream.operations.check.project import Result, check_project
 from ismstream.operations.job_wait import wait_for_job
 from ismstream.operations.status import ServiceStatus, project_status
-from ismstream.operations.verify.verifier import Verdict, verify
+from ismstream.operations.verify.verdict import Verdict
+from ismstream.operations.verify.verifier import verify
 from ismstream.state.audit import local_caller
 from ismstream.state.jobs import Request
 from ismstream.state.store import State

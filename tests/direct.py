@@ -40,7 +40,7 @@ class Direct:
         self.state.tasks.start(self.name, self.service.destinations)
         confirm_identity(self.project, self.state, self.name)
         self.state.tasks.lease("test", [self.task.id])
-        self.dead_letters = DeadLetterStore(self.state.letters, self.task, self.service.commit)
+        self.dead_letters = DeadLetterStore(self.state.letters, self.task, self.service)
         self.cluster = self.project.settings.kafka and configured_cluster(self.project)
         self.recorder = self.new_recorder()
         self.source = self.recorder.source

@@ -76,8 +76,8 @@ def _fingerprint(database, table, shape):
     )
 
 
-def _ours(bench, source, target, fetch_count):
-    return bench.transfer(source, [target], sink={}, read={"fetch_count": fetch_count})
+def _ours(bench, source, target):
+    return bench.transfer(source, [target], sink={})
 
 
 def race(bench, name):
@@ -85,15 +85,12 @@ def race(bench, name):
     source = _source(bench, shape)
     contenders = {
         "COPY pipe": others.pipe,
-        "ismstream": partial(_ours, fetch_count=50_000),
-        "ismstream, default": partial(_ours, fetch_count=1000),
+        "ismstream": _ours,
         "dlt": partial(others.dlt, file_format="parquet"),
         "dlt, CSV": partial(others.dlt, file_format="csv"),
         "Kafka Connect": partial(others.connect, batch=shape.batch),
     }
-    left_out = {"narrow": [], "mariadb": ["COPY pipe", "ismstream, default", "dlt, CSV"]}.get(
-        name, ["ismstream, default"]
-    )
+    left_out = ["COPY pipe", "dlt, CSV"] * (name == "mariadb") + os.environ.get("ISMSTREAM_WITHOUT", "").split(";")
     results, expected = {who: [] for who in contenders if who not in left_out}, _fingerprint(source, "orders", shape)
     for round_ in range(1 + _ROUNDS):
         Stopwatch.weighs = round_ == 0  # which also warms the broker up

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -57,6 +57,21 @@ def caller() -> str:
 def confirm(consequence: str, yes: bool) -> None:
     if not yes and sys.stdin.isatty():
         typer.confirm(f"{consequence} Go on?".lstrip(), abort=True)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float | None], None]]:
+    """On standard error, if that is a terminal. It is told what is being done, and which share of it is."""
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        line = bar.add_task("", total=None)
+        yield lambda doing, share: bar.update(
+            line, description=escape(printable(doing)), total=share and 1, completed=share
+        )
 
 
 def print_table(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:

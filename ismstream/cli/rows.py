@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ismstream.cli.batch import Params, SourceFile, pairs
-from ismstream.cli.common import AsJson, ServiceName, print_json, print_table, printable, project_of
+from ismstream.cli.common import AsJson, ServiceName, print_json, print_table, printable, progress_bar, project_of
 
 if TYPE_CHECKING:
-    from ismstream.operations.verify.verifier import Verdict
+    from ismstream.operations.verify.verdict import Verdict
 
 Sinks = Annotated[list[str] | None, typer.Option("--sink", metavar="SINK", help="Only this one; repeatable.")]
 
@@ -67,11 +67,12 @@ def verify(
     """Compare the mapped source with each table target. Exits 1 if they differ or rows are absent."""
     from ismstream.operations.verify import verifier as verify
 
-    project, verdicts = project_of(context), []
-    for verdict in verify.verify(project, service, project.sinks(service, sinks), limit):
-        verdicts.append(verdict)
+    project, verdicts = project_of(context), list["Verdict"]()
+    for sink in project.sinks(service, sinks):
+        with progress_bar() as show:
+            verdicts += verify.verify(project, service, [sink], limit, show)
         if not as_json:
-            print(printable("\n".join(_lines(verdict))), flush=True)
+            print(printable("\n".join(_lines(verdicts[-1]))), flush=True)
     if as_json:
         print_json("sinks", verdicts)
     raise typer.Exit(int(any(verdict.has_failed for verdict in verdicts)))

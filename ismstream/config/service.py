@@ -10,9 +10,8 @@ from ismstream.config.sink import Sink
 from ismstream.config.source import Source
 from ismstream.config.task import PostTask
 from ismstream.config.values import AnyCase, Duration, HandlerName, Identifier, Section, Share, switch
+from ismstream.model.allowance import Allowance
 from ismstream.model.errors import BadRow
-
-SHARE_ROWS = 100  # A share of bad rows is taken over at least this many rows.
 
 
 class Topic(Section):
@@ -46,12 +45,6 @@ class Commit(Section):
         if self.rollback == "all" and self.given("max_failed_share"):
             raise ValueError("max_failed_share has no effect without rollback: failed_rows")
         return self
-
-    def allowance(self, rows: int, *, replay: bool = False) -> int | None:
-        """How many of a block's rows may become dead letters; None if a bad row stops the service."""
-        if replay:
-            return rows
-        return None if self.rollback == "all" else int(self.max_failed_share * max(rows, SHARE_ROWS) + 1e-9)
 
     def too_many(self, example: str) -> BadRow:
         return BadRow(
@@ -98,6 +91,8 @@ class Service(Section):
     """Lets several workers apply the blocks of one sink. `true` takes the defaults."""
     sinks: dict[Identifier, Sink] = Field(min_length=1)
     """Where the rows go, each under a name of your choice."""
+    mapping_timeout: Duration = Field(default=300.0, gt=0)
+    """How long the handlers and expressions of the sinks may take for one block before the service stops."""
     post_tasks: list[PostTask] = Field(default_factory=list, max_length=100)
     """SQL, commands or calls that run for each block."""
 
@@ -131,6 +126,19 @@ class Service(Section):
     def block_tasks(self) -> list[PostTask]:
         """The post tasks that run for every block."""
         return self.post_tasks
+
+    @property
+    def sizes_blocks(self) -> bool:
+        """Whether the producer chooses each block's size: nobody has set one, and nothing depends on the bounds."""
+        is_set = self.source.given("fetch_count") or self.source.busy_interval or self.parallel or self.block_tasks
+        return not is_set and (self.kind == "batch" or not any(sink.has_file_per_block for sink in self.sinks.values()))
+
+    def allowance(self, rows: int, *, replay: bool = False) -> Allowance | None:
+        """For a block of so many rows. None if a bad row stops the service."""
+        if replay:
+            return Allowance()
+        window = self.source.fetch_count if self.sizes_blocks else rows
+        return None if self.commit.rollback == "all" else Allowance(self.commit.max_failed_share, rows, window)
 
     @property
     def lanes(self) -> list[tuple[str, ...]]:

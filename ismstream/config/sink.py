@@ -211,6 +211,11 @@ class Sink(Section):
         return bool(self.file or self.file_handler)
 
     @property
+    def has_file_per_block(self) -> bool:
+        by_block = used_in(self.file or "") - {"SERVICE_ID", "PROC_DT", "SRC_TABLE_NAME"}
+        return self.writes_file and bool(self.if_exists != "append" or self.file_handler or by_block)
+
+    @property
     def writes_table(self) -> bool:
         return self.kind == "table"
 

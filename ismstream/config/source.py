@@ -128,7 +128,7 @@ class Source(Section):
     start_after: Annotated[int | Literal["latest"], BeforeValidator(_start)] = 0
     """The serial after which a new task begins. Without it, all rows are delivered."""
     fetch_count: int = Field(default=1000, ge=1, le=1_000_000)
-    """The most rows in one block."""
+    """The most rows in one block. Without it, blocks size themselves wherever nothing depends on their bounds."""
     interval: Duration = Field(default=30.0, ge=0.001)
     """The pause after a fetch that found no more rows."""
     busy_interval: Duration = 0.0

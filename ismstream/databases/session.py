@@ -346,6 +346,15 @@ class Session(ABC):
         """Each value as the column would store it, or None if that is another value. May raise BadRow."""
         return list(texts)
 
+    def range_digests(
+        self, relation: Relation, columns: Sequence[Column], key: str, width: int, where: str, *parameters: object
+    ) -> dict[int, tuple[int, int]] | None:
+        """The count and a digest of the rows for each value of `key` div `width`. None if the server makes none.
+
+        Two servers of one dialect give the same digest only for the same values.
+        """
+        return None
+
     def expect(self, rows: pa.Table) -> None:  # noqa: B027
         """Get ready to be sent these rows."""
 

@@ -13,7 +13,7 @@ from ismstream.jobs.repeats import Repeats
 from ismstream.jobs.source import JobInput, JobSource, Part
 from ismstream.model.errors import Diverged
 from ismstream.producers.loop import ProducerLoop
-from ismstream.producers.publisher import WINDOW, Publisher
+from ismstream.producers.publisher import Publisher
 from ismstream.producers.recorder import Recorder
 from ismstream.producers.source import Holder, SourceContext
 from ismstream.worker.threads import Worker
@@ -87,8 +87,8 @@ class JobSender:
         while entry := loop.produce(loop.task).entry:
             self._flying.append((entry.number, entry.row_count, bytes_read()))
             self._note(loop.settled())
-            if len(self._flying) >= WINDOW:
-                self.drain(WINDOW * 3 // 4)
+            if len(self._flying) >= (window := loop.sizer.window):
+                self.drain(window - max(1, window // 4))
 
     def _note(self, applied: int) -> None:
         while self._flying and self._flying[0][0] <= applied:

@@ -92,7 +92,9 @@ class JobSource(Source):
             sent += count
         while sent < after and (rows := take(after - sent, self.context.budget)) is not None:
             sent += rows.num_rows
-        while (rows := take(self.context.service.source.fetch_count, self.context.budget)) is not None:
+        # A part's first block always has the same size, since a repeated job is known by its digest.
+        first = self.context.service.source.fetch_count
+        while (rows := take(self.limit if sent else first, self.context.budget)) is not None:
             yield RowSet(rows, RECORD, range(sent + 1, sent + 1 + rows.num_rows))
             sent += rows.num_rows
         if not (sent or committed) and splitter.empty is not None:  # The sinks still learn its columns.

@@ -18,6 +18,7 @@ class Dialect:
     holds_state: bool = False  # It can be the state database.
     numbers_rows: bool = False  # It supports `auto_serial`.
     spells_known: bool = False  # `verify` knows how it prints intervals, arrays and rare types.
+    makes_digests: bool = False  # `verify` can have it compare ranges of rows.
     commits_silently: bool = False  # A procedure can end its caller's transaction without an error.
     row_limit: str | None = None  # the word with which a query limits its rows, if that is not LIMIT
     call: str = "call {name}({arguments})"
@@ -27,7 +28,7 @@ _MERGE = "vendors.vendor:MergeWriter"
 DIALECTS = {
     "postgresql": Dialect(
         "postgresql.session:PostgresSession", "postgresql.writer:PostgresWriter", "postgresql+psycopg", ("postgres",),
-        holds_state=True, numbers_rows=True, spells_known=True,
+        holds_state=True, numbers_rows=True, spells_known=True, makes_digests=True,
     ),
     "mysql": Dialect(
         "mysql.session:MySqlSession", "mysql.writer:MySqlWriter", "mysql+pymysql", ("mariadb",), replaces_driver=True,

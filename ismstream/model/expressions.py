@@ -96,6 +96,9 @@ class Evaluator:
         self._connection = _database(zone or "UTC").cursor()
         self._forms: dict[tuple[object, ...], list[tuple[str, Kind]]] = {}
 
+    def interrupt(self) -> None:
+        self._connection.interrupt()
+
     def parse(self, setting: str, text: str) -> Expression:
         try:
             duckdb.SQLExpression(text)  # Refuses all but a single expression.

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -51,6 +51,7 @@ class Routed:
 
     source: pa.Table
     routes: dict[str, Route]
+    converted: dict[str, Any] = field(default_factory=dict)  # by sink, what its target has made of its rows so far
 
     @classmethod
     def read(cls, body: bytes) -> "Routed":

@@ -184,9 +184,10 @@ class Operator:
         return f"{self._name} {'is resumed' if task.mode == 'running' else f'is still {task.mode}'}; {pending}"
 
     def skip(self, block: int) -> str:
-        self._state.control.skip(self._task(), self._service.sinks, block)
+        self._state.control.skip(task := self._task(), self._service.sinks, block)
+        entry = self._state.ledger.get(task.id, block)
         self._state.audit.record(self._event("skip", f"block {block}"))
-        return f"{self._name} goes on without block {block}"
+        return f"{self._name} goes on without block {block}" + (f", which has {entry.serials}" if entry else "")
 
 
 class StillPausing(IsmError):

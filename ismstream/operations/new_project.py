@@ -58,7 +58,6 @@ def write_new_project(
                 "system": "source",
                 "table": table.name,
                 "serial": column,
-                "fetch_count": 10000,
                 "interval": "1s",
             },
             "sinks": {

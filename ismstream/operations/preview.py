@@ -12,6 +12,7 @@ from ismstream.config.kinds import SOURCES
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.jobs.sample import first_rows, period_now
+from ismstream.model.allowance import Allowance
 from ismstream.model.clock import wall_clock
 from ismstream.model.columns import RECORD, Operation, as_dicts
 from ismstream.model.errors import WrongCall
@@ -66,7 +67,7 @@ def preview(
                 yield Preview(sink, "", start, 0, [])
                 continue
             source = fetched.table()
-            routed = Routed(source, {sink: router.route_rows(sink, source, fetched.column, len(fetched))})
+            routed = Routed(source, {sink: router.route_rows(sink, source, fetched.column, Allowance())})
             operations = routed.operations(sink, config.sinks[sink].operation.name)
             sample = Sample(period, table, source, routed.rows(sink), operations)
             place, rows, rejected = target_class(context, sink).preview(context, sink, sample)

@@ -31,7 +31,17 @@ class Consumer(driver.Consumer):
         self._read_offset, self._committed_offset = _Forgetful(), _Forgetful()
 
     def on_buffer_full(self, tp: TP) -> None:
-        """Faust would pause the partition, which costs a second each time. A full buffer blocks anyway."""
+        """Faust would pause the partition, which costs a second each time. The agent empties its buffer at once."""
+
+    def on_buffer_drop(self, tp: TP) -> None:
+        """Faust would undo `stop_reading`."""
+
+    def stop_reading(self, tp: TP) -> None:
+        """Unlike `pause_partitions`, this drops no message that is already fetched."""
+        super().on_buffer_full(tp)
+
+    def read_again(self, tp: TP) -> None:
+        super().on_buffer_drop(tp)
 
     async def verify_all_partitions_active(self) -> None:
         """It only logs, and takes a turn of the loop for each partition."""

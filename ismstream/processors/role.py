@@ -1,32 +1,37 @@
 """The processor role: a Faust agent for each service.
 
 Faust acknowledges an event even when the agent raises, and `send` only enqueues. So an agent takes its
-events without acknowledgement, one at a time, waits for the broker's answer, and acknowledges last.
+events without acknowledgement, waits for the broker's answer, and acknowledges last. Faust also stops all
+agents while one agent's buffer is full, so each empties its buffer into a queue of its own.
 """
 
 import asyncio
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from aiokafka import errors as kafka_errors
 from faust.exceptions import ProducerSendError
+from faust.types import TP
 
 from ismstream.config.project import Project
 from ismstream.model import faults
 from ismstream.model.block import Block, NotABlock
 from ismstream.model.errors import IsmError, Misconfigured, Unavailable
-from ismstream.processors.overrides import App, make_app
+from ismstream.processors.overrides import App, Consumer, make_app
 from ismstream.processors.routing import Router
 from ismstream.state.records import CONFIG, MAPPING, Task
 from ismstream.worker.context import Context
 from ismstream.worker.metrics import beat, count_block
 from ismstream.worker.retries import Reporter, retry_until_stopped
 from ismstream.worker.threads import TICK
+from ismstream.worker.timeouts import call_within
 
 log = logging.getLogger("ismstream")
 _STUCK_SECONDS = 60
+_QUEUE_BYTES = 32 * 2**20  # beyond which a service's partitions are not read
 _REFUSALS = (kafka_errors.MessageSizeTooLargeError, kafka_errors.TopicAuthorizationFailedError)
 
 
@@ -43,18 +48,42 @@ class ServiceProcessor:
         self._task: Task | None = None
         self._trusted_until = 0.0
         self._reporter: Reporter | None = None
+        self._thread = ThreadPoolExecutor(1, f"{service} processor")
+        self._queue: asyncio.Queue[Any] = asyncio.Queue()
+        self._queued_bytes = 0
+        self._paused: set[TP] = set()
 
     async def process(self, stream: Any) -> None:
-        async for event in stream.noack().events():
+        forwarding = asyncio.ensure_future(self._forward_all())
+        try:
+            async for event in stream.noack().events():
+                self._queue.put_nowait(event)
+                self._queued_bytes += len(event.message.value or b"")
+                if self._queued_bytes > _QUEUE_BYTES:
+                    self._paused.add(event.message.tp)
+                    self._consumer.stop_reading(event.message.tp)
+        finally:
+            forwarding.cancel()
+
+    @property
+    def _consumer(self) -> Consumer:
+        return cast(Consumer, self._app.consumer)
+
+    async def _forward_all(self) -> None:
+        while True:
+            event = await self._queue.get()
             try:
                 await self._forward(event.message.value)
             except Exception as error:
                 await self._app.crash(error)
                 return
+            self._queued_bytes -= len(event.message.value or b"")
             event.ack()
+            while self._paused and self._queued_bytes < _QUEUE_BYTES // 2:
+                self._consumer.read_again(self._paused.pop())
 
     async def _forward(self, message: bytes) -> None:
-        parts = await asyncio.to_thread(self._route, message)
+        parts = await asyncio.wrap_future(self._thread.submit(self._route, message))
         for part in parts:
             faults.reach(faults.Point.MAPPED)
             if not await self._send(part):
@@ -89,7 +118,7 @@ class ServiceProcessor:
             service = project.services[self._service]
             if self._router is None or self._router.service is not service:
                 self._router = Router(service, project.folder)
-            routed = retry_until_stopped(partial(self._router.route, block), self._context.stop, reporter.retrying)
+            routed = retry_until_stopped(partial(self._map, self._router, block), self._context.stop, reporter.retrying)
             parts = routed.split(service.message_limit)
             count_block(self._service, block.row_count, started)
         except Unavailable:  # A handler was still waiting when the worker had to stop.
@@ -102,6 +131,18 @@ class ServiceProcessor:
             self._trusted_until = 0.0
             return []
         return parts
+
+    def _map(self, router: Router, block: Block) -> Block:
+        if not any(any(sink.mapping) for sink in router.service.sinks.values()):
+            return router.route(block)
+        seconds = router.service.mapping_timeout
+        if (outcome := call_within(seconds, partial(router.route, block), router.interrupt)).done():
+            return outcome.result()
+        self._router = None  # The abandoned thread may still be using it.
+        raise Misconfigured(
+            f"the sinks' handlers and expressions have not mapped it in {seconds:g} s",
+            "Correct the one that hangs, or raise mapping_timeout.",
+        )
 
     async def _send(self, part: Block) -> bool:
         reporter, partitions = self._reporter, self._partitions

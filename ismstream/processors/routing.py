@@ -2,12 +2,13 @@
 
 import time
 from dataclasses import replace
-from itertools import islice
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 
 from ismstream.config.service import Service
+from ismstream.model.allowance import Allowance
 from ismstream.model.bisect_rows import failing_rows
 from ismstream.model.block import Block, pack
 from ismstream.model.columns import PROBLEM, RECORD, positions_of, row_label, serials_in
@@ -28,29 +29,33 @@ class Router:
         self.service = service
         self._routing = service.routing
         zone = service.source.timezone
-        evaluator = Evaluator(zone)
+        self._evaluator = evaluator = Evaluator(zone)
         self._mappings = {name: Mapping(name, sink, evaluator, zone, folder) for name, sink in service.sinks.items()}
+
+    def interrupt(self) -> None:
+        """From another thread: end the expression that is running."""
+        self._evaluator.interrupt()
 
     def route(self, block: Block) -> Block:
         if not block.body:
             return replace(block, routing=self._routing)
         rows = block.rows()
-        allowance = self.service.commit.allowance(rows.num_rows, replay=bool(block.replay_for))
+        allowance = partial(self.service.allowance, rows.num_rows, replay=bool(block.replay_for))
         sinks = [sink for sink in self._mappings if sink in (block.replay_for or self._mappings)]
-        routes = {sink: self.route_rows(sink, rows, block.serial_column, allowance, block.table) for sink in sinks}
+        routes = {sink: self.route_rows(sink, rows, block.serial_column, allowance(), block.table) for sink in sinks}
         shared = {block.serial_column} | {origin for route in routes.values() for origin in route.columns.values()}
         needed, source = (
             [column for column in rows.column_names if column in shared],
             pack([rows]) if block.tables else block.body,
         )
-        if allowance is None and needed != rows.column_names:  # A dead letter would need the whole row.
+        if allowance() is None and needed != rows.column_names:  # A dead letter would need the whole row.
             source = pack([rows.select(needed)])
         return replace(block, routing=self._routing, sent_at=time.time(), body=pack_routed(source, routes), tables=())
 
     def route_rows(
-        self, sink: str, rows: pa.Table, serial: str, allowance: int | None = None, table: str | None = None
+        self, sink: str, rows: pa.Table, serial: str, allowance: Allowance | None = None, table: str | None = None
     ) -> Route:
-        """Up to `allowance` rows that cannot be read or mapped are rejected. More raise BadRow."""
+        """Rows that cannot be read or mapped are rejected as far as they are allowed. More raise BadRow."""
         mapping, unread = self._mappings[sink], {}
         if serial == RECORD and PROBLEM in rows.column_names:
             problems, rows = rows[PROBLEM].combine_chunks(), rows.drop_columns(PROBLEM)
@@ -72,10 +77,14 @@ class Router:
         except BadRow:
             read = without(unread)
             found = failing_rows(len(read), lambda start, stop: mapping.route(rows.take(read[start:stop]), serial))
-            bad = {read[position].as_py(): error.cause for position, error in islice(found, (allowance or 0) + 1)}
+            bad, is_allowed = {}, True
+            for position, error in found:
+                bad[at := read[position].as_py()] = error.cause
+                if not (is_allowed := allowance is not None and allowance.take(at)):
+                    break
             if not bad:
                 raise
-        if len(bad) > (allowance or 0):
+        if not is_allowed:
             first = f"{row_label(serial, serials_in(rows, serial)[min(bad)], table)}, sink {sink}: {bad[min(bad)]}"
             if allowance is None:
                 raise BadRow(first, "Correct the mapping; in an expression, try(...) makes a value that fails NULL.")

@@ -6,6 +6,7 @@ import time
 from ismstream.model.block import Block
 from ismstream.model.errors import Diverged
 from ismstream.model.faults import Point, reach
+from ismstream.producers.block_size import BlockSizer
 from ismstream.producers.publisher import Publisher, make_block
 from ismstream.producers.recorder import Poll, Recorder
 from ismstream.producers.source import Holder, Source
@@ -27,6 +28,7 @@ class ProducerLoop:
 
     def __init__(self, worker: Worker, holder: Holder, recorder: Recorder, publisher: Publisher) -> None:
         self.recorder = recorder
+        self.sizer = BlockSizer(worker.service.source.fetch_count, is_fixed=not worker.service.sizes_blocks)
         self._worker = worker
         self._holder = holder
         self._ledger = holder.state.ledger
@@ -46,10 +48,12 @@ class ProducerLoop:
         is_resending = task.resend.next is not None
         generation = task.resend.generation - is_resending
         published = max(task.published, self._published, 0 if is_resending else self._publisher.acknowledged)
+        self.recorder.source.limit = self.sizer.rows
         started, record = time.monotonic(), self.recorder.replay if replay else self.recorder.poll
         outcome = record(generation, BlockNotes(published, backlog))
         if (entry := outcome.entry) is not None:
             self._published = published
+            self.sizer.sent(entry.number, entry.row_count)
             count_block(task.service, entry.row_count, started)
             log.debug("%s: block %d fetched, %s", task.service, entry.number, entry.serials)
             self._publisher.send(make_block(task, entry, outcome.row_set, generation))
@@ -65,7 +69,12 @@ class ProducerLoop:
 
     def applied(self, task: Task) -> int:
         """The last block that every sink has."""
-        return min(task.applied(self._worker.service.sinks))
+        self.sizer.applied(applied := min(task.applied(self._worker.service.sinks)))
+        return applied
+
+    def has_room(self, task: Task) -> bool:
+        """Whether another block may be sent. A sink that is behind the others holds none up."""
+        return self.recorder.last_block < max(task.applied(self._worker.service.sinks)) + self.sizer.window
 
     def release(self, task: Task) -> None:
         """Tell the source what every sink has committed."""

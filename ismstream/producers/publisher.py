@@ -13,7 +13,6 @@ from ismstream.producers.row_set import RowSet
 from ismstream.state.records import Entry, Task
 from ismstream.worker.threads import Worker
 
-WINDOW = 100  # blocks that may be in Kafka ahead of the fastest sink
 _SILENCE_SECONDS = 3
 
 

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 
 import pyarrow as pa
@@ -23,7 +24,16 @@ class RowSet:
 
     @classmethod
     def of(cls, rows: pa.Table, column: str) -> "RowSet":
+        values = rows[column]
+        if values.type == pa.int64() and len(values) > 1 and not values.null_count:
+            first, last = values[0].as_py(), values[-1].as_py()
+            if last - first == len(values) - 1 and pc.all(pc.less(values[:-1], values[1:])).as_py():
+                return cls(rows, column, range(first, last + 1))  # which spares an object for each row
         return cls(rows, column, serials_in(rows, column))
+
+    @cached_property
+    def _distinct(self) -> int:
+        return len(self.serials if isinstance(self.serials, range) else set(self.serials))
 
     def __len__(self) -> int:
         return len(self.serials)
@@ -42,7 +52,7 @@ class RowSet:
         return RowSet(self.rows.filter(pa.array(wanted, pa.bool_())), self.column, serials, self.more)
 
     def gaps(self, after: int) -> list[Gap]:
-        if not self.serials or self.serials[-1] - after == len(set(self.serials)):
+        if not self.serials or self.serials[-1] - after == self._distinct:
             return []
         return [(low + 1, high - 1) for low, high in pairwise([after, *self.serials]) if high - low > 1]
 
@@ -50,7 +60,7 @@ class RowSet:
         return tighten(self.rows)
 
     def digest(self) -> str:
-        return digest(self.table(), ties=self.column != RECORD and len(set(self.serials)) < len(self))
+        return digest(self.table(), ties=self.column != RECORD and self._distinct < len(self))
 
     def first_larger_than(self, size: int) -> tuple[int, int] | None:
         """The serial and the size of the first row that has more than `size` bytes."""

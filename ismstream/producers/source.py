@@ -108,6 +108,7 @@ class Source(ABC):
 
     def __init__(self, context: SourceContext) -> None:
         self.context = context
+        self.limit = context.service.source.fetch_count  # the rows wanted of the next fetch, which the loop sets
 
     @abstractmethod
     def tables(self) -> list[SourceTable]:

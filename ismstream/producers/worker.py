@@ -8,7 +8,7 @@ from ismstream.config.project import Project
 from ismstream.model.errors import Superseded
 from ismstream.producers.backlog import BacklogCounter
 from ismstream.producers.loop import ProducerLoop
-from ismstream.producers.publisher import WINDOW, Publisher
+from ismstream.producers.publisher import Publisher
 from ismstream.producers.recorder import Poll, Recorder
 from ismstream.producers.role import ProducerRole
 from ismstream.producers.source import Holder, SourceContext
@@ -21,7 +21,7 @@ _PRUNE_SECONDS = 600
 
 
 class ServiceProducer(Worker):
-    """Polls a service's source at its interval, and stays at most `WINDOW` blocks ahead of the fastest sink."""
+    """Polls a service's source at its interval, and only as far ahead of the sinks as the loop allows."""
 
     def __init__(self, context: Context, task: Task, project: Project, role: ProducerRole) -> None:
         super().__init__(context, task, project, SOURCE)
@@ -75,15 +75,14 @@ class ServiceProducer(Worker):
             loop.resend(task)
             # New blocks go on only for the sake of a sink that is past the ones being sent again.
             free = free and fastest > task.resend.next
-        has_room = loop.recorder.last_block < fastest + WINDOW
-        if free and has_room and (time.monotonic() >= self._due or task.due.replay):
+        loop.release(task)
+        if free and loop.has_room(task) and (time.monotonic() >= self._due or task.due.replay):
             self._poll(loop, task)
         elif task.resend.next is None:
             loop.flush()
-            self.stop.wait(0.02 if free and not task.problems else TICK)
+            self.stop.wait(loop.sizer.pause if free and not task.problems else TICK)
         else:
             return
-        loop.release(task)
         self.reporter.fine()
         self._tidy(loop, task)
 
@@ -97,8 +96,7 @@ class ServiceProducer(Worker):
         """While nothing is amiss, the task as it was a moment ago will do, and saves three queries a block."""
         task = self.current
         is_plain = not (task.problems or task.due.replay) and task.resend.next is None
-        has_room = loop.recorder.last_block < max(task.applied(self.service.sinks)) + WINDOW
-        if not (is_plain and has_room and task.resend.generation >= loop.generation):
+        if not (is_plain and loop.has_room(task) and task.resend.generation >= loop.generation):
             task = self.state.tasks.get(task.service)
         loop.generation = task.resend.generation
         return task

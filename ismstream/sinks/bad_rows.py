@@ -9,7 +9,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from ismstream.config.service import SHARE_ROWS, Commit
+from ismstream.config.service import Service
+from ismstream.model.allowance import SHARE_ROWS, Allowance
 from ismstream.model.block import Block
 from ismstream.model.columns import RECORD, row_label, serials_in
 from ismstream.model.errors import BadRow
@@ -33,15 +34,15 @@ class DeadLetterNote:
 class BadRows:
     """The rows that every target leaves out of one commit. The targets add to them side by side."""
 
-    def __init__(self, box: "DeadLetterStore", block: Block | None, routed: Routed, sinks: Collection[str]) -> None:
-        self._store = box
+    def __init__(self, store: "DeadLetterStore", block: Block | None, routed: Routed, sinks: Collection[str]) -> None:
+        self._store = store
         self._block = block
         self._routed = routed
         self._lock = threading.Lock()
-        self._allowance = box.allowance(block) if block else None
+        self._allowance = store.allowance(block) if block else None
         self._earlier: dict[str, Collection[int]] = dict.fromkeys(sinks, ())
-        if block and block.body and block.number <= box.last_block:
-            found = box.earlier(block.number)
+        if block and block.body and block.number <= store.last_block:
+            found = store.earlier(block.number)
             for sink in sinks:
                 self._earlier[sink] = locate([one for one in found if sink in one.sinks], routed.source, self._serials)
         self.new: dict[int, tuple[str, str]] = {}  # position: sink and reason
@@ -67,7 +68,7 @@ class BadRows:
         with self._lock:
             if position in self._earlier[sink] or position in self.new:
                 return
-            if self._allowance is not None and len(self.new) < self._allowance:
+            if self._allowance is not None and self._allowance.take(position):
                 self.new[position] = (sink, reason)
                 return
         assert self._block is not None
@@ -115,11 +116,12 @@ class BadRows:
 
 
 class DeadLetterStore:
-    """One worker's dealings with the dead letters."""
+    """Stores and confirms the dead letters of one lane's blocks."""
 
-    def __init__(self, letters: DeadLetterTable, task: Task, commit: Commit) -> None:
+    def __init__(self, letters: DeadLetterTable, task: Task, service: Service) -> None:
         self.letters = letters
-        self.commit = commit
+        self.commit = service.commit
+        self._service = service
         self.last_block = 0  # A block up to this one may have letters from when another sink took it.
         self.confirmed: frozenset[str] = frozenset()
         self._task = task
@@ -134,15 +136,15 @@ class DeadLetterStore:
     def earlier(self, number: int) -> list[DeadLetter]:
         return list(self.letters.of_blocks(self._task.id, number, number))
 
-    def allowance(self, block: Block) -> int | None:
+    def allowance(self, block: Block) -> Allowance | None:
         """A small block is judged together with those before it, or a trickle of bad rows would never stop."""
-        allowed, rows = self.commit.allowance(block.row_count, replay=bool(block.replay_for)), block.row_count
+        allowed, rows = self._service.allowance(block.row_count, replay=bool(block.replay_for)), block.row_count
         if allowed is None or block.replay_for:
             return allowed
         for count, bad in reversed(self._recent):
             if (rows := rows + count) > SHARE_ROWS:
                 break
-            allowed -= bad
+            allowed.spent += bad
         return allowed
 
     def committed(self, block: Block, bad_rows: BadRows) -> None:

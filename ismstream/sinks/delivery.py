@@ -24,7 +24,6 @@ class Delivery:
     bad_rows: BadRows
     confirmed: frozenset[str] = frozenset()  # tokens that the checkpoints need not keep
     job: Period | None = None
-    earlier: tuple[tuple[int, BlockMark], ...] = ()  # the blocks before it whose rows it holds too
 
     @property
     def number(self) -> int:
@@ -49,8 +48,14 @@ class Delivery:
         return self.routed.count(sink)
 
 
-def make_delivery(entry: Entry, block: Block | None, sinks: frozenset[str], dead_letters: DeadLetterStore) -> Delivery:
-    routed = Routed.read(block.body if block else b"")
+def make_delivery(
+    entry: Entry,
+    block: Block | None,
+    sinks: frozenset[str],
+    dead_letters: DeadLetterStore,
+    routed: Routed | None = None,
+) -> Delivery:
+    routed = routed or Routed.read(block.body if block else b"")
     mark = BlockMark(entry.last_serial if entry.is_move or (block and entry.late is None) else None, entry.bounds)
     bad_rows = BadRows(dead_letters, block, routed, frozenset(filter(is_sink, sinks)))
     return Delivery(entry, mark, sinks, block, routed, bad_rows, dead_letters.confirmed)

@@ -10,12 +10,11 @@ from functools import cached_property
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.model.block import Block
-from ismstream.model.errors import BadRow, IsmError, Superseded
+from ismstream.model.errors import IsmError, Superseded
 from ismstream.model.faults import Point, reach
 from ismstream.model.hashing import short_hash
 from ismstream.sinks.bad_rows import DeadLetterStore
 from ismstream.sinks.block_reader import BlockReader
-from ismstream.sinks.bundle import MAX_BYTES, MAX_ROWS, bundle, goes_with, may_bundle
 from ismstream.sinks.checkpoint import tokens_in
 from ismstream.sinks.commit.coordinator import Coordinator
 from ismstream.sinks.commit.parallel import CommitSignal, ParallelCommit
@@ -25,7 +24,8 @@ from ismstream.sinks.idle import IdleLanes
 from ismstream.sinks.job_admission import JobAdmission
 from ismstream.sinks.post_tasks import PostTasks
 from ismstream.sinks.progress import ProgressReporter
-from ismstream.sinks.selection import BlockSelector, is_copy
+from ismstream.sinks.read_ahead import ReadAhead
+from ismstream.sinks.selection import BlockSelector
 from ismstream.sinks.target import TargetContext
 from ismstream.state.records import Entry, Task, lane_origin
 from ismstream.tasks.runner import TaskRunner
@@ -62,10 +62,9 @@ class Lane(Worker):
         self._sinks = sinks
         self._key = (task.service, self.origin, number)
         self._signal = role.signals[task.service]
-        self._bundles = self.context.partitions[task.service] == 1 and may_bundle(self.service)
-        self._alone_until = 0
+        self._ahead = ReadAhead(task.service)
         self._progress = ProgressReporter(self.state, task)
-        self._dead_letters = DeadLetterStore(self.state.letters, task, self.service.commit)
+        self._dead_letters = DeadLetterStore(self.state.letters, task, self.service)
         runner = TaskRunner(project, task.service, role.databases, self.context.cluster)
         self._post_tasks = PostTasks(project, task, sinks, self.state.outbox, runner)
         self._admission = JobAdmission(self.state, task) if self.service.kind == "batch" else None
@@ -87,12 +86,14 @@ class Lane(Worker):
         return BlockSelector(self, self._reader)
 
     def forget(self) -> None:
+        self._ahead.take(None)
         if self._coordinator is not None:
             self._coordinator.close()
         self._coordinator = None
 
     def close(self) -> None:
         self.forget()
+        self._ahead.close()
         self._post_tasks.close()
         try:
             self._progress.flush(now=True)
@@ -104,9 +105,12 @@ class Lane(Worker):
         reader, selector = self._reader, self._selector
         is_idle = self._progress.is_reported and self.current.last_block <= min(self.current.applied(self._sinks))
         wait = _IDLE_WAIT_SECONDS if is_idle else _WAIT_SECONDS  # A message ends the wait at once.
-        has_more = reader.poll(0 if self._coordinator and selector.has_message else wait)
-        while has_more and self._bundles and not reader.peek(0, MAX_ROWS // self.service.source.fetch_count):
-            has_more = reader.poll(0)
+        if (
+            reader.poll(0 if self._coordinator and selector.has_message else wait)
+            and self._coordinator
+            and not selector.following
+        ):
+            reader.poll(0)
         if reader.rebalances != self._rebalances:
             self.forget()
             self._rebalances = reader.rebalances
@@ -116,7 +120,9 @@ class Lane(Worker):
             if reader.rebalances != self._rebalances or self.stop.is_set():  # That may happen while a task runs.
                 return
             if due := selector.next():
-                self._apply(coordinator, self._bundled(self._delivery(*due)))
+                delivery = self._delivery(*due)
+                self._ahead.begin(selector.following, coordinator.targets)
+                self._apply(coordinator, delivery)
             if not selector.is_waiting_for_mapping:
                 self.reporter.fine()
             if not self.context.assignment.is_alone:  # Another host may be waiting to hear that the target is open.
@@ -159,34 +165,10 @@ class Lane(Worker):
             self.state.tasks.end_catch_up(self.task)
             self._catching_up = False
 
-    def _bundled(self, first: Delivery) -> Delivery:
-        """Adds the blocks that wait behind it. Any that is in doubt waits for its own turn, which sorts it out."""
-        if not (self._bundles and self._reader.peek(0, 1) and first.block and goes_with(first, first)):
-            return first
-        if first.number <= max(self._alone_until, self._dead_letters.last_block) or first.sinks != set(self._sinks):
-            return first
-        deliveries, rows, size = [first], first.entry.row_count, len(first.block.body)
-        last = first.number + MAX_ROWS // self.service.source.fetch_count
-        for entry in self.state.ledger.entries(self.task.id, first.number + 1, last):
-            block = self._reader.peek(0, len(deliveries))
-            if block is None or entry.void or (block.task, block.routing) != (self.task.id, first.block.routing):
-                break
-            rows, size = rows + entry.row_count, size + len(block.body)
-            is_next = entry.number == first.number + len(deliveries) and is_copy(block, entry)
-            if not is_next or rows > MAX_ROWS or size > MAX_BYTES:
-                break
-            try:
-                if not goes_with(first, delivery := self._delivery(entry, block)):
-                    break
-            except BadRow:
-                break
-            deliveries.append(delivery)
-        return bundle(deliveries, self._dead_letters) if len(deliveries) > 1 else first
-
     def _delivery(self, entry: Entry, block: Block | None) -> Delivery:
         assert self._coordinator is not None
         sinks = self._coordinator.together(self._selector.lacking(entry.number))
-        delivery = make_delivery(entry, block, sinks, self._dead_letters)
+        delivery = make_delivery(entry, block, sinks, self._dead_letters, self._ahead.take(block))
         return self._admission.with_job(delivery) if self._admission else delivery
 
     def _apply(self, coordinator: Coordinator, delivery: Delivery) -> None:
@@ -197,13 +179,9 @@ class Lane(Worker):
             else:
                 moved = ParallelCommit(coordinator, parallel, self._signal, self._wait_on).commit(delivery)
         except IsmError as error:
-            error.block = delivery.number - len(delivery.earlier)
-            if delivery.earlier and not isinstance(error, Superseded):
-                # One at a time, so that the blocks before a bad row land and the error names the right one.
-                self._alone_until = delivery.number
-                raise Superseded("several blocks could not be applied together") from error
+            error.block = delivery.number
             raise
-        count_block(self.task.service, delivery.routed.source.num_rows, started, 1 + len(delivery.earlier))
+        count_block(self.task.service, delivery.routed.source.num_rows, started)
         self._selector.advance(moved)
         self._dead_letters.confirm(tokens_in(moved), {sink: checkpoint.block for sink, checkpoint in moved.items()})
         self._progress.add(delivery, moved)
@@ -216,8 +194,7 @@ class Lane(Worker):
         else:
             self._dead_letters.committed(delivery.block, delivery.bad_rows)
             if not self._selector.lacking(delivery.number):
-                for _ in range(1 + len(delivery.earlier)):
-                    self._reader.done(self._reader.partition_of(delivery.number))
+                self._reader.done(self._reader.partition_of(delivery.number))
         self._note_caught_up()
 
     def _keep_alive(self) -> None:

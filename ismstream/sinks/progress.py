@@ -38,7 +38,7 @@ class ProgressReporter:
                 checkpoint.block, checkpoint.serial, earlier.rows + rows, earlier.unmatched + unmatched
             )
             self._rows[sink] += rows
-        self._unlogged += [*(number for number, _ in delivery.earlier), delivery.number]
+        self._unlogged.append(delivery.number)
         self._serial = self._serial if delivery.mark.serial is None else delivery.mark.serial
 
     @property

@@ -55,6 +55,12 @@ class BlockSelector:
     def has_message(self) -> bool:
         return self._reader.peek(self._reader.partition_of(self._due())) is not None
 
+    @property
+    def following(self) -> Block | None:
+        """The message that is likely to come after the block that is due."""
+        own, after = (self._reader.partition_of(self._due() + step) for step in (0, 1))
+        return self._reader.peek(after, int(own == after)) or self._reader.peek(own, 1)
+
     def next(self) -> tuple[Entry, Block | None] | None:
         """The block that is due, if it has come. One that was given up has an entry alone."""
         reader, due = self._reader, self._due()

@@ -17,6 +17,7 @@ from ismstream.model.errors import Misconfigured, Superseded
 from ismstream.model.findings import Notes
 from ismstream.model.handlers import Period
 from ismstream.model.parameters import Parameters
+from ismstream.model.routed import Routed
 from ismstream.sinks.bad_rows import DeadLetterNote
 from ismstream.sinks.checkpoint import Checkpoint, Checkpoints
 from ismstream.sinks.delivery import Delivery
@@ -108,6 +109,12 @@ class Target(ABC):
     def render(self, delivery: Delivery) -> Any:
         """Bring the rows into the target's form, outside any transaction. Rejects those that do not fit."""
         return delivery
+
+    def convert_ahead(self, routed: Routed) -> None:  # noqa: B027
+        """Do for the next block what would save `render` time, and keep it in `routed.converted`.
+
+        This alone is called in a second thread, while the block before commits. It must change nothing in the target.
+        """
 
     def preload(self, rendered: Any) -> None:  # noqa: B027
         """Do the slow part of `stage` that needs no transaction. `abort` undoes it."""
@@ -226,10 +233,9 @@ class Target(ABC):
             checkpoint = found.get(sink)
             if checkpoint is None or checkpoint.epoch != epoch:
                 raise Superseded(f"another worker has taken over the target {self.name}")
-            for number, mark in (*delivery.earlier, (delivery.number, delivery.mark)):
-                if checkpoint.has(number) or (ordered and checkpoint.block != number - 1):
-                    raise Superseded(f"the target {self.name} is at block {checkpoint.block}", block=number)
-                checkpoint = checkpoint.adding(number, mark)
+            if checkpoint.has(delivery.number) or (ordered and checkpoint.block != delivery.number - 1):
+                raise Superseded(f"the target {self.name} is at block {checkpoint.block}", block=delivery.number)
+            checkpoint = checkpoint.adding(delivery.number, delivery.mark)
             letters = tuple(token for token in checkpoint.letters if token not in delivery.confirmed)
             claimed[sink] = replace(checkpoint, letters=letters)
         return claimed

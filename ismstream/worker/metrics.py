@@ -43,10 +43,10 @@ def beat() -> None:
         _beaten = (now, used)
 
 
-def count_block(service: str, rows: int, started: float, blocks: int = 1) -> None:
+def count_block(service: str, rows: int, started: float) -> None:
     """`started` is by the monotonic clock."""
     if _role:
-        _blocks.labels(_role, service).inc(blocks)
+        _blocks.labels(_role, service).inc()
         _rows.labels(_role, service).inc(rows)
         _time.labels(_role).observe(time.monotonic() - started)
 

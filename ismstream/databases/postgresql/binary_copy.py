@@ -1,6 +1,6 @@
 """COPY's binary format, which the server reads a third faster than CSV, but only in its columns' very types."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 from pgpq import ArrowToPostgresBinaryEncoder
@@ -25,6 +25,7 @@ _FORMS = {
         "timestamptz": (pa.timestamp("us", "UTC"),) * 2,
     }.items()
 }
+_PIECE = 2**18  # bytes
 _NUMERIC = types["numeric"].oid
 
 
@@ -35,11 +36,17 @@ def _form(given: pa.DataType, oid: int) -> pa.DataType | None:
     return encoded if given == taken else None
 
 
-def binary_copy(rows: pa.Table, oids: Sequence[int]) -> bytes | None:
-    """None if a column needs the server to read it from text."""
+def binary_copy(rows: pa.Table, oids: Sequence[int]) -> Iterator[bytes] | None:
+    """Pieces that are encoded while the server reads the ones before. None if a column must be read from text."""
     forms = [_form(given, oid) for given, oid in zip(rows.schema.types, oids, strict=True)]
     if any(form is None for form in forms):
         return None
     rows = rows.cast(pa.schema(zip(rows.column_names, forms, strict=True)))
     encoder = ArrowToPostgresBinaryEncoder(rows.schema)
-    return b"".join([encoder.write_header(), *map(encoder.write_batch, rows.to_batches()), encoder.finish()])
+
+    def pieces() -> Iterator[bytes]:
+        yield encoder.write_header()
+        yield from map(encoder.write_batch, rows.to_batches(max(1, _PIECE * rows.num_rows // max(1, rows.nbytes))))
+        yield encoder.finish()
+
+    return pieces()

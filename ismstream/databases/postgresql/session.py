@@ -1,7 +1,7 @@
 """PostgreSQL: COPY in both directions, and prepared transactions."""
 
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any, ClassVar
 
@@ -213,6 +213,15 @@ class PostgresSession(PostgresCatalog):
             if more:
                 self.discard()
 
+    def range_digests(
+        self, relation: Relation, columns: Sequence[Column], key: str, width: int, where: str, *parameters: object
+    ) -> dict[int, tuple[int, int]]:
+        # As text, since a type's own hash takes some different values for equal, such as '1 day' and '24 hours'.
+        values = (self.quote(one.name) + " at time zone 'UTC'" * (one.type.kind == "timestamptz") for one in columns)
+        hashed = f"""hashtextextended(row({", ".join(values)})::text collate "C", 0)"""
+        query = relation.select(f"{key} / {width:d}, count(*), sum({hashed})", f"{where} group by 1", *parameters)
+        return {at: (count, int(total)) for at, count, total in self.rows(query.sql, *query.parameters)}
+
     def _receive(self, data: bytearray, budget: int) -> Any:
         """Drain COPY in one wait. psycopg's own loop sets up a wait for every row."""
         connection = self._driver.pgconn
@@ -237,9 +246,10 @@ class PostgresSession(PostgresCatalog):
             cursor.adapters.register_dumper(bytes, AsItIs)
             yield cursor.execute(self.driver_sql(sql).encode(), arrays, prepare=False)
 
-    def copy_in(self, statement: str, data: memoryview) -> None:
+    def copy_in(self, statement: str, pieces: Iterable[bytes | memoryview]) -> None:
         with self.errors(), closing(self._driver.cursor()) as cursor, cursor.copy(statement) as copy:
-            copy.write(data)
+            for piece in pieces:
+                copy.write(piece)
 
     @classmethod
     def respells(cls, column: Column, *, is_same: bool) -> bool:

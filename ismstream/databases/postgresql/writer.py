@@ -39,9 +39,9 @@ class PostgresWriter(SetWriter):
         copy = f"copy {self.table.sql} ({self.session.names(self.written)}) from stdin"
         oids = self._oids() if self.rows.nbytes >= _WORTH_BINARY else None
         if oids is None or (data := binary_copy(self.rows, oids)) is None:
-            self.session.copy_in(f"{copy} (format csv)", self._csv())
+            self.session.copy_in(f"{copy} (format csv)", [self._csv()])
             return
-        self.session.copy_in(f"{copy} (format binary)", memoryview(data))
+        self.session.copy_in(f"{copy} (format binary)", data)
         # Only now is the table locked. Another type of the same width would have taken the bytes in silence.
         if self._oids() != oids:
             raise Unavailable(f"a column of {self.table.name} has just changed its type")

@@ -105,7 +105,7 @@ def _add_services(conversion: Conversion, source: Connector, sinks: list[Connect
         bare = table.rpartition(".")[2]
         whole = f"{schema}.{table}" if re.fullmatch(r"\w+", schema) and table == bare else table
         reading: dict[str, Any] = {"system": system, **({"query": query} if query else {"table": whole})}
-        reading["fetch_count"] = max(1000, min(source.number("batch.max.rows", 100), 1_000_000))
+        source.take("batch.max.rows")  # Blocks size themselves.
         interval = f"{max(1, source.number('poll.interval.ms', 5000))}ms"
         if serial:
             reading |= {"serial": serial, "interval": interval}

@@ -78,11 +78,11 @@ class Comparison:
         self._file, self._settings = file, settings
         self._open: duckdb.DuckDBPyConnection | None = None
         self._turns = {"actual": 0, "expected": 0}
-        columns = ", ".join(f"{place} varchar" for place in self._places.values())
-        self._sql.execute(f"create table actual (turn bigint, {columns})")
-        self._sql.execute(
-            f"create table expected (turn bigint, serial varchar, operation varchar, unsure boolean, {columns})"
-        )
+
+    @property
+    def is_empty(self) -> bool:
+        """It then has no file either."""
+        return not any(self._turns.values())
 
     @property
     def _sql(self) -> duckdb.DuckDBPyConnection:
@@ -90,6 +90,10 @@ class Comparison:
             self._open = duckdb.connect(self._file, config=self._settings)  # type: ignore[arg-type]
             # In a program that it takes for interactive, DuckDB draws one on standard output, into --json.
             self._open.execute("set enable_progress_bar = false")
+            columns = ", ".join(f"{place} varchar" for place in self._places.values())
+            about = "serial varchar, operation varchar, unsure boolean"
+            self._open.execute(f"create table if not exists actual (turn bigint, {columns})")
+            self._open.execute(f"create table if not exists expected (turn bigint, {about}, {columns})")
         return self._open
 
     def close(self) -> None:
@@ -99,6 +103,8 @@ class Comparison:
         self._open = None
 
     def _add(self, side: str, rows: pa.Table, **about: pa.Array) -> None:
+        if not rows.num_rows:
+            return
         texts = {
             self._places[name]: canonical(array, self.table.columns[name].type) for name, _, array in columns_of(rows)
         }

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from ismstream.model.clock import wall_clock
@@ -11,7 +11,7 @@ from ismstream.producers.replay import rows_of_letters
 from ismstream.producers.row_set import RowSet
 from ismstream.producers.sources.serial.periods import Periods
 from ismstream.producers.sources.serial.position import SerialPosition
-from ismstream.producers.sources.serial.reader import PeriodView, SerialReader
+from ismstream.producers.sources.serial.reader import SCAN_ROWS, PeriodView, SerialReader
 from ismstream.sinks.checkpoint import Checkpoint
 from ismstream.state.dead_letter_rows import locate
 from ismstream.state.records import DeadLetter, Entry, Task
@@ -40,6 +40,7 @@ class Delivered:
         self.unseen: list[str] = []  # Why the target may rightly hold rows that are not among these.
         self.left_out = 0
         self.spans = self._visible(self._read_ledger())
+        self._letters = self._read_letters()
 
     def _read_ledger(self) -> list[Span]:
         task, spans, reached, joined = (
@@ -92,19 +93,23 @@ class Delivered:
         restarts = [at for at, span in enumerate(current) if span.after <= 0 and span.entry is None]
         return current[restarts[-1] :] if restarts else []
 
-    def batches(self) -> Iterator[tuple[Span, RowSet]]:
-        """Without the rows that became dead letters."""
-        letters: dict[tuple[int, int | None], list[DeadLetter]] = defaultdict(list)  # by period and replay
+    def _read_letters(self) -> dict[tuple[int, int | None], list[DeadLetter]]:
+        """By period and replay."""
+        letters: dict[tuple[int, int | None], list[DeadLetter]] = defaultdict(list)
         for letter in self._state.letters.of_blocks(self._task.id, 1, self._task.last_block, self._checkpoint.letters):
             if self._sink in letter.sinks and self._checkpoint.has(letter.block):
                 letters[letter.period, letter.block if letter.block in self._replays else None].append(letter)
                 self.left_out += letter.replay is None or not self._checkpoint.has(letter.replay)
         for some in letters.values():
             some.sort(key=_serial)
-        for span in self.spans:
-            own = letters[span.view.period, span.entry.number if span.entry and span.entry.replay_for else None]
+        return letters
+
+    def batches(self, spans: Iterable[Span], limit: int = SCAN_ROWS) -> Iterator[tuple[Span, RowSet]]:
+        """The rows of these spans, without those that became dead letters."""
+        for span in spans:
+            own = self._letters[span.view.period, span.entry.number if span.entry and span.entry.replay_for else None]
             try:
-                for row_set in filter(None, self._read(span)):
+                for row_set in filter(None, self._read(span, limit)):
                     near = own[
                         bisect_left(own, row_set.serials[0], key=_serial) : bisect_right(
                             own, row_set.serials[-1], key=_serial
@@ -117,14 +122,14 @@ class Delivered:
                     raise
                 self.unseen.append(f"the source table {span.view.table} is gone, so its rows are not compared")
 
-    def _read(self, span: Span) -> Iterator[RowSet]:
+    def _read(self, span: Span, limit: int) -> Iterator[RowSet]:
         if span.entry and span.entry.replay_for:
             yield rows_of_letters(list(self._state.letters.replayed_by(self._task.id, span.entry.number)))
             return
         if span.entry:
             batches = iter([self._source.between(span.view, span.after, span.upto, span.entry.late or ())])
         else:
-            batches = self._source.scan(span.view, span.after, span.upto)
+            batches = self._source.scan(span.view, span.after, span.upto, limit)
         late = set() if span.entry else self._late[span.view.period]
         final = self._periods.final_serial(span.view) if self._periods.reset.withholds_marker else None
         for row_set in batches:

@@ -31,7 +31,7 @@ class OffsetSource(Source):
     def __init__(self, context: SourceContext) -> None:
         super().__init__(context)
         self.folder = context.project.folder
-        self.limit = context.service.source.fetch_count
+        self._fitting = self.limit  # changes, by the bytes that the last ones had
         given = getattr(context.service.source, "options", {})
         self.options: dict[str, str] = {name: value.get_secret_value() for name, value in given.items()}
 
@@ -80,8 +80,15 @@ class OffsetSource(Source):
         return Position(1, self._today(), 0)
 
     def fetch(self, position: Position) -> Fetch:
-        runs, offset = self.read(position.offset)
-        rows = self._row_set(runs, position.serial)
+        budget, wanted = self.context.budget, self.limit
+        while True:
+            self.limit = asked = min(wanted, self._fitting)
+            runs, offset = self.read(position.offset)
+            rows = self._row_set(runs, position.serial)
+            self._fitting = max(1, len(rows) * budget // rows.rows.nbytes) if rows else self._fitting
+            if rows.rows.nbytes <= 2 * budget or self._fitting >= asked:
+                break
+        self.limit = wanted
         moved = Position(position.period, position.date, position.serial + len(rows), offset)
         if not rows:
             return Fetch(moved, again=moved != position)

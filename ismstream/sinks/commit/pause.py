@@ -22,7 +22,7 @@ def fence_sinks(project: Project, state: State, name: str, databases: Databases,
         check_not_copied(project, task := state.tasks.get(name))
         former_names({sink: at.destination for sink, at in task.sinks.items()}, service.destinations)
         startup = LaneStartup(TargetContext(project, name, databases, task, state, cluster), lane)
-        coordinator, checkpoints = startup.open(DeadLetterStore(state.letters, task, service.commit), to_pause=True)
+        coordinator, checkpoints = startup.open(DeadLetterStore(state.letters, task, service), to_pause=True)
         coordinator.close()
         furthest = max(furthest, *(max([at.block, *at.ahead]) for at in checkpoints.values()))
     return furthest

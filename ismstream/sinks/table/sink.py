@@ -18,6 +18,7 @@ from ismstream.model.columns import Operation, positions_of, type_of
 from ismstream.model.errors import Misconfigured, Unavailable
 from ismstream.model.handlers import Period, table_namer
 from ismstream.model.parameters import used_in
+from ismstream.model.routed import Routed
 from ismstream.sinks.delivery import Delivery
 from ismstream.sinks.table.load import Load
 
@@ -146,11 +147,19 @@ class TableSink:
                 rejected.setdefault(row, Rejection(name, "the key is NULL, which matches no row"))
         return fitted, rejected
 
+    def convert_ahead(self, routed: Routed) -> None:
+        """Fits the rows to the table of the last block, which `render` uses if it finds the same one."""
+        known, rows = self._known, routed.rows(self.name)
+        if known and rows.num_rows and known[1] == rows.column_names:
+            operations = routed.operations(self.name, self.config.operation.name)
+            routed.converted[self.name] = (known[2], self.fitted(known[2], rows, operations))
+
     def render(self, delivery: Delivery, rows: pa.Table) -> Load:
         assert delivery.block is not None
         destination = self._prepare(self.table_name(delivery.period, delivery.block.table), rows)
         operations = delivery.routed.operations(self.name, self.config.operation.name)
-        fitted, rejected = self.fitted(destination, rows, operations)
+        made_for, ready = delivery.routed.converted.get(self.name, (None, None))
+        fitted, rejected = ready if ready and made_for is destination else self.fitted(destination, rows, operations)
         delivery.reject(self.name, destination.table.name, rejected)
 
         def write(session: Session, some: pa.Table, theirs: Sequence[Operation]) -> None:

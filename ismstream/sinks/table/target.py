@@ -9,6 +9,7 @@ from ismstream.model.dates import fill_date
 from ismstream.model.errors import WrongCall
 from ismstream.model.findings import Notes
 from ismstream.model.parameters import Parameters
+from ismstream.model.routed import Routed
 from ismstream.sinks.bad_rows import DeadLetterNote
 from ismstream.sinks.checkpoint import Checkpoint, Checkpoints
 from ismstream.sinks.delivery import Delivery
@@ -138,6 +139,11 @@ class TableTarget(Target):
     def hand_over(self, renamed: Self, task: str) -> None:
         with self.database.session() as session:
             self._checkpoints.hand_over(session, task, renamed._service)
+
+    def convert_ahead(self, routed: Routed) -> None:
+        for member in self.members.values():
+            if isinstance(member, TableSink):
+                member.convert_ahead(routed)
 
     def render(self, delivery: Delivery) -> Rendered:
         loads = []

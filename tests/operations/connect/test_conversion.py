@@ -75,7 +75,7 @@ def test_tables_sinks_and_offsets_are_carried_over_and_the_rest_is_listed(tmp_pa
     assert (
         str(project.settings.database("shop_2").address) == "postgresql+psycopg://app:***@db1:5432/shop?sslmode=require"
     )
-    assert (orders.source.start_after, orders.source.fetch_count, orders.source.interval) == (42, 5000, 5)
+    assert (orders.source.start_after, orders.sizes_blocks, orders.source.interval) == (42, True, 5)
     sink = orders.sinks["ledger"]
     assert (sink.table, sink.operation.name, sink.key, sink.create) == ("orders_copy", "upsert", ("seq",), True)
     assert (sink.columns, orders.commit.rollback) == ({"seq": "seq", "amount": "amount"}, "failed_rows")

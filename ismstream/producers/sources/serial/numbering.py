@@ -68,8 +68,8 @@ class Numbering(Guard):
         with self._locked():
             return set()
 
-    def fill(self, after: int, still_ours: Callable[[], None]) -> int:
-        """Number up to `fetch_count` rows and return how many. `still_ours` raises if the service has moved."""
+    def fill(self, after: int, limit: int, still_ours: Callable[[], None]) -> int:
+        """Number up to `limit` rows and return how many. `still_ours` raises if the service has moved."""
         table, day = self._table.sql, self.source.values(self.view)["DATE"]
         with self.source.database.session() as session:
             if not session.rows(f"select 1 from {table} where {self._serial} is null limit 1"):
@@ -81,6 +81,6 @@ class Numbering(Guard):
             # Delivered rows may have been deleted since, and their serials must not come back.
             last = max(after, int(highest or 0))
             also = {self._date: day} if self._date else {}
-            count = self._numberer.number(session, last, self.source.config.fetch_count, also)
+            count = self._numberer.number(session, last, limit, also)
             faults.reach(faults.Point.NUMBERED)
         return count

@@ -23,7 +23,7 @@ from ismstream.producers.source import BLOCK_BUDGET
 
 BEFORE_ALL = -(2**63)
 _LOWEST_START = -(10**9)  # what #STARTSEQ# is then
-_SCAN_ROWS = 50_000
+SCAN_ROWS = 50_000
 _SERIAL_KINDS = ("integer", "decimal", "text", "any")
 
 
@@ -89,7 +89,8 @@ class SerialReader:
         self.table_changes = bool(config.table_handler) or has_date(config.table or "")
         self._block_limit = service.message_limit - 8 * ENVELOPE_SIZE  # with room for the schema
         self.budget = min(BLOCK_BUDGET, service.message_limit // 5)
-        self._limit = config.fetch_count
+        self._fitting = config.fetch_count  # rows, by the bytes that the last ones had
+        self._full = self.budget  # the bytes in memory at which a read has reached its budget
         self._tables: dict[str, Table] = {}
         self._is_text = False
         self._lowest_start = 0
@@ -237,19 +238,17 @@ class SerialReader:
             return None if replace(reading, session=session).first_keys(1) else row_set
         return None
 
-    def fetch(self, view: PeriodView, after: int) -> RowSet:
-        """The next rows: at most `fetch_count` or the byte budget, and never a part of one serial's rows."""
+    def fetch(self, view: PeriodView, after: int, limit: int) -> RowSet:
+        """The next rows: at most `limit` or the byte budget, and never a part of one serial's rows."""
         if (nothing := self._still_empty(view, after)) is not None:
             return nothing
-        row_set, cut = self._read(view, after, self._limit + 1, self.budget)
-        if cut or len(row_set) > self._limit:
+        limit = min(limit, self._fitting)
+        row_set, cut = self._read(view, after, limit + 1, self.budget)
+        if row_set:
+            self._fitting = self._rows_that_fit(row_set, cut)
+        if cut or len(row_set) > limit:
             last = row_set.serials[-1]
             row_set = row_set.upto(last - 1) or replace(self.between(view, after, last), more=True)
-        # Stopping a read early costs the connection, so ask for no more rows than will fit.
-        if cut:
-            self._limit = max(1, min(self._limit, len(row_set)) * 3 // 4)
-        elif self._limit < self.config.fetch_count and row_set.rows.nbytes < self.budget // 5:
-            self._limit = min(self.config.fetch_count, 2 * self._limit)
         if large := row_set.first_larger_than(self.config.max_row_size):
             row_set = row_set.upto(large[0] - 1)
             if not row_set:
@@ -260,14 +259,20 @@ class SerialReader:
                 )
         return self.within_limit(row_set)
 
-    def scan(self, view: PeriodView, after: int, upto: int | None, limit: int = _SCAN_ROWS) -> Iterator[RowSet]:
+    def _rows_that_fit(self, row_set: RowSet, cut: bool) -> int:
+        """Stopping a read early costs the connection, so no more rows are asked for than will fit."""
+        size = max(1, row_set.rows.nbytes)
+        self._full = min(size, self.budget) if cut else self._full
+        return max(1, len(row_set) * self._full * 4 // (5 * size))
+
+    def scan(self, view: PeriodView, after: int, upto: int | None, limit: int = SCAN_ROWS) -> Iterator[RowSet]:
         """A range of any length, in batches of about `limit` rows. There is at least one, which may be empty."""
         while True:
             row_set, cut = self._read(view, after, limit + 1, self.budget, upto=upto)
             if not cut and len(row_set) <= limit:
                 yield row_set
                 return
-            limit = max(1, len(row_set) * 3 // 4) if cut else limit
+            limit = min(limit, self._rows_that_fit(row_set, cut)) if cut else limit
             row_set = row_set.upto(row_set.serials[-1] - 1) or self.between(view, after, row_set.serials[-1])
             yield row_set
             after = row_set.serials[-1]

@@ -146,11 +146,11 @@ class SerialSource(Source):
         final = self.periods.final_serial(self.view)
         over = self._is_over(today, final)
         numbered = (
-            guard.fill(after, partial(self._holder.check, self._given))
+            guard.fill(after, self.limit, partial(self._holder.check, self._given))
             if isinstance(guard, Numbering) and not over
             else 0
         )
-        horizon, row_set = guard.horizon, self.reader.fetch(self.view, after)
+        horizon, row_set = guard.horizon, self.reader.fetch(self.view, after, self.limit)
         if self._is_replaced(has_rows=bool(row_set)):
             return self._answer(again=True)
         # Checked after the fetch, which is void if the table was emptied and refilled before it.
@@ -174,7 +174,7 @@ class SerialSource(Source):
         if row_set:
             self._refetched = False
             outcome = self._deliver(self._divided(row_set), final)
-            unfinished = numbered == self._config.fetch_count or self._is_over(today, final)
+            unfinished = numbered == self.limit or self._is_over(today, final)
             return replace(outcome, again=outcome.again or unfinished)
         return self._finish(today) if over else self._without_rows(today)
 

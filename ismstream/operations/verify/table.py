@@ -1,0 +1,338 @@
+"""Compares one sink's tables with the mapped source: digests first, and rows only where those differ."""
+
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from itertools import count, takewhile
+from pathlib import Path
+from threading import Event, Lock
+from typing import cast
+
+import pyarrow as pa
+
+from ismstream.config.project import Project
+from ismstream.databases.session import Session
+from ismstream.databases.writer import Destination
+from ismstream.model.allowance import Allowance
+from ismstream.model.columns import Operation, match_name, positions_of, type_of
+from ismstream.model.errors import NoSuchTable, WrongCall
+from ismstream.model.expressions import Evaluator
+from ismstream.model.handlers import Period
+from ismstream.model.routed import Route, Routed
+from ismstream.operations.verify.comparison import Comparison, Difference
+from ismstream.operations.verify.coverage import Uncovered
+from ismstream.operations.verify.delivered import Delivered, Span
+from ismstream.operations.verify.digests import RANGES, Digests
+from ismstream.operations.verify.ranges import EqualRanges, equal_ranges
+from ismstream.operations.verify.verdict import Verdict
+from ismstream.processors.routing import Router
+from ismstream.producers.row_set import RowSet
+from ismstream.producers.source import BLOCK_BUDGET
+from ismstream.producers.sources.serial.reader import SerialReader
+from ismstream.sinks.kinds import check_owner
+from ismstream.sinks.table.sink import TableSink
+from ismstream.sinks.table.target import TableTarget
+from ismstream.state.store import State
+
+Progress = Callable[[str, float | None], None]  # what is being done, and how much of it is
+_ADDS_ROWS = {"insert", "insert_ignore", "upsert"}
+_FIRST_ROWS = 100  # by which the columns are learnt
+_ALL = set(range(RANGES))
+
+
+@dataclass
+class _Table:
+    """One of the sink's tables, in one pass."""
+
+    comparison: Comparison
+    destination: Destination
+    spans: list[Span]
+    columns: list[str] = field(default_factory=list)  # those that are compared
+    serial_column: str | None = None
+    origins: dict[str, str | None] = field(default_factory=dict)  # the source column that each of them copies
+    key: list[str] = field(default_factory=list)  # by which rows pair
+    fold: bool = False  # whether a later row replaces one with the same key
+    equal: EqualRanges = field(default_factory=EqualRanges)
+
+
+class TableVerifier:
+    """Each pass reads the target in one snapshot, and the source up to the checkpoint in that snapshot.
+
+    The first pass keeps only digests. Another follows if some differ, and stores the rows of those ranges too.
+    """
+
+    def __init__(self, project: Project, state: State, source: SerialReader, target: TableTarget, sink: str) -> None:
+        self._project = project
+        self._state = state
+        self._source = source
+        self._target = target
+        self._sink = cast(TableSink, target.members[sink])
+        self._router = Router(project.services[source.name], project.folder)
+        self._listed: dict[str, set[int]] = {}  # by table, the ranges whose rows are stored
+        self._storing = Lock()
+
+    def run(self, limit: int, progress: Progress) -> tuple[Verdict, int]:
+        """Returns the block up to which it has compared too."""
+        self._limit, self._progress = limit, progress
+        for number in count(1):
+            self._verdict, self._passed = Verdict(self._sink.name), Counter[str]()  # rows not for the sink, by reason
+            with tempfile.TemporaryDirectory(prefix="ismstream-verify-") as folder, ExitStack() as stack:
+                block, differing = self._pass(Path(folder), stack)
+            if not differing:
+                break
+            # A running service may have changed other ranges since the first pass, and would do so again.
+            self._listed |= {name: ranges if number == 1 else _ALL for name, ranges in differing.items()}
+        return self._verdict, block
+
+    def _pass(self, folder: Path, stack: ExitStack) -> tuple[int, dict[str, set[int]]]:
+        sink, service, verdict = self._sink, self._source.name, self._verdict
+        with ExitStack() as reading:
+            catalog, session = (reading.enter_context(sink.database.session()) for _ in range(2))
+            reading.enter_context(session.snapshot())
+            checkpoint = self._target.checkpoints_in(session).get(sink.name)
+            task = self._state.tasks.get(service)
+            if checkpoint is None or sink.name not in task.sinks:
+                verdict.unseen.append("its target has no checkpoint, so nothing has been applied to it")
+                return 0, {}
+            check_owner(task, service, self._target, sink.name, checkpoint)
+            delivered = Delivered(self._source, self._state, task, sink.name, checkpoint)
+            tables = dict(self._tables(delivered, catalog, folder, stack))
+            for table in tables.values():
+                self._ask_servers(table, session)
+            actual, expected = ({name: self._digests(name, one) for name, one in tables.items()} for _ in range(2))
+            given_up = Event()
+
+            def read_target() -> None:
+                with reading.pop_all():  # The snapshot ends as soon as the target is read.
+                    for name, table in tables.items():
+                        self._read_target(table, actual[name], session, given_up)
+                    if self._target.checkpoints_in(session).get(sink.name) != checkpoint:
+                        raise WrongCall(
+                            f"{sink.database.name} gives no snapshot, and took a block while it was read",
+                            f"Stop the sinks of {service}, and verify again.",
+                        )
+
+            with ThreadPoolExecutor(1) as thread:
+                target = thread.submit(read_target)
+                try:
+                    for name, table in tables.items():
+                        self._read_source(table, expected[name], delivered)
+                    target.result()
+                finally:
+                    given_up.set()
+        differing = {name: ranges for name in tables if (ranges := expected[name].differing(actual[name]))}
+        if not differing:
+            verdict.serial = checkpoint.serial
+            verdict.rows = sum(one.counts.total() for one in expected.values()) + sum(
+                one.equal.rows for one in tables.values()
+            )
+            self._conclude(list(tables.values()), delivered)
+        return checkpoint.block, differing
+
+    def _tables(
+        self, delivered: Delivered, catalog: Session, folder: Path, stack: ExitStack
+    ) -> Iterator[tuple[str, _Table]]:
+        sink, spans = self._sink, defaultdict[str, list[Span]](list)
+        for span in delivered.spans:
+            spans[sink.table_name(Period(self._source.name, span.view.date, span.view.period), span.view.table)].append(
+                span
+            )
+        for number, (name, own) in enumerate(spans.items()):
+            found = catalog.table(name) if sink.fixed_name else catalog.find_table(name)
+            if found is None:
+                self._verdict.unseen.append(f"the table {name} is gone")
+                continue
+            comparison = stack.enter_context(closing(Comparison(found, folder / str(number))))
+            table = _Table(comparison, sink.destination(catalog, found), own)
+            for _, row_set in delivered.batches(own, _FIRST_ROWS):
+                if (routed := self._routed(row_set)).routes[sink.name].columns:
+                    self._choose_columns(table, self._rows(table, routed), routed.routes[sink.name], row_set.column)
+                    break
+            self._choose_key(table)
+            yield name, table
+
+    def _digests(self, name: str, table: _Table) -> Digests:
+        """Updates and deletions make a table that no digest of the changes describes."""
+        is_plain = self._sink.config.operation.possible <= _ADDS_ROWS and table.columns and not table.equal.bounds
+        is_plain = is_plain and not any(span.given_up for span in table.spans)
+        listed = self._listed.get(name, set()) if is_plain else _ALL
+        return Digests(table.destination.table, table.columns, table.key, listed)
+
+    def _ask_servers(self, table: _Table, session: Session) -> None:
+        config, serial = self._sink.config, table.serial_column
+        origins = {name: origin for name, origin in table.origins.items() if origin}
+        only_copies = origins == table.origins and not (config.where or config.conditions or config.operation.column)
+        # Rows of different ranges must not replace each other.
+        is_apart = config.operation.possible <= _ADDS_ROWS and (not table.fold or table.key == [serial])
+        if serial and only_copies and is_apart and self._sink.database.system.traits.makes_digests:
+            self._progress(f"{self._sink.name}: the servers compare ranges of serials", None)
+            relation = session.describe_table(table.destination.table)
+            with suppress(NoSuchTable):
+                table.equal = equal_ranges(self._source, table.spans, session, relation, origins, serial)
+
+    def _read_target(self, table: _Table, digests: Digests, session: Session, given_up: Event) -> None:
+        relation = session.describe_table(table.destination.table)
+        where = table.equal.condition(session.quote(table.serial_column or ""))
+        with closing(session.chunks(relation, where, (), None, BLOCK_BUDGET)) as chunks, closing(digests):
+            for rows, _ in takewhile(lambda _: not given_up.is_set(), chunks):
+                listed = digests.add(rows)
+                with self._storing:
+                    table.comparison.has(rows if listed is None else rows.filter(listed))
+        with self._storing:
+            table.comparison.close()
+
+    def _read_source(self, table: _Table, digests: Digests, delivered: Delivered) -> None:
+        spans = [part for span in table.spans for part in table.equal.others(span)]
+        total, done = sum(span.upto - span.after for span in spans), 0
+        doing = f"{self._sink.name}: comparing {'the rows that differ in ' * bool(self._listed)}{table.destination.table.name}"
+        with closing(digests):
+            for part in spans:
+                for span, row_set in delivered.batches([part]):
+                    self._progress(
+                        doing, (done + row_set.serials[-1] - span.after) / max(1, total) if row_set else None
+                    )
+                    if row_set := table.equal.without(row_set) if span.entry else row_set:
+                        self._expect(table, digests, span, row_set)
+                done += part.upto - part.after
+        with self._storing:
+            table.comparison.close()
+
+    def _routed(self, row_set: RowSet) -> Routed:
+        source, sink = row_set.table(), self._sink.name
+        return Routed(source, {sink: self._router.route_rows(sink, source, row_set.column, Allowance())})
+
+    def _rows(self, table: _Table, routed: Routed) -> pa.Table:
+        """A column that the source has gained since the last block is not the target's fault."""
+        rows = routed.rows(self._sink.name)
+        new = self._sink.new_columns(rows, table.destination.table)
+        self._verdict.unseen += [f"the table has no column {name}" for name in new if not table.columns]
+        self._verdict.columns_left_out += [name for name in new if name not in self._verdict.columns_left_out]
+        return rows.drop_columns(new)
+
+    def _expect(self, table: _Table, digests: Digests, span: Span, row_set: RowSet) -> None:
+        sink, routed = self._sink, self._routed(row_set)
+        positions, operations = routed.positions(sink.name), routed.operations(sink.name, sink.config.operation.name)
+        self._passed["that the sink's `where` or handler does not take"] += routed.unmatched()
+        self._passed["that were skipped"] += (len(row_set) - routed.unmatched()) * span.given_up
+        fitted, rejected = sink.fitted(table.destination, self._rows(table, routed), operations)
+        refused = {**{positions[row]: str(why) for row, why in rejected.items()}, **routed.routes[sink.name].rejected}
+        for position, reason in () if span.given_up else sorted(refused.items()):
+            self._verdict.missing += 1
+            if self._verdict.missing <= self._limit:
+                name, detail = table.destination.table.name, f"it cannot be written as it is now: {reason}"
+                self._verdict.differences.append(Difference("missing", name, row_set.serials[position], {}, detail))
+
+        def keep(kept: list[int]) -> tuple[pa.Table, list[Operation], list[int]]:
+            return (
+                fitted.take(pa.array(kept, pa.int64())),
+                [operations[row] for row in kept],
+                [positions[row] for row in kept],
+            )
+
+        if refused:
+            fitted, operations, positions = keep(
+                [row for row, position in enumerate(positions) if position not in refused]
+            )
+        if (listed := digests.add(fitted)) is not None:
+            fitted, operations, positions = keep(positions_of(listed))
+        if "insert" in sink.duplicates_ignored_by:
+            operations = ["insert_ignore" if operation == "insert" else operation for operation in operations]
+        with self._storing:
+            table.comparison.expects(
+                fitted, (row_set.serials[at] for at in positions), operations, unsure=span.given_up
+            )
+
+    def _choose_columns(self, subject: _Table, rows: pa.Table, route: Route, serial: str) -> None:
+        table, config = subject.destination.table, self._sink.config
+        evaluator = Evaluator(None)
+        for given in rows.schema:
+            column, source, expression = (
+                table.column(given.name),
+                type_of(given),
+                (config.columns or {}).get(given.name),
+            )
+            assert column is not None
+            why = None
+            if column.generated or column.name in subject.destination.functions:
+                why = "the database computes it"
+            elif expression and route.columns[given.name] is None and evaluator.is_volatile(expression):
+                why = "its expression gives another value each time"
+            elif column.type.kind in ("interval", "array", "other") and not (
+                column.type.dialect == source.dialect or self._sink.database.system.traits.spells_known
+            ):
+                why = "the database spells its values in its own way"
+            if why and column.name not in subject.destination.key:
+                self._verdict.unseen.append(f"the column {column.name} is not compared: {why}")
+                self._verdict.columns_left_out += [column.name] * (column.name not in self._verdict.columns_left_out)
+                continue
+            subject.columns.append(column.name)
+            subject.origins[column.name] = route.columns[given.name]
+            if serial == (
+                match_name(expression or given.name, [serial]) if config.handler else route.columns[given.name]
+            ):
+                subject.serial_column = column.name
+
+    def _shares_table(self) -> bool:
+        own, database = self._sink.config, self._project.settings.database
+        return any(
+            sink is not own and sink.writes_table and database(sink.system).address == database(own.system).address
+            and (sink.table or "").casefold() == (own.table or "").casefold()
+            for service in self._project.services.values()
+            for sink in service.sinks.values()
+        )  # fmt: skip
+
+    def _choose_key(self, table: _Table) -> None:
+        destination, columns = table.destination, table.columns or list(table.destination.table.columns)
+        key, fold = list(destination.key), self._sink.config.operation.possible != {"insert"}
+        if self._sink.duplicates_ignored_by:
+            unique = [
+                list(one.columns) for one in destination.indexes if one.unique and set(one.columns) <= set(columns)
+            ]
+            key = key or next(iter(unique), [])
+            fold = sorted(key) in map(sorted, unique) or (fold and bool(destination.key))
+            if len(unique) > 1:
+                self._verdict.unseen.append(
+                    f"a row ignored as a duplicate of anything but {', '.join(key)} counts as missing"
+                )
+        table.key, table.fold = key or [name for name in [table.serial_column] if name], fold
+        if not table.key and table.columns:
+            self._verdict.unseen.append(
+                "with no key and no serial in the table, a changed row counts as missing and extra"
+            )
+
+    def _conclude(self, tables: list[_Table], delivered: Delivered) -> None:
+        verdict = self._verdict
+        if self._shares_table():
+            delivered.unseen.append("another sink writes to the same table")
+        if not self._sink.config.operation.possible & _ADDS_ROWS:
+            delivered.unseen.append("the sink inserts nothing")
+        for table in (table for table in tables if not table.comparison.is_empty):
+            self._compare(table, delivered)
+        if any(span.given_up for span in delivered.spans):
+            verdict.unseen.append("the rows of blocks that were given up are not compared")
+        verdict.compared, verdict.dead_letters = True, delivered.left_out
+        self._passed["kept as dead letters"] = delivered.left_out
+        verdict.uncovered = [Uncovered(rows, reason, False) for reason, rows in self._passed.items()]
+        verdict.unseen = list(dict.fromkeys([*delivered.unseen, *verdict.unseen]))
+
+    def _compare(self, subject: _Table, delivered: Delivered) -> None:
+        verdict, destination, key, fold = self._verdict, subject.destination, subject.key, subject.fold
+        columns = subject.columns or list(destination.table.columns)
+        traceable = "false" if delivered.unseen else None
+        spans = [span for span in delivered.spans if span.entry is None]
+        if traceable and key == [subject.serial_column] and {span.view.period for span in spans} == {1}:
+            low, high = spans[0].after + 1, spans[-1].upto
+            in_range = f"try_cast(first_key as double) between {low:d} and {high:d}"
+            traceable = traceable if self._shares_table() or fold else in_range
+        outcome = subject.comparison.compare(columns, key, fold=fold, traceable=traceable, limit=self._limit)
+        subject.comparison.close()
+        verdict.rows += outcome.rows
+        verdict.missing += outcome.counts.get("missing", 0)
+        verdict.extra += outcome.counts.get("extra", 0)
+        verdict.changed += outcome.counts.get("changed", 0)
+        verdict.differences += outcome.differences
+        if outcome.untraced:
+            verdict.unseen.append(f"rows in {destination.table.name} that may be from elsewhere: {outcome.untraced:,}")
