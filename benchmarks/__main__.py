@@ -93,9 +93,8 @@ def insert(bench):
         mapped=partial(ours, "mapped"),
     )
     for (name, seconds), speed in zip(checks.items(), speeds, strict=True):
-        print(
-            f"  {name}: {speed / piped:.2f} of the pipe; verify takes {median(seconds) * speed / MILLION:.2f} of the copy's time"
-        )
+        share = median(seconds) * speed / MILLION
+        print(f"  {name}: {speed / piped:.2f} of the pipe; verify takes {share:.2f} of the copy's time")
 
 
 def update(bench):

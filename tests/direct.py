@@ -11,7 +11,7 @@ from ismstream.operations.verify.verifier import verify
 from ismstream.processors.routing import Router
 from ismstream.producers.publisher import make_block
 from ismstream.producers.recorder import Recorder
-from ismstream.producers.source import Holder, SourceContext
+from ismstream.producers.source import LeaseHolder, SourceContext
 from ismstream.sinks.bad_rows import DeadLetterStore
 from ismstream.sinks.checkpoint import tokens_in
 from ismstream.sinks.commit.startup import LaneStartup
@@ -46,7 +46,7 @@ class Direct:
         self.source = self.recorder.source
 
     def new_recorder(self):
-        holder = Holder(self.state, self.task, "test")
+        holder = LeaseHolder(self.state, self.task, "test")
         context = SourceContext(self.project, self.name, self.readers, holder, self.clock)
         return Recorder(SOURCES.load(self.service.source.follow)(context), holder)
 

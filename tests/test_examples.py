@@ -54,7 +54,7 @@ def test_changes_to_two_tables_arrive_once_across_a_kill(rig, scratch):
             ("lines", "insert", {"line": number, "id": number}),
         )
     append(rig, ("orders", "update", {"id": 2, "region": "us"}), ("lines", "delete", {"line": 3}))
-    assert "jsonl answers" in rig.cli("check")
+    assert "jsonl has orders, lines; next changes: 3" in rig.cli("check")
     assert "eu" in rig.cli("preview", "orders", "--sink", "orders")
     rig.arm(Point.AFTER_LEDGER, "kill 2")
     rig.deliver()

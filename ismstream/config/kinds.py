@@ -25,10 +25,13 @@ class Kinds:
 
     def load(self, name: str) -> Any:
         try:
-            return pkgutil.resolve_name(str(self.path(name)))
+            found = pkgutil.resolve_name(str(self.path(name)))
         except Exception as error:
-            cause = f"{name} in {self.group} cannot be loaded: {type(error).__name__}: {error}"
-            raise Misconfigured(cause, "Install its package on this host.") from error
+            cause = f"{self.path(name)} in {self.group} cannot be loaded: {type(error).__name__}: {error}"
+            raise Misconfigured(cause, "Correct the entry point, or install what its module imports.") from error
+        if lacking := sorted(getattr(found, "__abstractmethods__", ())):
+            raise Misconfigured(f"{self.path(name)} lacks the method {lacking[0]}", "Add it to the class.")
+        return found
 
     def check_installed(self, name: str) -> str:
         """For a setting that names another package's class."""

@@ -113,6 +113,8 @@ def _start(value: object) -> object:
 
 
 class Source(Section):
+    """The settings of a source. The class that reads it is `producers.source.Source`."""
+
     follow: Annotated[Literal["serial"], AnyCase] = "serial"
     """How changes are found. Another name chooses a source from an installed package."""
     system: Text

@@ -15,21 +15,21 @@ from ismstream.model.errors import Diverged
 from ismstream.producers.loop import ProducerLoop
 from ismstream.producers.publisher import Publisher
 from ismstream.producers.recorder import Recorder
-from ismstream.producers.source import Holder, SourceContext
+from ismstream.producers.source import LeaseHolder, SourceContext
 from ismstream.worker.threads import Worker
 
 _LOOK_SECONDS = 0.03
-Guard = Callable[[], AbstractContextManager[None]]
+Admission = Callable[[], AbstractContextManager[None]]
 
 
 class JobLoop(ProducerLoop):
     """The producer loop of a batch service, whose thread sees each resend through before it does anything else."""
 
-    def __init__(self, worker: Worker, producer: Producer, owner: str, guard: Guard = nullcontext) -> None:
+    def __init__(self, worker: Worker, producer: Producer, owner: str, admit: Admission = nullcontext) -> None:
         self.task = worker.state.tasks.get(worker.task.service)
-        holder = Holder(worker.state, self.task, owner)
+        holder = LeaseHolder(worker.state, self.task, owner)
         self.source = JobSource(SourceContext(worker.project, self.task.service, Databases(), holder))
-        super().__init__(worker, holder, Recorder(self.source, holder, guard), Publisher(worker, producer))
+        super().__init__(worker, holder, Recorder(self.source, holder, admit), Publisher(worker, producer))
 
     def settled(self, *, fresh: bool = False) -> int:
         """The last block that every sink has."""

@@ -16,7 +16,7 @@ from ismstream.jobs.parameters import needed, of_source, of_stage, period_of, st
 from ismstream.jobs.progress import final_counts
 from ismstream.jobs.repeats import Repeats
 from ismstream.jobs.rows import FileRows, QueryRows, source_table
-from ismstream.jobs.sending import Guard, JobLoop, JobSender
+from ismstream.jobs.sending import Admission, JobLoop, JobSender
 from ismstream.jobs.source import Part
 from ismstream.jobs.source_files import SourceFiles
 from ismstream.jobs.target_files import TargetFiles, planned_files
@@ -38,7 +38,7 @@ class JobSteps:
     """Runs one attempt: pre tasks, source files, rows, target files, post tasks, and deletion of the sources."""
 
     def __init__(
-        self, attempt: Attempt, cluster: Cluster, databases: Databases, open_loop: Callable[[Guard], JobLoop]
+        self, attempt: Attempt, cluster: Cluster, databases: Databases, open_loop: Callable[[Admission], JobLoop]
     ) -> None:
         self._attempt = attempt
         self._service = attempt.service

@@ -14,7 +14,7 @@ from ismstream.jobs.agent_client import transfer_for
 from ismstream.jobs.attempt import Attempt
 from ismstream.jobs.progress import final_counts
 from ismstream.jobs.schedule import due_id
-from ismstream.jobs.sending import Guard, JobLoop
+from ismstream.jobs.sending import Admission, JobLoop
 from ismstream.jobs.steps import JobSteps
 from ismstream.jobs.target_files import planned_files, target_of
 from ismstream.model.clock import wall_clock
@@ -58,7 +58,7 @@ class JobWorker(Worker):
         self._reported_at = self._prune_due = self._schedule_due = 0.0
         self._is_tidy = False
 
-    def forget(self) -> None:
+    def drop_after_error(self) -> None:
         running, self._running, self._is_tidy = self._running, None, False
         if running:
             running[0].abandon()
@@ -66,10 +66,10 @@ class JobWorker(Worker):
                 time.sleep(0.05)
 
     def close(self) -> None:
-        self.forget()
+        self.drop_after_error()
         self._databases.close()
 
-    def _open_loop(self, guard: Guard = nullcontext) -> JobLoop:
+    def _open_loop(self, guard: Admission = nullcontext) -> JobLoop:
         if self._producer is None:
             raise Unavailable(f"the topics of {self.task.service} are still being made")
         return JobLoop(self, self._producer, self._owner, guard)
@@ -157,7 +157,7 @@ class JobWorker(Worker):
         if isinstance(error, Unavailable):
             watch.failures, watch.reached = 1 + watch.failures * (watch.reached == _reached(attempt)), _reached(attempt)
         if isinstance(error, Superseded) or (isinstance(error, Unavailable) and watch.failures < _TRIES):
-            self.forget()
+            self.drop_after_error()
             self.reporter.retrying(error)
             self.stop.wait(0.5 * watch.failures**2 + TICK)
         elif isinstance(error, IsmError):
@@ -170,7 +170,7 @@ class JobWorker(Worker):
         if (task := self.state.tasks.get(job.service)).lease.owner != self._owner:
             raise Superseded("another producer has taken the service")
         self.state.jobs.halt(job, task, "failed", cause, f"stopped: {cause}")
-        self.forget()
+        self.drop_after_error()
 
     def _finish(self, job: Job) -> None:
         """A job that is stopping ends once each admitted block is known to be committed or not."""
@@ -187,7 +187,7 @@ class JobWorker(Worker):
         self.state.jobs.end(job, outcome, final_counts(self.state, job, counts), wall_clock())
         level = logging.ERROR if outcome == "failed" and not self.context.passing else logging.INFO
         log.log(level, "%s: job %s %s%s", job.service, job.id, outcome, f": {job.error}" if job.error else "")
-        self.forget()
+        self.drop_after_error()
         self._reported_at = 0.0
 
     def _idle(self) -> None:

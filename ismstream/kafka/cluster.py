@@ -99,11 +99,15 @@ class Cluster:
         client: Producer = self._client(Producer, {"partitioner": "murmur2_random", "compression.type": "lz4"}, fixed)
         return client
 
-    def consumer(self, group: str, instance: str | None = None) -> Consumer:
-        """With an `instance`, a restarted worker takes its place back without waiting for a timeout."""
+    def consumer(self, group: str, instance: str | None = None, *, is_quiet: bool = False) -> Consumer:
+        """With an `instance`, a restarted worker takes its place back without waiting for a timeout.
+
+        One that `is_quiet` expects few messages, and asks the broker less often. A message still ends its wait at once.
+        """
         tunable = {
             "session.timeout.ms": SESSION_SECONDS * 1000,
-            "heartbeat.interval.ms": 1000,
+            "heartbeat.interval.ms": 3000 if is_quiet else 1000,
+            "fetch.wait.max.ms": 3000 if is_quiet else 500,
             "auto.commit.interval.ms": 1000,
             "queued.max.messages.kbytes": 8192,
             "fetch.queue.backoff.ms": 10,

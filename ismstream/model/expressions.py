@@ -124,7 +124,13 @@ class Evaluator:
     def is_volatile(self, text: str) -> bool:
         """Whether it can give another value for the same row, as now() and random() do."""
         expression = self.parse("", text)
-        query = "select function_name from duckdb_functions() where stability <> 'CONSISTENT'"
+        # DuckDB also marks what only depends on the time zone, such as `+`, and here that is fixed.
+        query = (
+            "select function_name from duckdb_functions() where stability <> 'CONSISTENT' and function_name <> 'error' "
+            "and (stability = 'VOLATILE' or len(parameter_types) = 0 or function_name = 'age') "
+            "union select function_name from duckdb_functions() "
+            "where regexp_matches(macro_definition, 'current_(time|date)|now\\(|random\\(|uuid\\(', 'i')"
+        )
         volatile = {name for (name,) in self._connection.execute(query).fetchall()}
         keywords = [name for name in expression.names if name.lower().startswith(("current_", "localtime"))]
         return bool(keywords) or not volatile.isdisjoint(expression.functions)

@@ -9,7 +9,7 @@ from ismstream.model.faults import Point, reach
 from ismstream.producers.block_size import BlockSizer
 from ismstream.producers.publisher import Publisher, make_block
 from ismstream.producers.recorder import Poll, Recorder
-from ismstream.producers.source import Holder, Source
+from ismstream.producers.source import LeaseHolder, Source
 from ismstream.producers.topic_copies import TopicCopies
 from ismstream.state.ledger import BlockNotes
 from ismstream.state.records import Backlog, Entry, Task
@@ -26,7 +26,7 @@ class ProducerLoop:
     arrives at least once. One thread drives it, and makes a new one after any error.
     """
 
-    def __init__(self, worker: Worker, holder: Holder, recorder: Recorder, publisher: Publisher) -> None:
+    def __init__(self, worker: Worker, holder: LeaseHolder, recorder: Recorder, publisher: Publisher) -> None:
         self.recorder = recorder
         self.sizer = BlockSizer(worker.service.source.fetch_count, is_fixed=not worker.service.sizes_blocks)
         self._worker = worker

@@ -8,7 +8,7 @@ from ismstream.model.errors import Diverged
 from ismstream.model.faults import Point, reach
 from ismstream.producers.replay import one_block, rows_of_letters
 from ismstream.producers.row_set import RowSet
-from ismstream.producers.source import Holder, NewBlock, Source
+from ismstream.producers.source import LeaseHolder, NewBlock, Source
 from ismstream.state.ledger import BlockNotes
 from ismstream.state.records import DeadLetter, Entry, Position
 
@@ -31,13 +31,13 @@ class Recorder:
     """
 
     def __init__(
-        self, source: Source, holder: Holder, guard: Callable[[], AbstractContextManager[None]] = nullcontext
+        self, source: Source, holder: LeaseHolder, admit: Callable[[], AbstractContextManager[None]] = nullcontext
     ) -> None:
-        """`guard` is held while a block is recorded, and raises if that may no longer happen."""
+        """`admit` is held while a block is recorded, and raises if that may no longer happen."""
         self.source = source
         self._holder = holder
         self._ledger = holder.state.ledger
-        self._guard = guard
+        self._admit = admit
         self.last_block, task = holder.task.last_block, holder.task
         if task.position is None or (task.last_block == 0 and task.origin != source.start_settings):
             self.restart()
@@ -116,7 +116,7 @@ class Recorder:
     def _append(self, entry: Entry, position: Position, notes: BlockNotes) -> Entry:
         if notes.backlog and notes.backlog.rows is not None:
             notes = replace(notes, backlog=replace(notes.backlog, rows=max(0, notes.backlog.rows - entry.row_count)))
-        with self._guard():
+        with self._admit():
             reach(Point.BEFORE_LEDGER)
             self._ledger.append(self._holder.task.id, self._holder.owner, entry, position, notes)
             reach(Point.AFTER_LEDGER)

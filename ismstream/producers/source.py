@@ -21,7 +21,7 @@ BLOCK_BUDGET = 8 * 2**20  # bytes of rows
 
 
 @dataclass(frozen=True)
-class Holder:
+class LeaseHolder:
     """The producer that has a task's lease."""
 
     state: State
@@ -42,7 +42,7 @@ class SourceContext:
     project: Project
     name: str  # of the service
     databases: Databases
-    holder: Holder | None = None  # None for `check` and `preview`, under which a source must change nothing
+    holder: LeaseHolder | None = None  # None for `check` and `preview`, under which a source must change nothing
     clock: Clock = wall_clock
 
     @property

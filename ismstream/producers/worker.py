@@ -11,7 +11,7 @@ from ismstream.producers.loop import ProducerLoop
 from ismstream.producers.publisher import Publisher
 from ismstream.producers.recorder import Poll, Recorder
 from ismstream.producers.role import ProducerRole
-from ismstream.producers.source import Holder, SourceContext
+from ismstream.producers.source import LeaseHolder, SourceContext
 from ismstream.state.records import MAPPING, SOURCE, Task, lane_origin
 from ismstream.worker.context import Context
 from ismstream.worker.threads import SIGN_OF_LIFE, TICK, Worker
@@ -32,7 +32,7 @@ class ServiceProducer(Worker):
         self._backlog = BacklogCounter(task)
         self._reported: tuple[object, ...] | None = None
 
-    def forget(self) -> None:
+    def drop_after_error(self) -> None:
         loop, self._loop, self._reported, self._due = self._loop, None, None, 0.0
         if loop is not None:
             loop.close()
@@ -43,7 +43,7 @@ class ServiceProducer(Worker):
                 self._loop.flush()
                 self._loop.release(self.current)
         finally:
-            self.forget()
+            self.drop_after_error()
 
     def _open(self) -> ProducerLoop:
         self._publisher.wait()
@@ -52,7 +52,7 @@ class ServiceProducer(Worker):
             raise Superseded("another producer has taken the service")
         if task.revision != self.task.revision:
             raise Superseded("an operator's command has come")
-        holder = Holder(self.state, task, self._role.owner)
+        holder = LeaseHolder(self.state, task, self._role.owner)
         kind = SOURCES.load(self.service.source.follow)
         source = kind(SourceContext(self.project, task.service, self._role.databases, holder))
         return ProducerLoop(self, holder, Recorder(source, holder), self._publisher)
@@ -62,12 +62,13 @@ class ServiceProducer(Worker):
             self._rest()
             return
         if self._loop is None:
-            self._loop = self._open()
+            with self.first_turn("open"):
+                self._loop = self._open()
         elif time.monotonic() < self._due and self.current.resend.next is None and not self.current.due.replay:
             self.sleep(self._due - time.monotonic())
             return
         if not self._may_read(self.current):
-            self.stop.wait(TICK)
+            self.stop.wait(max(TICK, self.context.watch.rest))
             return
         loop, task = self._loop, self._latest(self._loop)
         fastest, free = max(task.applied(self.service.sinks)), not task.has_failed(MAPPING)
@@ -117,7 +118,8 @@ class ServiceProducer(Worker):
         )
 
     def _poll(self, loop: ProducerLoop, task: Task) -> None:
-        outcome = loop.produce(task, self._backlog.now, replay=task.due.replay)
+        with self.first_turn("poll"):
+            outcome = loop.produce(task, self._backlog.now, replay=task.due.replay)
         if outcome.entry:
             self._reported = None
             self._backlog.took(loop.recorder.position, outcome.entry.row_count)

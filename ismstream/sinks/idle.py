@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ismstream.state.records import Task
 from ismstream.worker.threads import WorkerKey
 
-_SLOW_INTERVAL = 10.0
+SLOW_INTERVAL = 10.0
 _IDLE_SECONDS = 40.0  # longer than the default interval, so that a service with steady rows keeps its consumer
 
 
@@ -39,7 +39,7 @@ class IdleLanes:
                 return False
             own = [task.sinks.get(sink) for sink in sinks]
             is_level = all(one and one.seen_at and one.block >= task.last_block for one in own)
-            if is_idle := is_level and interval >= _SLOW_INTERVAL and now > since + _IDLE_SECONDS:
+            if is_idle := is_level and interval >= SLOW_INTERVAL and now > since + _IDLE_SECONDS:
                 self._ended[lane] = at
             return is_idle
 

@@ -20,7 +20,7 @@ from ismstream.sinks.commit.coordinator import Coordinator
 from ismstream.sinks.commit.parallel import CommitSignal, ParallelCommit
 from ismstream.sinks.commit.startup import LaneStartup
 from ismstream.sinks.delivery import Delivery, make_delivery
-from ismstream.sinks.idle import IdleLanes
+from ismstream.sinks.idle import SLOW_INTERVAL, IdleLanes
 from ismstream.sinks.job_admission import JobAdmission
 from ismstream.sinks.post_tasks import PostTasks
 from ismstream.sinks.progress import ProgressReporter
@@ -77,7 +77,11 @@ class Lane(Worker):
     def _reader(self) -> BlockReader:
         cluster, name, identity = self.context.cluster, self.task.service, self.context.identity(self.task.service)
         group = cluster.sink_group(name, None if self.service.commit.two_phase else self._sinks)
-        consumer = cluster.consumer(group, identity and short_hash(identity, self._key[2]))
+        consumer = cluster.consumer(
+            group,
+            identity and short_hash(identity, self._key[2]),
+            is_quiet=self.service.source.interval >= SLOW_INTERVAL,
+        )
         partitions = self.context.partitions[name]
         return BlockReader(consumer, cluster.routed_topic(name), partitions, merged=self.service.parallel is None)
 
@@ -85,14 +89,14 @@ class Lane(Worker):
     def _selector(self) -> BlockSelector:
         return BlockSelector(self, self._reader)
 
-    def forget(self) -> None:
+    def drop_after_error(self) -> None:
         self._ahead.take(None)
         if self._coordinator is not None:
             self._coordinator.close()
         self._coordinator = None
 
     def close(self) -> None:
-        self.forget()
+        self.drop_after_error()
         self._ahead.close()
         self._post_tasks.close()
         try:
@@ -112,17 +116,19 @@ class Lane(Worker):
         ):
             reader.poll(0)
         if reader.rebalances != self._rebalances:
-            self.forget()
+            self.drop_after_error()
             self._rebalances = reader.rebalances
         if reader.partitions:
-            coordinator = self._coordinator or self._open()
+            with self.first_turn("open"):
+                coordinator = self._coordinator or self._open()
             self._run_post_tasks()
             if reader.rebalances != self._rebalances or self.stop.is_set():  # That may happen while a task runs.
                 return
             if due := selector.next():
                 delivery = self._delivery(*due)
                 self._ahead.begin(selector.following, coordinator.targets)
-                self._apply(coordinator, delivery)
+                with self.first_turn("apply"):
+                    self._apply(coordinator, delivery)
             if not selector.is_waiting_for_mapping:
                 self.reporter.fine()
             if not self.context.assignment.is_alone:  # Another host may be waiting to hear that the target is open.
@@ -133,19 +139,21 @@ class Lane(Worker):
 
     def _open(self) -> Coordinator:
         name = self.task.service
-        self.state.tasks.start(name, self.service.destinations)
         task = self.state.tasks.get(name)
+        if {sink: at.destination for sink, at in task.sinks.items()} != self.service.destinations:
+            self.state.tasks.start(name, self.service.destinations)
+            task = self.state.tasks.get(name)
         context = TargetContext(self.project, name, self._role.databases, task, self.state, self.context.cluster)
         last = self._admission or (self._post_tasks if self.service.block_tasks else None)
         startup = LaneStartup(context, self._sinks)
         self._coordinator, checkpoints = startup.open(self._dead_letters, last.before_decision if last else None)
         # Read after the recovery: a pause either shows here, or shuts this worker out later.
-        if self.state.tasks.get(name).mode != "running":
+        if (task := self.state.tasks.get(name)).mode != "running":
             raise Superseded("it is being paused")
         if self._admission:
             self._admission.open(checkpoints, self._coordinator.epoch)
         self._selector.begin_at(checkpoints)
-        self._catching_up = len(self.service.lanes) == 1
+        self._catching_up = task.plan.catch_up and len(self.service.lanes) == 1
         self._note_caught_up()
         return self._coordinator
 

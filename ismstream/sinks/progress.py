@@ -65,7 +65,8 @@ class ProgressReporter:
                 self._task.service,
                 f"block {first}" if first == last else f"{len(self._unlogged)} blocks, {first} to {last}",
                 self._serial,
-                ", ".join(f"{rows:,} rows to {sink}" for sink, rows in self._rows.items() if rows) or "no rows",
+                ", ".join(f"{rows:,} row{'s' * (rows != 1)} to {sink}" for sink, rows in self._rows.items() if rows)
+                or "no rows",
             )
             self._unlogged, self._rows, self._logged_at = [], Counter(), moment
         if self._unreported and (now or moment > self._reported_at + _REPORT_SECONDS):

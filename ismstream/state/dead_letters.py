@@ -31,6 +31,9 @@ class DeadLetterTable:
         """`tokens` are those in checkpoints that stand at `applied`. Other attempts at those blocks have failed."""
         unconfirmed = (letters.c.task == task, letters.c.fate == "unconfirmed")
         failed = or_(*(and_(letters.c.sink == sink, letters.c.block <= block) for sink, block in applied.items()))
+        with self._database.reading() as connection:
+            if connection.scalar(select(letters.c.id).where(*unconfirmed).limit(1)) is None:
+                return  # Writers take turns, and every lane comes here at its start.
         with self._database.writing() as connection:
             connection.execute(update(letters).where(*unconfirmed, letters.c.token.in_(tokens)).values(fate="kept"))
             connection.execute(delete(letters).where(*unconfirmed, failed))

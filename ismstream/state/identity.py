@@ -102,9 +102,11 @@ def check_identity(project: Project, state: State, task: Task) -> bool:
 
 
 def _check_not_renamed(project: Project, state: State, task: Task, now: dict[str, Any]) -> None:
-    served = {file.stem for file in topic_files(project.folder)}
+    # By their names first: with hundreds of services, each worker cannot afford to read all tasks.
+    others = state.tasks.begun() - project.services.keys()
+    others -= {file.stem for file in topic_files(project.folder)} if others else set()
     own = set(project.services[task.service].destinations.values())
-    for other in (other for other in state.tasks.all().values() if other.service not in served and other.last_block):
+    for other in map(state.tasks.get, sorted(others)):
         same = all((other.identity or {}).get(key) == now.get(key) for key in ("database", "rows", "start_after"))
         if same and "rows" in now and own & {at.destination for at in other.sinks.values()}:
             raise WrongTask(

@@ -32,5 +32,6 @@ class TaskWatch:
             self._rest_until = time.monotonic() + min(1, len(self._tasks) / 200)
         if fresh or summary != self._summary or time.monotonic() > self._due:
             self._tasks, self._summary = self._source.all(), summary
+            self._rest_until = max(self._rest_until, time.monotonic() + min(1, len(self._tasks) / 300))
             self._due = time.monotonic() + min(_STALE_SECONDS, 1 + len(self._tasks) / 10)
         return self._tasks

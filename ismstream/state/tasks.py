@@ -112,6 +112,12 @@ class Tasks:
     def all(self) -> dict[str, Task]:
         return self._read({})
 
+    def begun(self) -> set[str]:
+        """The services that have a block."""
+        query = select(tasks.c.service).where(tasks.c.project == self._database.project, tasks.c.last_block > 0)
+        with self._database.reading() as connection:
+            return set(connection.scalars(query))
+
     def summary(self) -> tuple[Any, ...]:
         """Far cheaper than `all`, and another whenever a worker has something new to do."""
         with self._database.reading() as connection:

@@ -70,7 +70,8 @@ class Reconciler:
     def _assign(self, change: Callable[[Assignment], Assignment]) -> None:
         """The assignment stays the same object while nothing changes, which its readers rely on."""
         with self._lock:
-            if (changed := change(self.assignment)) != self.assignment:
+            changed, fields = change(self.assignment), vars(self.assignment)
+            if any(new is not fields[name] and new != fields[name] for name, new in vars(changed).items()):
                 self.assignment = changed
 
     def _keep_tasks(self) -> None:
@@ -92,7 +93,7 @@ class Reconciler:
             self._changed |= set(self._reloader.reload(anyway=anyway)) - set(raised)
         project = self._reloader.project
         for name in sorted(self._changed & tasks.keys()):
-            log.info("%s: its configuration has changed, and is taken over", name)
+            log.info("%s: its configuration has changed, and now applies", name)
             state.control.resume(tasks[name])
             state.audit.record(AuditEvent("its file", name, "configuration changed"))
             self._changed.discard(name)

@@ -14,6 +14,7 @@ from ismstream.model.hashing import short_hash
 from ismstream.state.records import Task
 from ismstream.state.store import State
 from ismstream.state.task_watch import TaskWatch
+from ismstream.worker.starts import StartQueue
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Context:
         self.state = State(assignment.project.settings)
         self.stop = threading.Event()
         self.tasks: Mapping[str, Task] = {}
+        self.starts = StartQueue()
         self.watch = TaskWatch(self.state.tasks)
         self._served = _Served(assignment, {}, (), {})
         self.follow(assignment)

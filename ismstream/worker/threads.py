@@ -4,7 +4,7 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 
 from ismstream.config.project import Project
@@ -19,7 +19,7 @@ from ismstream.worker.retries import Reporter, retry_until_stopped
 log = logging.getLogger("ismstream")
 TICK = 0.25
 SIGN_OF_LIFE = 3  # seconds after which an idle worker reports again
-_STARTS_AT_ONCE = 4  # in one tick. Each opens connections, of which a server has only so many.
+_STARTS_AT_ONCE = 8  # in one tick. Each opens connections, of which a server has only so many.
 
 
 class Worker(threading.Thread, ABC):
@@ -37,11 +37,18 @@ class Worker(threading.Thread, ABC):
         self.reporter = Reporter(context, task, origin)
         self.has_ended = False
         self._woken = threading.Event()
+        self._done_before: set[str] = set()
 
     @property
     def current(self) -> Task:
         """The task as it was at most a moment ago."""
         return self.context.tasks.get(self.task.service, self.task)
+
+    def first_turn(self, step: str) -> AbstractContextManager[None]:
+        """The first time, a step waits in the process's `StartQueue`."""
+        is_first = step not in self._done_before
+        self._done_before.add(step)
+        return self.context.starts.turn() if is_first else nullcontext()
 
     def sleep(self, seconds: float) -> None:
         """Ends early when the worker is to stop, or its task has something for it."""
@@ -60,11 +67,11 @@ class Worker(threading.Thread, ABC):
         """Do one piece of work, or wait briefly for some."""
 
     @abstractmethod
-    def forget(self) -> None:
+    def drop_after_error(self) -> None:
         """Let go of all that an error may have left in doubt. The next step starts from stored facts."""
 
     def close(self) -> None:
-        self.forget()
+        self.drop_after_error()
 
     def run(self) -> None:
         try:
@@ -74,7 +81,7 @@ class Worker(threading.Thread, ABC):
 
     def _work(self) -> None:
         def after_error(error: IsmError) -> None:
-            self.forget()
+            self.drop_after_error()
             self.reporter.retrying(error)
 
         failure = None

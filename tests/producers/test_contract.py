@@ -4,6 +4,7 @@ import json
 from contextlib import closing
 from datetime import date
 
+import pyarrow as pa
 import pytest
 
 from ismstream.config.kinds import SOURCES
@@ -12,9 +13,10 @@ from ismstream.jobs.file_transfer import FileTransfer
 from ismstream.jobs.rows import FileRows, QueryRows
 from ismstream.jobs.sample import period_now
 from ismstream.jobs.source import JobInput, JobSource, Part
-from ismstream.model.errors import Diverged, Superseded
+from ismstream.model.errors import Diverged, Misconfigured, Superseded
+from ismstream.plugins import Changes
 from ismstream.producers.recorder import Recorder
-from ismstream.producers.source import Holder, SourceContext
+from ismstream.producers.source import LeaseHolder, SourceContext
 from ismstream.state.jobs import Request
 from ismstream.state.records import Position
 from ismstream.state.store import State
@@ -39,7 +41,7 @@ class Case:
 
     def recorder(self):
         """A new source, as after a crash."""
-        holder = Holder(self.state, self.state.tasks.get("orders"), "test")
+        holder = LeaseHolder(self.state, self.state.tasks.get("orders"), "test")
         self.opened.append(self.source(SourceContext(self.project, "orders", self.databases, holder)))
         return Recorder(self.opened[-1], holder)
 
@@ -155,3 +157,28 @@ def test_a_release_may_be_repeated_and_keeps_later_rows(case):
     for _ in range(2):
         recorder.source.release(entry)
     assert values(next_block(case.recorder()).row_set) == VALUES[10:20]
+
+
+ROWS = pa.table({"seq": [1, 2]})
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (([Changes("orders", ROWS)], None), "the offset before them"),
+        (([Changes("orders", pa.table({"sqe": [1]}))], 1), "the column sqe, and `schemas` has seq"),
+        (([Changes("orders", pa.table({"seq": ["1"]}))], 1), r"orders\.seq as string, and `schemas` has int64"),
+        (([Changes("order", ROWS)], 1), "rows of order, and `schemas` has orders"),
+        (([Changes("orders", ROWS, "upsert")], 1), "the operation upsert"),
+        (([Changes("orders", [{"seq": 1}])], 1), "a list where Changes"),
+        ([Changes("orders", ROWS)], "not a list of Changes with an offset"),
+        (([], {1}), "an offset that cannot be stored"),
+    ],
+)
+@pytest.mark.parametrize("case", ["example"], indirect=True)
+def test_a_mistake_in_another_packages_source_stops_the_service(case, answer, cause):
+    recorder = case.recorder()
+    recorder.source.read = lambda _: answer
+    with pytest.raises(Misconfigured, match=rf"JsonlSource\.read gave .*{cause}"):
+        recorder.poll()
+    assert recorder.last_block == 0

@@ -178,7 +178,7 @@ def test_a_row_that_turns_up_in_a_passed_gap_is_delivered_once_and_counted(direc
     assert run.task.source.late_rows == 3
     for block in run.blocks:
         entry = run.state.ledger.get(block.task, block.number)
-        assert run.recorder.reread(entry)[1].serials == run.read()[block.number - 1]
+        assert run.recorder.reread(entry)[1].table()["seq"].to_pylist() == run.read()[block.number - 1]
 
 
 def test_without_the_guard_a_late_row_does_not_change_a_block_that_is_read_again(direct, db):

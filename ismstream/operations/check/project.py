@@ -1,5 +1,6 @@
 """`ismstream check`: tries all that a run will need, and changes nothing."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from ismstream.state.records import Position, Task
 from ismstream.state.store import State
 from ismstream.supervisor.clusters import running_cluster
 
+log = logging.getLogger("ismstream")
+
 
 @dataclass(frozen=True)
 class Result:
@@ -39,6 +42,9 @@ def _run(service: str | None, subject: str, notes: Callable[[], Notes]) -> Itera
         yield from (Result(service, subject, level, text) for level, text in notes())
     except IsmError as error:
         yield Result(service, subject, "error", str(error))
+    except Exception as error:  # Another package's code may raise anything.
+        log.debug("unexpected error", exc_info=error)
+        yield Result(service, subject, "error", f"unexpected {type(error).__name__}: {error}")
 
 
 def check_project(project: Project) -> Iterator[Result]:
@@ -109,7 +115,7 @@ def _deferred(context: TargetContext) -> Iterator[Result]:
                 result for subject, notes in reader.check(position) for result in _run(name, subject, notes.__iter__)
             ]
             yield from found
-            with suppress(*[IsmError] * bool(found)):  # Its own findings have said why.
+            with suppress(*[Exception] * any(one.level != "ok" for one in found)):  # Its own findings have said why.
                 sample = _sample(name, reader, position)
                 yield from () if found else [Result(name, "source", "ok", f"{service.source.follow} answers")]
 

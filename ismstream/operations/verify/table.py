@@ -187,7 +187,8 @@ class TableVerifier:
     def _read_source(self, table: _Table, digests: Digests, delivered: Delivered) -> None:
         spans = [part for span in table.spans for part in table.equal.others(span)]
         total, done = sum(span.upto - span.after for span in spans), 0
-        doing = f"{self._sink.name}: comparing {'the rows that differ in ' * bool(self._listed)}{table.destination.table.name}"
+        what = "the rows that differ in " * bool(self._listed) + table.destination.table.name
+        doing = f"{self._sink.name}: comparing {what}"
         with closing(digests):
             for part in spans:
                 for span, row_set in delivered.batches([part]):

@@ -33,7 +33,7 @@ class PauseWorker(Worker):
         super().__init__(context, task, project, PAUSE)
         self._databases = databases
 
-    def forget(self) -> None:
+    def drop_after_error(self) -> None:
         pass
 
     def step(self) -> None:

@@ -67,7 +67,7 @@ class LaneStartup:
         coordinator = self._coordinator(targets, before_decision)
         try:
             self._join(targets)
-            catch_up = task.plan.catch_up or plan != task.plan.targets
+            catch_up = task.plan.catch_up or (plan != task.plan.targets and task.last_block > 0)
             if plan != task.plan.targets:
                 self._state.tasks.store_plan(task.id, plan, catch_up=catch_up)
             checkpoints = coordinator.recover() if to_pause else self._recover(coordinator)

@@ -85,12 +85,14 @@ class PostgresGuard(ExactGuard):
 
     def _inspect(self, session: Session, table: Table, column: str) -> str | None:
         sequences = session.rows(
-            "select seqrelid::bigint, seqrelid::regclass::text, seqcache, seqincrement from pg_sequence, "
-            f"pg_attribute where attrelid = {PARAM}::regclass and attname = {PARAM} and (seqrelid in ("
-            "  select refobjid from pg_depend join pg_attrdef d on d.oid = objid"
+            # From the column to its sequences. The other way would search the catalog once for each sequence.
+            "select seqrelid::bigint, seqrelid::regclass::text, seqcache, seqincrement from pg_sequence "
+            "where seqrelid = any(array(select id from pg_attribute, lateral ("
+            "  select refobjid as id from pg_attrdef d join pg_depend on objid = d.oid"
             "  where classid = 'pg_attrdef'::regclass and adrelid = attrelid and adnum = attnum"
-            ") or seqrelid in (select objid from pg_depend where classid = 'pg_class'::regclass"
-            "  and deptype = 'i' and refobjid = attrelid and refobjsubid = attnum))",
+            "  union all select objid from pg_depend where classid = 'pg_class'::regclass and deptype = 'i'"
+            "  and refclassid = 'pg_class'::regclass and refobjid = attrelid and refobjsubid = attnum"
+            f") s where attrelid = {PARAM}::regclass and attname = {PARAM}))",
             table.sql,
             column,
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ismstream.model.clock import Clock
 from ismstream.model.errors import NoSuchTable
 from ismstream.producers.row_set import in_gaps
-from ismstream.producers.source import Holder, NewBlock
+from ismstream.producers.source import LeaseHolder, NewBlock
 from ismstream.producers.sources.serial.last_rows import is_emptied
 from ismstream.producers.sources.serial.periods import Periods
 from ismstream.producers.sources.serial.position import SerialPosition
@@ -29,7 +29,7 @@ class Late:
 class LateRows:
     """Each gap is looked at less and less often, for as long as `guard.recheck` says, and again at each start."""
 
-    def __init__(self, reader: SerialReader, periods: Periods, holder: Holder, clock: Clock) -> None:
+    def __init__(self, reader: SerialReader, periods: Periods, holder: LeaseHolder, clock: Clock) -> None:
         self._reader = reader
         self._periods = periods
         self._holder = holder

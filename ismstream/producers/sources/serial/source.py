@@ -13,7 +13,7 @@ from ismstream.model.errors import Misconfigured, NoSuchTable
 from ismstream.model.findings import Notes
 from ismstream.model.handlers import load_handler
 from ismstream.producers.row_set import RowSet
-from ismstream.producers.source import Fetch, Holder, NewBlock, Remaining, Source, SourceContext, SourceTable
+from ismstream.producers.source import Fetch, LeaseHolder, NewBlock, Remaining, Source, SourceContext, SourceTable
 from ismstream.producers.sources.serial.check import SerialCheck
 from ismstream.producers.sources.serial.continuity import Continuity
 from ismstream.producers.sources.serial.exact_guards import choose_guard, table_behind
@@ -51,7 +51,7 @@ class SerialSource(Source):
             self._take(SerialPosition.of(context.holder.task.position))
 
     @property
-    def _holder(self) -> Holder:
+    def _holder(self) -> LeaseHolder:
         assert self.context.holder is not None
         return self.context.holder
 
