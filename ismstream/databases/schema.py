@@ -93,3 +93,16 @@ def with_unique_names(columns: Sequence[Column], *, fold: bool) -> list[Column]:
         taken.add(key(name))
         unique.append(column if count == 1 else replace(column, name=name))
     return unique
+
+
+def spellings(name: str) -> list[tuple[str | None, str]]:
+    """The schema and table that a name can mean, the likelier first. Quotes keep a dot in a name."""
+
+    def bare(part: str) -> str:
+        quote = part[:1]
+        quoted = len(part) > 2 and quote in '"`' and part.endswith(quote)
+        return part[1:-1].replace(quote * 2, quote) if quoted else part
+
+    dots = [at for at, sign in enumerate(name) if sign == "." and not (name[:at].count('"') + name[:at].count("`")) % 2]
+    qualified: list[tuple[str | None, str]] = [(bare(name[:at]), bare(name[at + 1 :])) for at in dots[:1]]
+    return [*qualified, (None, bare(name))]

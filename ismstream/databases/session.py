@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self, TypeVar, cast
@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, Self, TypeVar, cast
 import pyarrow as pa
 from sqlalchemy import Engine, inspect
 
-from ismstream.databases.schema import PAGING, Column, Index, Query, Relation, Table, with_unique_names
+from ismstream.databases.schema import PAGING, Column, Index, Query, Relation, Table, spellings, with_unique_names
 from ismstream.model.columns import ColumnType, match_name, to_values
 from ismstream.model.errors import BadRow, IsmError, Misconfigured, NoSuchTable, Unavailable
 from ismstream.model.sqltext import PARAM
@@ -402,28 +402,3 @@ class Session(ABC):
     @abstractmethod
     def refused(cls, array: pa.Array, target: ColumnType) -> Iterator[tuple[pa.Array, str]]:
         """Masks of the values that this database would lose although their type fits, with the reason."""
-
-
-def spellings(name: str) -> list[tuple[str | None, str]]:
-    """The schema and table that a name can mean, the likelier first. Quotes keep a dot in a name."""
-
-    def bare(part: str) -> str:
-        quote = part[:1]
-        quoted = len(part) > 2 and quote in '"`' and part.endswith(quote)
-        return part[1:-1].replace(quote * 2, quote) if quoted else part
-
-    dots = [at for at, sign in enumerate(name) if sign == "." and not (name[:at].count('"') + name[:at].count("`")) % 2]
-    qualified: list[tuple[str | None, str]] = [(bare(name[:at]), bare(name[at + 1 :])) for at in dots[:1]]
-    return [*qualified, (None, bare(name))]
-
-
-def stream(cursor: Iterable[Any], width: int, budget: int) -> Iterator[tuple[list[Sequence[Any]], bool]]:
-    """A cursor's values by column, `budget` bytes at a time, and whether more may follow."""
-    rows, weight = [], 0
-    for row in cursor:
-        rows.append(row)
-        weight += sum([len(value) for value in row if type(value) in (str, bytes)]) + 4 * width
-        if weight > budget:
-            yield list(zip(*rows, strict=True)), True
-            rows, weight = [], 0
-    yield list(zip(*rows, strict=True)) if rows else [()] * width, False

@@ -8,7 +8,8 @@ from contextlib import closing
 from ismstream.config.project import Project
 from ismstream.config.service import Service
 from ismstream.databases.pool import Databases
-from ismstream.databases.session import Session, spellings
+from ismstream.databases.schema import spellings
+from ismstream.databases.session import Session
 from ismstream.model.errors import IsmError
 from ismstream.sinks.table.checkpoints import COLUMNS, KEY
 

@@ -9,9 +9,10 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
+from ismstream.databases.cursors import stream
 from ismstream.databases.generic.values import Refusals, from_driver, not_encodable, to_driver
 from ismstream.databases.schema import Column, Query, Relation, Table
-from ismstream.databases.session import Chunk, Server, Session, stream
+from ismstream.databases.session import Chunk, Server, Session
 from ismstream.model.columns import ColumnType, make_table
 from ismstream.model.errors import BadRow, Duplicate, IsmError, Misconfigured, NoSuchTable, Unavailable
 from ismstream.model.sqltext import PARAM

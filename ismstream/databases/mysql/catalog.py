@@ -9,8 +9,8 @@ from itertools import groupby
 from typing import Any
 
 from ismstream.databases.mysql import types as mysql_types
-from ismstream.databases.schema import Column, Index, Query, Table
-from ismstream.databases.session import Session, Ties, spellings
+from ismstream.databases.schema import Column, Index, Query, Table, spellings
+from ismstream.databases.session import Session, Ties
 from ismstream.model.columns import ColumnType
 from ismstream.model.errors import Misconfigured
 from ismstream.model.sqltext import PARAM

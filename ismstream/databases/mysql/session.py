@@ -12,9 +12,10 @@ import pymysql
 from pymysql.constants import CLIENT, COMMAND
 from pymysql.protocol import OKPacketWrapper
 
+from ismstream.databases.cursors import stream
 from ismstream.databases.mysql.catalog import MySqlCatalog
 from ismstream.databases.schema import Column, Relation
-from ismstream.databases.session import Chunk, Server, stream
+from ismstream.databases.session import Chunk, Server
 from ismstream.databases.values.spelling import read_json
 from ismstream.databases.values.text import as_text
 from ismstream.model.columns import ColumnType, from_text, make_table, type_of

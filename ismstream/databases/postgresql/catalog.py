@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ismstream.databases.postgresql import types as postgresql_types
-from ismstream.databases.schema import Column, Index, Query, Table
-from ismstream.databases.session import Session, Ties, spellings
+from ismstream.databases.schema import Column, Index, Query, Table, spellings
+from ismstream.databases.session import Session, Ties
 from ismstream.model.columns import ColumnType
 from ismstream.model.errors import BadRow, Misconfigured
 from ismstream.model.sqltext import PARAM

@@ -9,8 +9,9 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ismstream.databases.cursors import stream
 from ismstream.databases.schema import Column, Index, Query, Relation, Table
-from ismstream.databases.session import Chunk, Server, Session, Ties, UnreadableRow, stream
+from ismstream.databases.session import Chunk, Server, Session, Ties, UnreadableRow
 from ismstream.databases.values.text import as_text
 from ismstream.model.columns import ColumnType, Kind, from_values, make_table
 from ismstream.model.errors import BadRow, Duplicate, IsmError, Misconfigured, NoSuchTable, Unavailable

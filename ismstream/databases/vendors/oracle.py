@@ -9,8 +9,7 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from ismstream.databases.generic.values import Refusals, too_many_digits, where
-from ismstream.databases.schema import Column, Table
-from ismstream.databases.session import spellings
+from ismstream.databases.schema import Column, Table, spellings
 from ismstream.databases.values.convert import is_padded
 from ismstream.databases.vendors.vendor import VendorSession
 from ismstream.model.columns import ColumnType, Kind

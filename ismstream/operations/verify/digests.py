@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from ismstream.databases.schema import Table
 from ismstream.databases.values.canonical import canonical
-from ismstream.model.columns import ColumnType, from_text
+from ismstream.model.columns import ColumnType, columns_of, from_text
 
 RANGES = 4096
 
@@ -43,7 +43,8 @@ class Digests:
         """Returns a mask of the rows to be listed, or None for all of them."""
         if len(self._listed) == RANGES or not rows.num_rows:
             return None
-        arrays = {name: (rows[name].combine_chunks(), self._table.columns[name].type) for name in self._columns}
+        given, absent = {name: array for name, _, array in columns_of(rows)}, pa.nulls(rows.num_rows, pa.string())
+        arrays = {name: (given.get(name, absent), self._table.columns[name].type) for name in self._columns}
         # Rows with one key must share a range, however each side's values happen to travel.
         keys = {f"k{at}": canonical(*arrays[name]) for at, name in enumerate(self._key)}
         values = {f"c{at}": _comparable(*column) for at, column in enumerate(arrays.values())}

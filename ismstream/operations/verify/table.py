@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
 from itertools import count, takewhile
 from pathlib import Path
 from threading import Event, Lock
@@ -15,18 +14,17 @@ import pyarrow as pa
 
 from ismstream.config.project import Project
 from ismstream.databases.session import Session
-from ismstream.databases.writer import Destination
 from ismstream.model.allowance import Allowance
-from ismstream.model.columns import Operation, match_name, positions_of, type_of
+from ismstream.model.columns import Operation, positions_of
 from ismstream.model.errors import NoSuchTable, WrongCall
-from ismstream.model.expressions import Evaluator
 from ismstream.model.handlers import Period
-from ismstream.model.routed import Route, Routed
+from ismstream.model.routed import Routed
+from ismstream.operations.verify.columns import ComparedTable, choose_columns, choose_key
 from ismstream.operations.verify.comparison import Comparison, Difference
 from ismstream.operations.verify.coverage import Uncovered
 from ismstream.operations.verify.delivered import Delivered, Span
 from ismstream.operations.verify.digests import RANGES, Digests
-from ismstream.operations.verify.ranges import EqualRanges, equal_ranges
+from ismstream.operations.verify.ranges import equal_ranges
 from ismstream.operations.verify.verdict import Verdict
 from ismstream.processors.routing import Router
 from ismstream.producers.row_set import RowSet
@@ -41,21 +39,6 @@ Progress = Callable[[str, float | None], None]  # what is being done, and how mu
 _ADDS_ROWS = {"insert", "insert_ignore", "upsert"}
 _FIRST_ROWS = 100  # by which the columns are learnt
 _ALL = set(range(RANGES))
-
-
-@dataclass
-class _Table:
-    """One of the sink's tables, in one pass."""
-
-    comparison: Comparison
-    destination: Destination
-    spans: list[Span]
-    columns: list[str] = field(default_factory=list)  # those that are compared
-    serial_column: str | None = None
-    origins: dict[str, str | None] = field(default_factory=dict)  # the source column that each of them copies
-    key: list[str] = field(default_factory=list)  # by which rows pair
-    fold: bool = False  # whether a later row replaces one with the same key
-    equal: EqualRanges = field(default_factory=EqualRanges)
 
 
 class TableVerifier:
@@ -134,7 +117,7 @@ class TableVerifier:
 
     def _tables(
         self, delivered: Delivered, catalog: Session, folder: Path, stack: ExitStack
-    ) -> Iterator[tuple[str, _Table]]:
+    ) -> Iterator[tuple[str, ComparedTable]]:
         sink, spans = self._sink, defaultdict[str, list[Span]](list)
         for span in delivered.spans:
             spans[sink.table_name(Period(self._source.name, span.view.date, span.view.period), span.view.table)].append(
@@ -146,22 +129,24 @@ class TableVerifier:
                 self._verdict.unseen.append(f"the table {name} is gone")
                 continue
             comparison = stack.enter_context(closing(Comparison(found, folder / str(number))))
-            table = _Table(comparison, sink.destination(catalog, found), own)
+            table = ComparedTable(comparison, sink.destination(catalog, found), own)
             for _, row_set in delivered.batches(own, _FIRST_ROWS):
                 if (routed := self._routed(row_set)).routes[sink.name].columns:
-                    self._choose_columns(table, self._rows(table, routed), routed.routes[sink.name], row_set.column)
+                    choose_columns(
+                        table, sink, self._verdict, self._rows(table, routed), routed.routes[sink.name], row_set.column
+                    )
                     break
-            self._choose_key(table)
+            choose_key(table, sink, self._verdict)
             yield name, table
 
-    def _digests(self, name: str, table: _Table) -> Digests:
+    def _digests(self, name: str, table: ComparedTable) -> Digests:
         """Updates and deletions make a table that no digest of the changes describes."""
         is_plain = self._sink.config.operation.possible <= _ADDS_ROWS and table.columns and not table.equal.bounds
         is_plain = is_plain and not any(span.given_up for span in table.spans)
         listed = self._listed.get(name, set()) if is_plain else _ALL
         return Digests(table.destination.table, table.columns, table.key, listed)
 
-    def _ask_servers(self, table: _Table, session: Session) -> None:
+    def _ask_servers(self, table: ComparedTable, session: Session) -> None:
         config, serial = self._sink.config, table.serial_column
         origins = {name: origin for name, origin in table.origins.items() if origin}
         only_copies = origins == table.origins and not (config.where or config.conditions or config.operation.column)
@@ -173,7 +158,7 @@ class TableVerifier:
             with suppress(NoSuchTable):
                 table.equal = equal_ranges(self._source, table.spans, session, relation, origins, serial)
 
-    def _read_target(self, table: _Table, digests: Digests, session: Session, given_up: Event) -> None:
+    def _read_target(self, table: ComparedTable, digests: Digests, session: Session, given_up: Event) -> None:
         relation = session.describe_table(table.destination.table)
         where = table.equal.condition(session.quote(table.serial_column or ""))
         with closing(session.chunks(relation, where, (), None, BLOCK_BUDGET)) as chunks, closing(digests):
@@ -184,7 +169,7 @@ class TableVerifier:
         with self._storing:
             table.comparison.close()
 
-    def _read_source(self, table: _Table, digests: Digests, delivered: Delivered) -> None:
+    def _read_source(self, table: ComparedTable, digests: Digests, delivered: Delivered) -> None:
         spans = [part for span in table.spans for part in table.equal.others(span)]
         total, done = sum(span.upto - span.after for span in spans), 0
         what = "the rows that differ in " * bool(self._listed) + table.destination.table.name
@@ -205,7 +190,7 @@ class TableVerifier:
         source, sink = row_set.table(), self._sink.name
         return Routed(source, {sink: self._router.route_rows(sink, source, row_set.column, Allowance())})
 
-    def _rows(self, table: _Table, routed: Routed) -> pa.Table:
+    def _rows(self, table: ComparedTable, routed: Routed) -> pa.Table:
         """A column that the source has gained since the last block is not the target's fault."""
         rows = routed.rows(self._sink.name)
         new = self._sink.new_columns(rows, table.destination.table)
@@ -213,7 +198,7 @@ class TableVerifier:
         self._verdict.columns_left_out += [name for name in new if name not in self._verdict.columns_left_out]
         return rows.drop_columns(new)
 
-    def _expect(self, table: _Table, digests: Digests, span: Span, row_set: RowSet) -> None:
+    def _expect(self, table: ComparedTable, digests: Digests, span: Span, row_set: RowSet) -> None:
         sink, routed = self._sink, self._routed(row_set)
         positions, operations = routed.positions(sink.name), routed.operations(sink.name, sink.config.operation.name)
         self._passed["that the sink's `where` or handler does not take"] += routed.unmatched()
@@ -246,36 +231,6 @@ class TableVerifier:
                 fitted, (row_set.serials[at] for at in positions), operations, unsure=span.given_up
             )
 
-    def _choose_columns(self, subject: _Table, rows: pa.Table, route: Route, serial: str) -> None:
-        table, config = subject.destination.table, self._sink.config
-        evaluator = Evaluator(None)
-        for given in rows.schema:
-            column, source, expression = (
-                table.column(given.name),
-                type_of(given),
-                (config.columns or {}).get(given.name),
-            )
-            assert column is not None
-            why = None
-            if column.generated or column.name in subject.destination.functions:
-                why = "the database computes it"
-            elif expression and route.columns[given.name] is None and evaluator.is_volatile(expression):
-                why = "its expression gives another value each time"
-            elif column.type.kind in ("interval", "array", "other") and not (
-                column.type.dialect == source.dialect or self._sink.database.system.traits.spells_known
-            ):
-                why = "the database spells its values in its own way"
-            if why and column.name not in subject.destination.key:
-                self._verdict.unseen.append(f"the column {column.name} is not compared: {why}")
-                self._verdict.columns_left_out += [column.name] * (column.name not in self._verdict.columns_left_out)
-                continue
-            subject.columns.append(column.name)
-            subject.origins[column.name] = route.columns[given.name]
-            if serial == (
-                match_name(expression or given.name, [serial]) if config.handler else route.columns[given.name]
-            ):
-                subject.serial_column = column.name
-
     def _shares_table(self) -> bool:
         own, database = self._sink.config, self._project.settings.database
         return any(
@@ -285,26 +240,7 @@ class TableVerifier:
             for sink in service.sinks.values()
         )  # fmt: skip
 
-    def _choose_key(self, table: _Table) -> None:
-        destination, columns = table.destination, table.columns or list(table.destination.table.columns)
-        key, fold = list(destination.key), self._sink.config.operation.possible != {"insert"}
-        if self._sink.duplicates_ignored_by:
-            unique = [
-                list(one.columns) for one in destination.indexes if one.unique and set(one.columns) <= set(columns)
-            ]
-            key = key or next(iter(unique), [])
-            fold = sorted(key) in map(sorted, unique) or (fold and bool(destination.key))
-            if len(unique) > 1:
-                self._verdict.unseen.append(
-                    f"a row ignored as a duplicate of anything but {', '.join(key)} counts as missing"
-                )
-        table.key, table.fold = key or [name for name in [table.serial_column] if name], fold
-        if not table.key and table.columns:
-            self._verdict.unseen.append(
-                "with no key and no serial in the table, a changed row counts as missing and extra"
-            )
-
-    def _conclude(self, tables: list[_Table], delivered: Delivered) -> None:
+    def _conclude(self, tables: list[ComparedTable], delivered: Delivered) -> None:
         verdict = self._verdict
         if self._shares_table():
             delivered.unseen.append("another sink writes to the same table")
@@ -319,7 +255,7 @@ class TableVerifier:
         verdict.uncovered = [Uncovered(rows, reason, False) for reason, rows in self._passed.items()]
         verdict.unseen = list(dict.fromkeys([*delivered.unseen, *verdict.unseen]))
 
-    def _compare(self, subject: _Table, delivered: Delivered) -> None:
+    def _compare(self, subject: ComparedTable, delivered: Delivered) -> None:
         verdict, destination, key, fold = self._verdict, subject.destination, subject.key, subject.fold
         columns = subject.columns or list(destination.table.columns)
         traceable = "false" if delivered.unseen else None

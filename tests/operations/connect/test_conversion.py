@@ -91,7 +91,7 @@ def test_tables_sinks_and_offsets_are_carried_over_and_the_rest_is_listed(tmp_pa
         ({"table.whitelist": ""}, "does not name its tables"),
         ({"connection.url": "jdbc:h2:mem:x;password=s3cret"}, "connection.url is not understood"),
         ({"connector.class": "FileStreamSource"}, "Only JdbcSourceConnector"),
-        ({"batch.max.rows": "1,000"}, "Write a whole number"),
+        ({"poll.interval.ms": "1,000"}, "Write a whole number"),
     ],
 )
 def test_what_cannot_be_converted_is_refused(tmp_path, change, cause):
