@@ -13,7 +13,7 @@ test:
 	$(BIN)/pytest --numprocesses 4 --dist worksteal
 
 quick: .venv/installed-dev
-	$(BIN)/pytest --quick --quiet --numprocesses auto --dist worksteal tests/model tests/config tests/files tests/state tests/processors tests/producers tests/sinks/test_contract.py
+	$(BIN)/pytest --quick --quiet --numprocesses auto --dist worksteal tests/model tests/config tests/files tests/state tests/processors tests/producers/test_contract.py tests/producers/test_polling.py tests/sinks/test_contract.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
