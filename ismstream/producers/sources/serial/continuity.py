@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import date
+from functools import cache, partial
 from itertools import takewhile
 from typing import Any
 
@@ -112,11 +113,11 @@ class Continuity:
         )
 
     def _compared(self, view: PeriodView, upto: int, seen: _Seen | None, storage: str | None) -> _Seen:
-        source = self._source
+        source, digest_of = self._source, cache(partial(self._digest, view))
         # A query may show a row only once it has changed, or no longer, and may be costly from its start.
         first = [] if source.config.query and not self._ends_by_row else source.serials(view, BEFORE_ALL, upto, 1)
         if first and seen:
-            before = [(digest, self._digest(view, serial)) for serial, digest in seen.rows]
+            before = [(digest, digest_of(serial)) for serial, digest in seen.rows]
             is_replaced = bool(before) and not any(_may_be_same(*pair) for pair in before)
             if is_replaced and storage != seen.storage:
                 raise self._begun_again(view, f"it was truncated or replaced, and has other rows up to serial {upto}")
@@ -126,8 +127,8 @@ class Continuity:
                 raise self._begun_again(view, f"serial {first[0]} has turned up behind serial {upto}")
             if self._ends_by_row and self._has_more_than_was_read(view):
                 raise self._begun_again(view, "it has more rows with its first serials than were delivered")
-        ends = dict.fromkeys([*first, source.highest(view, BEFORE_ALL, upto)]) if first else {}
-        rows = [[serial, self._digest(view, serial)] for serial in ends if serial is not None]
+        last = [upto if digest_of(upto) else source.highest(view, BEFORE_ALL, upto)] if first else []
+        rows = [[serial, digest_of(serial)] for serial in dict.fromkeys([*first, *last]) if serial is not None]
         return _Seen(storage, False, first[0] if first else upto + 1, [row for row in rows if row[1]])
 
     def _is_expected(self, view: PeriodView, serial: int) -> bool:
