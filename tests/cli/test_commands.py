@@ -1,9 +1,13 @@
 """`init`, `check` and `status`."""
 
 import json
+from contextlib import closing
 
 import pytest
 
+from ismstream.config.project import System
+from ismstream.databases.pool import Database
+from ismstream.model.errors import Misconfigured
 from ismstream.operations.check.project import check_project
 from ismstream.supervisor.broker import free_port
 
@@ -97,3 +101,11 @@ def test_a_refused_sign_in_and_a_closed_port_show_no_password(local_rig, server_
     output = local_rig.cli("check", status=1)
     assert "Check the system's URL and password" in output and "Connection refused" in output
     assert "hunter2" not in output
+
+
+@pytest.mark.parametrize("server_db", ["mysql8"], indirect=True)
+def test_an_unknown_user_gets_the_remedy_whichever_sign_in_method_mysql_offers(server_db):
+    for number in range(40):
+        system = System(url=server_db.url_at(server_db.server.port, f"nobody{number}:hunter2"))
+        with closing(Database("source", system)) as database, pytest.raises(Misconfigured, match="URL and password"):
+            database.session()

@@ -162,7 +162,7 @@ def spelled(value, sort, is_short):
     return [text, text.removesuffix(".000")] if text.startswith("0000-00-00") else [text]  # No wide type has it.
 
 
-@pytest.mark.parametrize(("origin", "into"), product(SERVERS, SERVERS))
+@pytest.mark.parametrize(("origin", "into"), list(product(SERVERS, SERVERS)))
 def test_a_value_of_any_type_arrives_exactly_or_is_refused(scratch, origin, into):
     source, target, judge = scratch(origin), scratch(into), scratch("postgresql")
     draw, given, stored, refused = random.Random(f"{origin} {into}"), [], [], 0
