@@ -32,6 +32,16 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.service }} is {{ $value | humanizeDuration }} behind"}
+      - alert: IsmstreamLogHeld
+        expr: ismstream_log_held_bytes > 10 * 2^30
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "The source of {{ $labels.service }} keeps {{ $value | humanize1024 }}B of WAL for it"}
+      - alert: IsmstreamSlotAtRisk
+        expr: ismstream_log_margin_bytes < ismstream_log_held_bytes
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "The slot of {{ $labels.service }} has used over half of max_slot_wal_keep_size"}
       - alert: IsmstreamDeadLetters
         expr: ismstream_dead_letters > 0
         for: 15m

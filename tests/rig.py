@@ -109,6 +109,13 @@ class Rig:
         sinks = {sink: complete(options) for sink, options in (sinks or {"copy": {}}).items()}
         write_yaml(self.folder / "topics" / f"{name}.yaml", {"source": source, "sinks": sinks, **sections})
 
+    def log_service(self, name="orders", source=None, sinks=None, **sections):
+        """By default, every table of the system `source` is mirrored in the system `target`."""
+        sinks = sinks or {"copy": {"create": True, "new_columns": "add"}}
+        sinks = {sink: own if "topic" in own else {"system": "target", **own} for sink, own in sinks.items()}
+        source = {"system": "source", "follow": "log", **(source or {})}
+        write_yaml(self.folder / "topics" / f"{name}.yaml", {"source": source, "sinks": sinks, **sections})
+
     @property
     def project(self):
         """Read again only when a file has changed, since tests ask many times a second."""

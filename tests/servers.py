@@ -152,7 +152,13 @@ class Postgres(Server):
 
     def __init__(self, programs=None, **settings):
         self.port = free_port()
-        settings = {"max_prepared_transactions": 50, "max_connections": 200, **settings}
+        settings = {
+            "max_prepared_transactions": 50,
+            "max_connections": 200,
+            "wal_level": "logical",
+            "max_replication_slots": 40,
+            **settings,
+        }
         options = [f"--{name}={value}" for name, value in settings.items()]
         if has_docker() and not programs:
             self.host = Container("postgres:15", (5432, self.port), options, {"POSTGRES_HOST_AUTH_METHOD": "trust"})

@@ -10,7 +10,7 @@ import sys
 import time
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -85,12 +85,16 @@ def init(
     target: Annotated[str | None, typer.Argument(help="A URL such as mysql://user@host/ledger.")] = None,
     tables: Annotated[list[str] | None, typer.Option("--table", help="Only this table; repeatable.")] = None,
     serial: Annotated[str | None, typer.Option(help="The serial column, if not the primary key.")] = None,
+    follow: Annotated[
+        Literal["serial", "log"],
+        typer.Option(case_sensitive=False, help="`log` mirrors a PostgreSQL database's every change."),
+    ] = "serial",
 ) -> None:
     """Write a starter project: a copy of the source's tables, or without URLs a SQLite sample."""
     from ismstream.operations.new_project import write_new_project
 
     folder = folder_of(context)
-    print(printable("\n".join(write_new_project(folder, source, target, tables or [], serial))))
+    print(printable("\n".join(write_new_project(folder, source, target, tables or [], serial, follow))))
     command = shlex.join(["ismstream", *["-C", str(folder)] * (folder != Path())])
     print(printable(f"Next: {command} check, then {command} run"))
 

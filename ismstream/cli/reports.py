@@ -1,6 +1,7 @@
 """`ismstream check`, `status` and `audit`, which change nothing."""
 
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,7 +16,9 @@ from ismstream.model.errors import IsmError
 
 if TYPE_CHECKING:
     from ismstream.operations.status import ServiceStatus
+    from ismstream.state.records import LogReport
 
+_LISTED_LOADS = 10
 _COLOURS = {
     "ok": "green",
     "running": "green",
@@ -97,6 +100,7 @@ def _overview(found: "list[ServiceStatus]") -> Group:
             service.pausing and "is pausing, and waits for its sinks to settle",
             service.config_error and f"its file cannot be used: {service.config_error}",
             service.waiting and f"has waited {service.waiting_seconds or 0:g} s for {service.waiting}",
+            *(_log_remarks(service.log) if service.log else ()),
             service.dead_letters
             and f"dead letters: {service.dead_letters}. See `ismstream dead-letters list {service.name}`",
             service.late_rows and f"rows that turned up late and were delivered out of order: {service.late_rows}",
@@ -105,6 +109,18 @@ def _overview(found: "list[ServiceStatus]") -> Group:
         ]
         notes += [f"{service.name}: {remark}" for remark in remarks if remark]
     return Group(table, *[Text(printable("\n".join(["", *notes])))] * bool(notes))
+
+
+def _log_remarks(log: "LogReport") -> Iterator[str]:
+    if log.held_bytes is not None:
+        margin = "" if log.margin_bytes is None else f", and is given up after {log.margin_bytes / 2**20:,.0f} MB more"
+        yield f"tables: {log.tables}. The slot {log.slot} holds {log.held_bytes / 2**20:,.1f} MB of WAL{margin}"
+    for load in log.loading[:_LISTED_LOADS]:
+        yield f"loads {load.table}: {load.rows:,} rows" + (f" of about {load.estimate:,}" if load.estimate else "")
+    if log.loading[_LISTED_LOADS:]:
+        yield f"further tables to load: {len(log.loading) - _LISTED_LOADS}"
+    if log.split_transactions:
+        yield f"transactions that were split, being larger than max_transaction_size: {log.split_transactions}"
 
 
 def audit(

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from ismstream.operations.verify.verdict import Verdict
 
 Sinks = Annotated[list[str] | None, typer.Option("--sink", metavar="SINK", help="Only this one; repeatable.")]
+Tables = Annotated[
+    list[str] | None, typer.Option("--table", metavar="TABLE", help="Only this one of a log; repeatable.")
+]
 
 
 def preview(
@@ -23,6 +26,7 @@ def preview(
     after: Annotated[int | None, typer.Option(metavar="SERIAL", help="Begin after this serial.")] = None,
     source_file: SourceFile = None,
     param: Params = None,
+    tables: Tables = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the next rows as each sink would get them. Changes nothing."""
@@ -38,6 +42,7 @@ def preview(
             count,
             after,
             Request(source_file, None, pairs("--param", param)),
+            tables or (),
         )
     )
     if as_json:
@@ -45,9 +50,15 @@ def preview(
         return
     for one in found:
         if not one.source_rows:
-            print(f"{one.sink}: the source has no rows after serial {one.after}. --after shows earlier ones")
+            none = f"the source has no rows after serial {one.after}. --after shows earlier ones"
+            print(printable(f"{one.sink}: {f'{one.table} has no rows' if one.table else none}"))
             continue
-        print(printable(f"{one.sink}: from the {one.source_rows} rows after serial {one.after}, to {one.destination}"))
+        origin = (
+            f"first {one.source_rows} rows of {one.table}"
+            if one.table
+            else f"{one.source_rows} rows after serial {one.after}"
+        )
+        print(printable(f"{one.sink}: from the {origin}, to {one.destination}"))
         good = [(row.serial, row.operation, *row.values.values()) for row in one.rows if row.values is not None]
         if names := next((row.values for row in one.rows if row.values), None):
             print_table(["SERIAL", "OPERATION", *names], good)
@@ -62,6 +73,7 @@ def verify(
     service: ServiceName,
     sinks: Sinks = None,
     limit: Annotated[int, typer.Option(min=0, max=1_000_000, help="Rows to list for each kind of difference.")] = 100,
+    tables: Tables = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare the mapped source with each table target. Exits 1 if they differ or rows are absent."""
@@ -70,7 +82,7 @@ def verify(
     project, verdicts = project_of(context), list["Verdict"]()
     for sink in project.sinks(service, sinks):
         with progress_bar() as show:
-            verdicts += verify.verify(project, service, [sink], limit, show)
+            verdicts += verify.verify(project, service, [sink], limit, show, tables or ())
         if not as_json:
             print(printable("\n".join(_lines(verdicts[-1]))), flush=True)
     if as_json:
@@ -95,12 +107,16 @@ def _headline(verdict: "Verdict") -> str:
 
 def _lines(verdict: "Verdict") -> list[str]:
     lines = [f"{verdict.sink}: {_headline(verdict)}"]
+    for table in verdict.tables:
+        counts = f"{table.missing:,} missing, {table.extra:,} extra, {table.changed:,} changed"
+        outcome = counts if table.missing or table.extra or table.changed else "equal"
+        lines.append(f"  {table.table}: {outcome}; {table.rows:,} rows")
     for one in verdict.differences:
         names = [f"serial {one.serial}"] * (one.serial is not None)
         names += [f"{name} = {'NULL' if value is None else value[:60]}" for name, value in one.key.items()]
         lines.append(f"  {one.kind:7} {one.table}: {', '.join(names)}{': ' * bool(one.detail)}{one.detail}")
     lines += [f"  not covered: {some.rows:,} source rows {some.reason}" for some in verdict.uncovered]
-    lines += ["  not covered: 0 source rows"] * (verdict.compared and not verdict.uncovered)
+    lines += ["  not covered: 0 source rows"] * (verdict.compared and not (verdict.uncovered or verdict.tables))
     lines += [f"  the service has stopped: {verdict.error}"] * bool(verdict.error)
     return lines + [f"  note: {note}" for note in verdict.unseen[not verdict.compared :]]
 
@@ -113,6 +129,7 @@ def tail(
     ] = None,
     count: Annotated[int, typer.Option("--blocks", "-n", min=0, help="The last so many of each partition.")] = 3,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on with new blocks until Ctrl-C.")] = False,
+    tables: Tables = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each row.")] = False,
 ) -> None:
     """Print the last blocks on a service's topic as rows."""
@@ -121,14 +138,16 @@ def tail(
 
     project = project_of(context, [service])
     project.sinks(service, [sink] if sink else None)
-    with suppress(KeyboardInterrupt), closing(tail.tail(project, service, sink, count, follow)) as blocks:
+    with suppress(KeyboardInterrupt), closing(tail.tail(project, service, sink, count, follow, tables or ())) as blocks:
         for block, rows in blocks:
+            table = {"table": block.table} if project.service(service).source.is_log else {}
             if as_json:
                 print(
-                    "".join(json.dumps({"block": block.number, "row": row}) + "\n" for row in as_dicts(rows)),
+                    "".join(json.dumps({"block": block.number, **table, "row": row}) + "\n" for row in as_dicts(rows)),
                     end="",
                     flush=True,
                 )
             else:
-                print(f"block {block.number}, serials {block.first_serial} to {block.last_serial}")
+                of = f", {block.table}" * bool(table)
+                print(printable(f"block {block.number}, serials {block.first_serial} to {block.last_serial}{of}"))
                 print_table(rows.column_names, [row.values() for row in as_dicts(rows)])

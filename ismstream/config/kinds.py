@@ -41,7 +41,13 @@ class Kinds:
         return name
 
 
-SOURCES = Kinds("ismstream.sources", {"serial": "ismstream.producers.sources.serial.source:SerialSource"})
+SOURCES = Kinds(
+    "ismstream.sources",
+    {
+        "serial": "ismstream.producers.sources.serial.source:SerialSource",
+        "log": "ismstream.producers.sources.log.source:LogReader",
+    },
+)
 # In this order the targets of a lane take part in a commit.
 TARGETS = Kinds(
     "ismstream.targets",

@@ -10,6 +10,8 @@ from ismstream.config.batch_rules import check_batch
 from ismstream.config.custom import CustomService
 from ismstream.config.document import Document, Place
 from ismstream.config.kafka import check_properties
+from ismstream.config.log import LogService, LogSource
+from ismstream.config.log_rules import check_log
 from ismstream.config.project import Project, Settings
 from ismstream.config.rules import Findings, check_service, check_shared_files
 from ismstream.config.service import Service
@@ -18,7 +20,7 @@ from ismstream.config.values import Identifier
 from ismstream.model.errors import WrongCall
 
 PROJECT_FILE = "ismstream.yaml"
-MODELS = (BatchService, CustomService, Service)
+MODELS = (BatchService, LogService, CustomService, Service)
 
 
 def topic_files(folder: Path) -> list[Path]:
@@ -63,6 +65,8 @@ def read_project(folder: Path) -> Project:
             findings += (
                 check_batch(service, settings)
                 if isinstance(service, BatchService)
+                else check_log(service, settings)
+                if isinstance(service, LogService)
                 else check_service(service, settings)
             )
         for place, text in findings:
@@ -103,6 +107,9 @@ def _check_kind(data: dict[str, Any] | None) -> Findings:
     places += [("source", key) for key in source if key in BatchSource.model_fields.keys() - Source.model_fields]
     for place in places:
         yield place, "only a batch service has this key. Write kind: batch, or remove it"
+    if source.get("follow") is None:
+        for key in (key for key in source if key in LogSource.model_fields.keys() - Source.model_fields):
+            yield ("source", key), "only a log source has this key. Write follow: log, or remove it"
 
 
 def _check_systems(data: dict[str, Any] | None, main: dict[str, Any] | None) -> Findings:

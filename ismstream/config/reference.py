@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 from ismstream.config.batch import BatchService
 from ismstream.config.custom import CustomService
 from ismstream.config.descriptions import descriptions
+from ismstream.config.log import LogService
 from ismstream.config.project import Settings
 from ismstream.config.service import Service
 from ismstream.config.values import Section
@@ -66,11 +67,12 @@ def _default(field: FieldInfo, kind: str) -> str:
 
 def reference() -> Iterator[str]:
     yield _HEAD
-    found: list[type[Section]] = [Settings, Service, BatchService, CustomService]
+    found: list[type[Section]] = [Settings, Service, BatchService, LogService, CustomService]
     titles = {
         Settings: "ismstream.yaml.",
         Service: "A topic config.",
         BatchService: "A topic config with `kind: batch`.",
+        LogService: "A topic config that [follows a log](log.md).",
         CustomService: "A topic config whose source comes from [another package](extending.md).",
     }
     for section in found:  # It grows meanwhile.

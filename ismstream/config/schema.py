@@ -8,6 +8,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, NoDefault
 from ismstream.config.batch import BatchService
 from ismstream.config.custom import CustomService
 from ismstream.config.descriptions import descriptions
+from ismstream.config.log import LogService
 from ismstream.config.project import Settings
 from ismstream.config.service import Service
 from ismstream.config.values import Section
@@ -67,13 +68,15 @@ def topic_schema() -> dict[str, Any]:
         "required": ["follow"],
     }
     is_custom = {"properties": {"source": follows_other}, "required": ["source"]}
-    definitions = deferred.pop("$defs") | batch.pop("$defs") | custom.pop("$defs")
+    log, follows_log = _schema(LogService), {"properties": {"follow": {"pattern": "^[Ll][Oo][Gg]$"}}}
+    other = {"if": {"properties": {"source": follows_log}}, "then": log, "else": custom}
+    definitions = deferred.pop("$defs") | batch.pop("$defs") | custom.pop("$defs") | log.pop("$defs")
     return {
         "$schema": _DRAFT,
         "title": "An ismstream topic config",
         "if": is_batch,
         "then": batch,
-        "else": {"if": is_custom, "then": custom, "else": deferred},
+        "else": {"if": is_custom, "then": other, "else": deferred},
         "$defs": definitions,
     }
 

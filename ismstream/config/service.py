@@ -101,6 +101,11 @@ class Service(Section):
         return {name: sink.destination for name, sink in self.sinks.items()}
 
     @property
+    def interval(self) -> float:
+        """The pause after a fetch that found no more."""
+        return self.source.interval
+
+    @property
     def workers(self) -> int:
         return self.parallel.workers if self.parallel else 1
 

@@ -25,10 +25,10 @@ from ismstream.model.parameters import OF_BLOCK, check_known, used_in
 # YAML reads a bare `null` as nothing; in SQL it is a value.
 Expression = Annotated[Text, BeforeValidator(lambda value: "NULL" if value is None else value)]
 _LETTERS: dict[str, Operation] = {"I": "insert", "U": "update", "D": "delete"}
-_TABLE_ONLY = (
+TABLE_ONLY = (
     "table", "table_handler", "create", "new_columns", "functions", "statement", "statement_handler", "errors",
 )  # fmt: skip
-_FILE_ONLY = ("file", "file_handler", "if_exists", "permissions", "transfer_mode")
+FILE_ONLY = ("file", "file_handler", "if_exists", "permissions", "transfer_mode")
 
 
 class Operations(Section):
@@ -146,28 +146,28 @@ class Sink(Section):
         if self.options and not self.target:
             raise ValueError("options are for a target from another package. Add target, or remove them")
         if self.target:
-            self._refuse(("topic", "format", *_TABLE_ONLY, *_FILE_ONLY), f"target: {self.target}")
+            self._refuse(("topic", "format", *TABLE_ONLY, *FILE_ONLY), f"target: {self.target}")
         elif self.topic:
-            self._refuse(("system", *_TABLE_ONLY, *_FILE_ONLY), "a topic sink")
+            self._refuse(("system", *TABLE_ONLY, *FILE_ONLY), "a topic sink")
             if self.format.type not in ("avro", "json") or self.format.compression:
                 raise ValueError("a topic's format is avro or json")
         elif self.system is None:
             raise ValueError("say where to write: give a system and a table or a file, or a topic")
         elif self.writes_file:
-            self._refuse((*_TABLE_ONLY, "operation", "key"), "a file")
+            self._refuse((*TABLE_ONLY, "operation", "key"), "a file")
             if self.file and self.file_handler:
                 raise ValueError("give file or file_handler, not both")
             self.check_file()
         elif self.has_statement:
             self._refuse(
-                (*_FILE_ONLY, "format", "operation", "key", "create", "new_columns", "functions"), "a statement"
+                (*FILE_ONLY, "format", "operation", "key", "create", "new_columns", "functions"), "a statement"
             )
             if self.statement and self.statement_handler:
                 raise ValueError("give statement or statement_handler, not both")
         elif bool(self.table) == bool(self.table_handler):
             raise ValueError("say where to write: give one of table, table_handler, file and file_handler")
         else:
-            self._refuse((*_FILE_ONLY, "format"), "a table")
+            self._refuse((*FILE_ONLY, "format"), "a table")
         return self
 
     def check_file(self) -> None:
@@ -212,7 +212,7 @@ class Sink(Section):
 
     @property
     def has_file_per_block(self) -> bool:
-        by_block = used_in(self.file or "") - {"SERVICE_ID", "PROC_DT", "SRC_TABLE_NAME"}
+        by_block = used_in(self.file or "") - {"SERVICE_ID", "PROC_DT", "SRC_TABLE_NAME", "TABLE_NAME", "SCHEMA_NAME"}
         return self.writes_file and bool(self.if_exists != "append" or self.file_handler or by_block)
 
     @property

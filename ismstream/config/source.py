@@ -1,5 +1,6 @@
 """The `source` section of a topic config."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
@@ -116,7 +117,7 @@ class Source(Section):
     """The settings of a source. The class that reads it is `producers.source.Source`."""
 
     follow: Annotated[Literal["serial"], AnyCase] = "serial"
-    """How changes are found. Another name chooses a source from an installed package."""
+    """How changes are found. `log` reads the database's log, and another name a source from a package."""
     system: Text
     """The entry of `systems` to read from."""
     table: TablePattern | None = None
@@ -167,6 +168,14 @@ class Source(Section):
     def require_serial(self, command: str) -> None:
         if self.follow != "serial":
             raise WrongCall(f"{command} works on a source that follows a serial, and this one follows {self.follow}")
+
+    def refuse_tables(self, tables: Sequence[str]) -> None:
+        if tables and not self.is_log:
+            raise WrongCall("--table chooses among the tables of a log, and this source follows none", "Leave it out.")
+
+    @property
+    def is_log(self) -> bool:
+        return False
 
     @property
     def is_built_in(self) -> bool:

@@ -82,7 +82,13 @@ def _destination(sink: Sink) -> str:
         return f"topic {sink.topic}"
     if sink.writes_file:
         return f"file {sink.file or sink.file_handler or 'as at the source'}"
-    return "a statement" if sink.has_statement else f"table {sink.table or sink.table_handler}"
+    return (
+        "a statement"
+        if sink.has_statement
+        else f"table {name}"
+        if (name := sink.table or sink.table_handler)
+        else "every table"
+    )
 
 
 def _recent(entry: Entry, applied: int) -> RecentBlock:
@@ -167,6 +173,8 @@ class Details:
                 source.system,
                 "a query"
                 if source.query
+                else "its log"
+                if source.is_log
                 else str(source.table or source.table_handler or getattr(source, "file", None) or "files"),
             ),
             task.source.backlog.rows if task and status.lag_rows is not None else None,

@@ -27,6 +27,15 @@ _GAUGES: dict[str, tuple[str, Callable[[ServiceStatus], float | None]]] = {
         "For how long the producer has waited for a late commit.",
         lambda one: one.waiting_seconds or 0,
     ),
+    "log_held_bytes": (
+        "The WAL that the source keeps for the service.",
+        lambda one: one.log.held_bytes if one.log else None,
+    ),
+    "log_margin_bytes": (
+        "The WAL that may be written before the source gives the slot up. Absent without a limit.",
+        lambda one: one.log.margin_bytes if one.log else None,
+    ),
+    "log_tables_loading": ("Tables whose load is not finished.", lambda one: len(one.log.loading) if one.log else None),
     "config_broken": ("1 if the topic config cannot be used.", lambda one: one.config_error is not None),
 }
 

@@ -41,6 +41,10 @@ def _duration(seconds: float | None) -> str:
     return f"{seconds:.1f} s" if 0 < seconds < 10 else f"{seconds:.0f} s"
 
 
+def _size(count: int | None) -> str:
+    return _number(None) if count is None else f"{count / 2**20:,.1f} MB"
+
+
 def _spark(samples: Sequence[Sample]) -> dict[str, str]:
     """An SVG path in a box of 100 by 24, with a gap where the lag was unknown, and the same in words."""
     lags = [sample.lag_rows for sample in samples]
@@ -64,7 +68,7 @@ def _urgency(status: ServiceStatus) -> tuple[object, ...]:
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
 )
-_TEMPLATES.filters |= {"number": _number, "duration": _duration, "spark": _spark}
+_TEMPLATES.filters |= {"number": _number, "duration": _duration, "spark": _spark, "size": _size}
 _TEMPLATES.globals |= {kind: Markup(text) for kind, text in _ASSETS.items()}
 
 

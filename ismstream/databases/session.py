@@ -205,6 +205,15 @@ class Session(ABC):
     def check_at_once(self) -> None:  # noqa: B027
         """Make deferred constraints refuse a row when it is written, in this transaction."""
 
+    @contextmanager
+    def as_replica(self) -> Iterator[None]:
+        """Within a transaction: keep triggers and foreign keys from acting, as far as `replica_ties` says."""
+        yield
+
+    def cannot_be_replica(self) -> str | None:
+        """The statement that would allow this user `as_replica`, if it needs one."""
+        return None
+
     def cannot_prepare(self) -> str | None:
         """The setting that keeps this server from preparing a transaction, if there is one."""
         return None
@@ -327,6 +336,17 @@ class Session(ABC):
     def ties(self, table: Table) -> Ties:
         """How writing to it can depend on another table: by foreign keys alone, or by triggers, rules or views."""
         return "code"
+
+    def replica_ties(self, table: Table) -> Ties:
+        """Those of its `ties` that act even under `as_replica`."""
+        return self.ties(table)
+
+    def create_schema(self, name: str) -> None:  # noqa: B027
+        """Unless it is there."""
+
+    def retyping(self, table: Table, name: str, type_: ColumnType) -> str | None:
+        """The statement that lets a column hold a source's type. None where a type cannot be changed."""
+        return None
 
     def bound(self, column: Column, *, compared: bool) -> str:
         """SQL for a parameter that is stored in a column, or compared with it."""

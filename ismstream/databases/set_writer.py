@@ -182,3 +182,9 @@ class SetWriter(Writer, ABC):
     def delete(self, rows: list[Row]) -> None:
         values = self.keys(rows)
         self.execute(self.delete_from(values.sql), values)
+
+    def change_key(self) -> None:
+        old, new = self.keys([0]), self.keys([1])
+        settings = [(self.session.quote(name), f"(select {self.value(name)} from {new.sql})") for name in self.key]
+        parameters = [*[*new.parameters] * len(self.key), *old.parameters]
+        self.execute(self.update_from(old.sql, settings), Query(old.sql, parameters))

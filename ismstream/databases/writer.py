@@ -11,11 +11,15 @@ import pyarrow as pa
 from ismstream.databases.schema import Index, Table
 from ismstream.databases.session import Session
 from ismstream.model.columns import Operation, columns_of
-from ismstream.model.errors import BadRow
+from ismstream.model.errors import BadRow, Misconfigured
 from ismstream.model.sqltext import PARAM
 
 Row = Any  # whatever a writer's `cells` gives for a row
 Step = tuple[Operation, list[Row]]
+
+
+class MissingRow(BadRow):
+    """An update has found no row."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,7 @@ class Writer:
                 case "delete":
                     self.delete(rows)
                 case _ if not self.update(rows) and operation == "update":
-                    raise BadRow(f"there is no row to update with this {', '.join(self.key)}")
+                    raise MissingRow(f"there is no row to update with this {', '.join(self.key)}")
 
     @cached_property
     def _lacks_values(self) -> bool:
@@ -147,6 +151,17 @@ class Writer:
         sql = f"delete from {self.table.sql} where {self.has_key()}"
         self.session.execute_many(sql, self.parameters(self.key, rows))
 
+    def change_key(self) -> None:
+        """The writer's rows are two keys: the row that has the first gets the second."""
+        old, new = self.parameters(self.key, self.cells())
+        self.session.execute(
+            f"update {self.table.sql} set {self.settings(self.key)} where {self.has_key()}", *new, *old
+        )
+
+    def delete_equal(self) -> None:
+        """For each of the writer's rows, delete one that equals it. For a table without a key."""
+        raise Misconfigured(f"{self.session.dialect} cannot mirror a table without a key")
+
     def on_conflict(self, *, update: bool) -> str:
         """The clause of PostgreSQL and SQLite."""
         settings = ", ".join(f"{name} = excluded.{name}" for name in map(self.session.quote, self.changed))
@@ -164,3 +179,11 @@ class SqliteWriter(Writer):
 
     def upsert(self, rows: list[Row]) -> None:
         self.insert(rows, self.on_conflict(update=True))
+
+    def delete_equal(self) -> None:
+        names = list(self.given)
+        tests = " and ".join(f"{self.session.quote(name)} is {self.value(name)} collate binary" for name in names)
+        self.session.execute_many(
+            f"delete from {self.table.sql} where _rowid_ = (select _rowid_ from {self.table.sql} where {tests})",
+            self.parameters(names, self.cells()),
+        )

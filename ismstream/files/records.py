@@ -96,18 +96,22 @@ def avro_rows(rows: pa.Table) -> list[dict[str, Any]]:
 
 def as_avro(rows: pa.Table, name: str, register: Register | None) -> list[bytes]:
     """In Confluent's wire format with a registry, and else in Avro's single-object encoding."""
-    schema = avro_schema(rows, name)
+    return list(map(avro_encoder(avro_schema(rows, name), register), avro_rows(rows)))
+
+
+def avro_encoder(schema: dict[str, Any], register: Register | None) -> Callable[[Any], bytes]:
     parsed = fastavro.parse_schema(schema)
     if register:
         head = b"\0" + register(json.dumps(schema), "AVRO").to_bytes(4)
     else:
         head = b"\xc3\x01" + bytes.fromhex(fingerprint(to_parsing_canonical_form(parsed), "CRC-64-AVRO"))
-    records = []
-    for row in avro_rows(rows):
+
+    def encode(row: Any) -> bytes:
         body = io.BytesIO()
         fastavro.schemaless_writer(body, parsed, row)
-        records.append(head + body.getvalue())
-    return records
+        return head + body.getvalue()
+
+    return encode
 
 
 def as_json(rows: pa.Table, name: str, register: Register | None) -> list[bytes]:

@@ -1,6 +1,6 @@
 """Writes to Kafka in transactions, and reads back what they committed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
@@ -34,7 +34,7 @@ class Transactions:
         with self._errors():
             self._producer.begin_transaction()
 
-    def send(self, topic: str, records: list[tuple[bytes, bytes | None]], partition: int = -1) -> None:
+    def send(self, topic: str, records: Iterable[tuple[bytes | None, bytes | None]], partition: int = -1) -> None:
         with self._errors():
             for key, value in records:
                 while True:

@@ -67,6 +67,10 @@ class Block:
         """The rows of a block on the source topic, in serial order."""
         return in_order(self.tables, unpack(self.body)) if self.tables else unpack(self.body)[0]
 
+    def by_table(self) -> dict[str, pa.Table]:
+        """The changes of a block on the source topic, for each table that it names."""
+        return dict(zip(self.tables, unpack(self.body), strict=False))
+
     def encode(self) -> bytes:
         record = {**vars(self), "replay_for": list(self.replay_for), "tables": list(self.tables)}
         for name in ("first_serial", "last_serial"):
@@ -117,6 +121,29 @@ class Block:
     @staticmethod
     def join(parts: Sequence["Block"]) -> "Block":
         return replace(parts[0], body=b"".join(part.body for part in parts), part=1, parts=1)
+
+
+class Parts:
+    """Joins the parts of blocks from one partition. A writer that was killed or retried leaves unfinished runs."""
+
+    def __init__(self) -> None:
+        self._run: list[Block] = []
+
+    def add(self, part: Block) -> Block | None:
+        """The whole block, if this is its last part."""
+        run = self._run
+        if part.part == 1:
+            run[:] = [part]
+        elif run and part.part == len(run) + 1 and _identity(part) == _identity(run[0]):
+            run.append(part)
+        if not run or len(run) < run[0].parts:
+            return None
+        self._run = []
+        return Block.join(run)
+
+
+def _identity(part: Block) -> tuple[object, ...]:
+    return (part.task, part.number, part.generation, part.routing, part.parts, part.sent_at)
 
 
 def pack(tables: Iterable[pa.Table]) -> bytes:

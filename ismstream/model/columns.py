@@ -188,7 +188,8 @@ def tighten(rows: pa.Table) -> pa.Table:
 
     if all(field.type == type_of(field).arrow for field in rows.schema):
         return rows
-    return make_table((name, type_, form(type_, array)) for name, type_, array in columns_of(rows))
+    tight = make_table((name, type_, form(type_, array)) for name, type_, array in columns_of(rows))
+    return tight.replace_schema_metadata(rows.schema.metadata)
 
 
 def read_serial(value: object) -> int:

@@ -16,6 +16,9 @@ class Dialect:
     has_loose_types: bool = False  # Any column may hold any value.
     has_backslash_escapes: bool = False
     holds_state: bool = False  # It can be the state database.
+    has_log: bool = False  # It supports `follow: log`.
+    mirrors: bool = False  # It can mirror the tables of a log.
+    has_schemas: bool = False  # A mirror keeps a table in a schema of its source's name.
     numbers_rows: bool = False  # It supports `auto_serial`.
     spells_known: bool = False  # `verify` knows how it prints intervals, arrays and rare types.
     makes_digests: bool = False  # `verify` can have it compare ranges of rows.
@@ -28,15 +31,16 @@ _MERGE = "vendors.vendor:MergeWriter"
 DIALECTS = {
     "postgresql": Dialect(
         "postgresql.session:PostgresSession", "postgresql.writer:PostgresWriter", "postgresql+psycopg", ("postgres",),
-        holds_state=True, numbers_rows=True, spells_known=True, makes_digests=True,
+        holds_state=True, numbers_rows=True, spells_known=True, makes_digests=True, has_log=True, mirrors=True,
+        has_schemas=True,
     ),
     "mysql": Dialect(
         "mysql.session:MySqlSession", "mysql.writer:MySqlWriter", "mysql+pymysql", ("mariadb",), replaces_driver=True,
-        has_backslash_escapes=True, numbers_rows=True, spells_known=True, commits_silently=True,
+        has_backslash_escapes=True, numbers_rows=True, spells_known=True, commits_silently=True, mirrors=True,
     ),
     "sqlite": Dialect(
         "sqlite.session:SqliteSession", "writer:SqliteWriter", "sqlite", replaces_driver=True, is_file=True,
-        has_loose_types=True, holds_state=True, numbers_rows=True, spells_known=True,
+        has_loose_types=True, holds_state=True, numbers_rows=True, spells_known=True, mirrors=True,
     ),
     "oracle": Dialect("vendors.oracle:OracleSession", _MERGE, "oracle+oracledb", row_limit="rownum"),
     "mssql": Dialect(

@@ -55,7 +55,11 @@ class Routed:
 
     @classmethod
     def read(cls, body: bytes) -> "Routed":
-        source, *rest = unpack(body) or [pa.table({})]
+        return cls.of_streams(unpack(body))
+
+    @classmethod
+    def of_streams(cls, streams: Sequence[pa.Table]) -> "Routed":
+        source, *rest = streams or [pa.table({})]
         routes = {}
         for choice, computed in zip(rest[::2], rest[1::2], strict=True):
             layout = json.loads(choice.schema.metadata[b"route"])
@@ -70,6 +74,10 @@ class Routed:
         """The rows as the sink's target gets them."""
         route = self.routes.get(sink)
         return pa.table({}) if route is None else route.apply(self.source)
+
+    def row(self, position: int) -> tuple[str | None, pa.Table]:
+        """One of the source's rows, with its table where a block has several."""
+        return None, self.source.take([position])
 
     def count(self, sink: str) -> int:
         route = self.routes.get(sink)

@@ -11,6 +11,9 @@ from ismstream.databases.pool import Databases
 from ismstream.databases.schema import spellings
 from ismstream.databases.session import Session
 from ismstream.model.errors import IsmError
+from ismstream.producers.source import SourceContext
+from ismstream.producers.sources.log.administration import stored_or_planned
+from ismstream.producers.sources.log.check import statements
 from ismstream.sinks.table.checkpoints import COLUMNS, KEY
 
 _RIGHTS = {
@@ -26,6 +29,8 @@ class _Needs:
     def __init__(self) -> None:
         self.rights: dict[str, set[str]] = defaultdict(set)
         self.notes: list[str] = []
+        self.logs: list[str] = []  # the services that follow its log
+        self.is_mirror = False
         self.has_checkpoints = False
         self.may_prepare = False
 
@@ -38,7 +43,9 @@ class _Needs:
 
 def _gather(project: Project, name: str, service: Service, needs: dict[str, _Needs]) -> None:
     source = service.source
-    if (
+    if source.is_log:
+        needs[source.system].logs.append(name)
+    elif (
         source.is_built_in
         and source.system in project.settings.systems
         and not project.settings.is_store(source.system)
@@ -50,6 +57,7 @@ def _gather(project: Project, name: str, service: Service, needs: dict[str, _Nee
     for sink, config in tables.items():
         own, user = needs[str(config.system)], f"the sink {sink} of {name}"
         rights = " ".join(_RIGHTS.get(operation, "select update") for operation in sorted(config.operation.possible))
+        rights, own.is_mirror = " ".join(_ORDER) if source.is_log else rights, own.is_mirror or source.is_log
         own.table(
             None if config.has_statement else config.table,
             rights + " select" * project.settings.ignore_duplicates,
@@ -84,6 +92,14 @@ def ddl(project: Project) -> Iterator[str]:
                     continue
                 with databases.get(name, system).session() as session:
                     yield from _statements(session, own, system.checkpoint_table, system.address.username)
+                    for follower in own.logs:
+                        known, user = (
+                            stored_or_planned(project, follower, session),
+                            session.value("select current_user"),
+                        )
+                        yield from statements(
+                            SourceContext(project, follower, databases), known, session, session.quote(user)
+                        )
             except IsmError as error:
                 yield _comment(f"it cannot be asked: {error}")
             yield from map(_comment, dict.fromkeys(own.notes))
@@ -106,6 +122,7 @@ def _statements(session: Session, needs: _Needs, checkpoints: str, user: str | N
             else ".".join(session.quote(session.stored_name(part)) for part in spellings(name)[0] if part)
         )
         yield f"grant {', '.join(right for right in _ORDER if right in rights)} on {table} to {grantee};"
+    yield from filter(None, [session.cannot_be_replica()] if needs.is_mirror else ())
     yield from session.needs_to_prepare(grantee) if needs.may_prepare else ()
 
 

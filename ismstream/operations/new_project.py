@@ -11,12 +11,17 @@ from typing import Any
 from pydantic import ValidationError
 
 from ismstream.config.loader import PROJECT_FILE
-from ismstream.config.project import System
+from ismstream.config.log import LogService
+from ismstream.config.project import Project, Settings, System
 from ismstream.config.writing import as_identifier, as_yaml, check_free
-from ismstream.databases.pool import Database
+from ismstream.databases.pool import Database, Databases
 from ismstream.databases.schema import Table
 from ismstream.databases.session import Session
 from ismstream.model.errors import IsmError, WrongCall
+from ismstream.producers.source import SourceContext
+from ismstream.producers.sources.log.administration import source_database
+from ismstream.producers.sources.log.selection import planned
+from ismstream.producers.sources.log.setup import obstacles
 
 _HEAD = """# Each file in topics/ is one service. `ismstream check` tries it all; `ismstream run` runs it.
 # To keep a password out of this file: {url: ..., password: "${VARIABLE}"}
@@ -29,12 +34,17 @@ insert into orders (region, amount, qty) values ('eu', 19.99, 2), ('us', 5.25, 1
 
 
 def write_new_project(
-    folder: Path, source: str | None, target: str | None, tables: Sequence[str], serial: str | None
+    folder: Path,
+    source: str | None,
+    target: str | None,
+    tables: Sequence[str],
+    serial: str | None,
+    follow: str = "serial",
 ) -> list[str]:
     """Returns what was written, which tables were left out, and any warning."""
     if (folder / PROJECT_FILE).exists():
         raise WrongCall(f"{folder / PROJECT_FILE} exists already", "Edit it, or choose another folder with -C.")
-    if (source is None) != (target is None) or (source is None and (tables or serial)):
+    if (source is None) != (target is None) or (source is None and (tables or serial or follow == "log")):
         raise WrongCall("give both a source URL and a target URL, or neither")
     folder.mkdir(parents=True, exist_ok=True)
     if source is None or target is None:
@@ -45,8 +55,10 @@ def write_new_project(
     origin, destination = _system(source, "source", folder), _system(target, "target", folder)
     suffix = "_copy" if origin.address == destination.address else ""
     files: dict[str, dict[str, Any]] = {}
-    notes = []
-    for table, named, key in _tables(origin, tables, serial):
+    notes: list[str] = []
+    if follow == "log":
+        files, notes = _log_service(origin, destination, tables, serial)
+    for table, named, key in _tables(origin, tables, serial) if follow == "serial" else ():
         column = named or key
         name = as_identifier(table.name)
         name += f"_{len(files)}" if f"topics/{name}.yaml" in files else ""
@@ -65,6 +77,11 @@ def write_new_project(
                 | ({"key": [key]} if key == column else {})  # With another serial, a key may come twice.
             },
         }
+    if follow == "serial" and origin.traits.has_log:
+        taken = "takes those tables too, and " * bool(notes)
+        notes += [f"`init --follow log` {taken}also sees updates and deletes, which a serial does not"] * bool(
+            notes or files
+        )
     if not files:
         raise WrongCall("\n".join(notes) or "the source has no tables")
     check_free(folder, files)
@@ -77,6 +94,31 @@ def write_new_project(
     if any(system.address.password and not system.password for system in (origin, destination)):
         notes.append(f"warning: {PROJECT_FILE} holds a password. Its second line says how to keep it out")
     return [*(f"wrote {name}" for name in (PROJECT_FILE, *files)), *notes, *_target_warnings(destination)]
+
+
+def _log_service(
+    origin: System, destination: System, tables: Sequence[str], serial: str | None
+) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """Its file, and what the source still needs."""
+    if serial or not origin.traits.has_log:
+        raise WrongCall("--follow log takes no --serial" if serial else "only PostgreSQL's log can be followed")
+    if not destination.traits.mirrors:
+        raise WrongCall("a log's tables go to PostgreSQL, MySQL, MariaDB or SQLite")
+    name = as_identifier(str(origin.address.database or "log"))
+    copy = {"schema": "copy"} if origin.address == destination.address else {}
+    content = {
+        "source": {"system": "source", "follow": "log"} | ({"tables": list(tables)} if tables else {}),
+        "sinks": {"copy": {"system": "target", "create": True, "new_columns": "add", **copy}},
+    }
+    settings = Settings.model_validate({"kafka": "local"}).model_copy(
+        update={"systems": {"source": origin, "target": destination}}
+    )
+    project = Project(Path(), settings, {name: LogService.model_validate(content)}, {})
+    with closing(Databases()) as databases, source_database(project, name, databases).session() as session:
+        found = obstacles(
+            SourceContext(project, name, databases), planned(project, name, session), session, is_new=True
+        )
+    return {f"topics/{name}.yaml": content}, [f"warning: {error}" for error in found]
 
 
 def _setting(url: str) -> dict[str, str] | str:

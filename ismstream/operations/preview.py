@@ -1,8 +1,9 @@
 """`ismstream preview`: the next rows as each sink would get them. It changes nothing."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from datetime import date
 from itertools import repeat
 from typing import Any
 
@@ -18,9 +19,12 @@ from ismstream.model.columns import RECORD, Operation, as_dicts
 from ismstream.model.errors import WrongCall
 from ismstream.model.handlers import Period
 from ismstream.model.routed import Routed
+from ismstream.model.table_changes import own_names, serials_of, stacked
+from ismstream.operations.log_tables import LogTables
 from ismstream.processors.routing import Router
 from ismstream.producers.row_set import RowSet
 from ismstream.producers.source import SourceContext
+from ismstream.producers.sources.log.administration import source_database
 from ismstream.producers.sources.serial.periods import Periods
 from ismstream.producers.sources.serial.reader import PeriodView, SerialReader
 from ismstream.producers.sources.serial.start import begun, first_position
@@ -45,16 +49,29 @@ class Preview:
     after: int
     source_rows: int
     rows: list[PreviewRow]
+    table: str | None = None  # of a log, whose first rows these are
 
 
 def preview(
-    project: Project, service: str, sinks: list[str], count: int, after: int | None, request: Request | None = None
+    project: Project,
+    service: str,
+    sinks: list[str],
+    count: int,
+    after: int | None,
+    request: Request | None = None,
+    tables: Sequence[str] = (),
 ) -> Iterator[Preview]:
     router, config = Router(project.services[service], project.folder), project.services[service]
     if config.kind != "batch" and request not in (None, Request()):
         raise WrongCall(f"{service} follows a serial, so it takes neither --source-file nor --param", "Leave that out.")
+    config.source.refuse_tables(tables)
     with closing(Databases()) as databases:
         context = TargetContext(project, service, databases)
+        if config.source.is_log:
+            if after is not None:
+                config.source.require_serial("--after")
+            yield from _of_log(context, router, sinks, count, tables)
+            return
         starts: Iterator[_Start]
         if config.kind == "batch":
             starts = repeat(_of_job(context, count, after or 0, request or Request()), len(sinks))
@@ -75,6 +92,28 @@ def preview(
 
 
 _Start = tuple[Period, str | None, int, RowSet | None]  # with the source's name, and the serial before the rows
+
+
+def _of_log(
+    context: TargetContext, router: Router, sinks: list[str], count: int, names: Sequence[str]
+) -> Iterator[Preview]:
+    """Each table's first rows, as a load gives them. The log itself can be read only by the running service."""
+    with source_database(context.project, context.name, context.databases).session() as session:
+        tables, period = LogTables(context.project, context.name, session, names), Period(context.name, date.today(), 1)
+        for label, table in tables.tables.items():
+            source = stacked(list(tables.rows(table, count)))
+            for sink in sinks:
+                changes, refused = router.map_changes(sink, source, Allowance())
+                listed, place = [PreviewRow(serial, None, None, why) for serial, why in refused.items()], ""
+                if own_names(changes):
+                    sample = Sample(period, label, source, changes, ["insert"] * changes.num_rows)
+                    place, rows, rejected = target_class(context, sink).preview(context, sink, sample)
+                    for row, (serial, values) in enumerate(
+                        zip(serials_of(changes).tolist(), as_dicts(rows), strict=True)
+                    ):
+                        error = str(rejected[row]) if row in rejected else None
+                        listed.append(PreviewRow(serial, "insert", None if error else values, error))
+                yield Preview(sink, place, 0, source.num_rows, sorted(listed, key=lambda row: row.serial), label)
 
 
 def _of_job(context: TargetContext, count: int, after: int, request: Request) -> _Start:

@@ -1,6 +1,7 @@
 """`ismstream service remove`: clears what a retired service has left. The rows that it delivered stay."""
 
 import re
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
@@ -11,6 +12,7 @@ from ismstream.jobs.requests import has_producer
 from ismstream.kafka.cluster import Cluster
 from ismstream.kafka.topics import Topics
 from ismstream.model.errors import Diverged, IsmError, WrongCall
+from ismstream.producers.sources.log.administration import drop_made, stored
 from ismstream.sinks.commit.coordinator import xid_prefix
 from ismstream.sinks.commit.pause import fence_sinks
 from ismstream.sinks.table.checkpoints import CheckpointTable
@@ -57,6 +59,9 @@ def remove_service(project: Project, state: State, name: str, caller: str) -> It
                 fence_sinks(project, state, name, databases, cluster)
         if doubt := _in_doubt(project, state, task, databases):
             raise Diverged(f"a block is in doubt in {doubt}", "Put the service's file back, and remove it again.")
+        if known := stored(state, task):
+            yield from drop_made(project, known, databases)
+            shutil.rmtree(project.home / "loads" / task.id, ignore_errors=True)
         is_shared = False
         for system in systems:
             try:

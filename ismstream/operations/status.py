@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ismstream.config.project import Project
-from ismstream.state.records import PAUSE, SOURCE, Problem, Progress, Task, sinks_of
+from ismstream.state.records import PAUSE, SOURCE, LogReport, Problem, Progress, Task, sinks_of
 from ismstream.state.store import State
 
 ServiceState = Literal["new", "running", "retrying", "paused", "failed", "aborted", "offline", "disabled"]
@@ -44,6 +44,7 @@ class ServiceStatus:
     rows_per_second: int | None = None
     error_seconds: float | None = None
     config_error: str | None = None
+    log: LogReport | None = None  # as the producer last measured it
 
 
 def project_status(project: Project, state: State | None = None) -> list[ServiceStatus]:
@@ -87,6 +88,8 @@ def _status(task: Task, sinks: list[str], backlog: tuple[int, int, float] | None
     known = online and task.source.backlog.rows is not None and SOURCE not in problems and task.mode != "aborted"
     lag_rows = under_way + (task.source.backlog.rows or 0) if known else None
     oldest = min(filter(None, (oldest, known and task.source.backlog.rows and task.source.backlog.since)), default=None)
+    log = task.source.log
+    oldest = min(filter(None, (oldest, log.behind_since if online and log else None)), default=None)
     lag_seconds = round(max(0.0, time.time() - oldest, waited or 0), 1) if oldest else 0.0 if lag_rows == 0 else waited
     rates = [at.rate or 0 for at in progress.values() if (at.seen_at or 0) > task.now - _RATE_SECONDS]
 
@@ -112,6 +115,7 @@ def _status(task: Task, sinks: list[str], backlog: tuple[int, int, float] | None
         blocks_under_way=blocks,
         rows_per_second=round(max(rates, default=0)) * (task.mode == "running") if online else None,
         error_seconds=round(task.now - worst.since, 1) if worst else None,
+        log=log,
     )
 
 

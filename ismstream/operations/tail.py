@@ -1,25 +1,34 @@
 """`ismstream tail`: the blocks on a service's topics, as rows. It joins no group and stores no offset."""
 
 from collections import defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
+from typing import cast
 
 import pyarrow as pa
 from confluent_kafka import KafkaError, TopicPartition
 
+from ismstream.config.log import matches
 from ismstream.config.project import Project
 from ismstream.kafka.cluster import REQUEST_SECONDS, Cluster, translate
 from ismstream.kafka.topics import Topics
-from ismstream.model.block import Block, NotABlock
+from ismstream.model.block import Block, NotABlock, Parts, unpack
 from ismstream.model.errors import Unavailable, WrongCall
 from ismstream.model.routed import Routed
+from ismstream.model.routed_changes import RoutedChanges, read_routed
+from ismstream.model.table_changes import info_of
 from ismstream.supervisor.clusters import reached_cluster, running_cluster
 
 
 def tail(
-    project: Project, service: str, sink: str | None, count: int, follow: bool
+    project: Project, service: str, sink: str | None, count: int, follow: bool, tables: Sequence[str] = ()
 ) -> Generator[tuple[Block, pa.Table]]:
-    """The last `count` blocks of each partition: the source's rows, or those that a sink gets."""
+    """The last `count` blocks of each partition: the source's rows, or those that a sink gets.
+
+    A block from a log comes once for each of its tables, with that as its `table`.
+    """
+    project.service(service).source.refuse_tables(tables)
     never_ran = WrongCall(f"{service} has no topics yet", "Start it with `ismstream run`.")
     if project.settings.kafka is None and not (project.home / "kafka").exists():
         raise never_ran
@@ -31,7 +40,14 @@ def tail(
             raise never_ran
         bounds = {partition.id: topics.bounds(topic, partition.id) for partition in found[topic].partitions}
         for block in _blocks(cluster, topic, bounds, count, follow):
-            if block.body:
+            if block.body and project.service(service).source.is_log:
+                for changes in (
+                    cast(RoutedChanges, read_routed(block.body)).changes(sink) if sink else unpack(block.body)
+                ):
+                    info = info_of(changes)
+                    if changes.num_rows and (not tables or matches(tables, info.schema, info.name, info.schema)):
+                        yield replace(block, table=info.label), changes
+            elif block.body:
                 yield block, Routed.read(block.body).rows(sink) if sink else block.rows()
 
 
@@ -39,7 +55,7 @@ def _blocks(
     cluster: Cluster, topic: str, bounds: dict[int, tuple[int, int]], count: int, follow: bool
 ) -> Iterator[Block]:
     unread = {partition for partition, (low, high) in bounds.items() if low < high}
-    parts: dict[int | None, list[Block]] = defaultdict(list)
+    parts: dict[int | None, Parts] = defaultdict(Parts)
     with closing(cluster.consumer(f"{cluster.prefix}.tail")) as consumer:
         consumer.assign(
             [TopicPartition(topic, number, max(low, high - count)) for number, (low, high) in bounds.items()]
@@ -55,8 +71,5 @@ def _blocks(
                 unread.discard(message.partition() or 0)
             else:
                 with suppress(NotABlock):
-                    part, held = Block.decode(message.value()), parts[message.partition()]
-                    held[:] = [*held, part] if part.part == len(held) + 1 else [part] if part.part == 1 else []
-                    if len(held) == part.parts:
-                        yield Block.join(held)
-                        held.clear()
+                    if block := parts[message.partition()].add(Block.decode(message.value())):
+                        yield block

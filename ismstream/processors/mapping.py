@@ -8,11 +8,11 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ismstream.config.log import TableKeys
 from ismstream.config.sink import Sink
 from ismstream.model.columns import (
     OPERATION,
     RECORD,
-    SERIAL,
     TABLE,
     ColumnType,
     columns_of,
@@ -27,9 +27,10 @@ from ismstream.model.dates import Pattern
 from ismstream.model.errors import Misconfigured
 from ismstream.model.expressions import Evaluator, Expression
 from ismstream.model.routed import Route
+from ismstream.model.table_changes import ABOUT
 from ismstream.processors.handler import MappingHandler
 
-_OUR_COLUMNS = (RECORD, SERIAL, TABLE, OPERATION)  # written only where `columns` lists them
+_OUR_COLUMNS = (RECORD, TABLE, *ABOUT)  # written only where `columns` lists them
 Columns = dict[str, tuple[ColumnType, pa.Array]]
 
 
@@ -51,7 +52,10 @@ class Mapping:
             return Route(None, {}, rows)
         route, sink = self._select(rows), self._sink
         if OPERATION in rows.column_names and not (
-            sink.given("operation") or sink.has_statement or OPERATION in route.columns.values()
+            isinstance(sink, TableKeys)
+            or sink.given("operation")
+            or sink.has_statement
+            or OPERATION in route.columns.values()
         ):
             self._check_only_inserts(rows[OPERATION] if route.picked is None else rows[OPERATION].take(route.picked))
         if not (self._handler or sink.date_formats or sink.conditions or sink.operation.column):

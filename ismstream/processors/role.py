@@ -8,6 +8,7 @@ agents while one agent's buffer is full, so each empties its buffer into a queue
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, cast
@@ -18,7 +19,7 @@ from faust.types import TP
 
 from ismstream.config.project import Project
 from ismstream.model import faults
-from ismstream.model.block import Block, NotABlock
+from ismstream.model.block import Block, NotABlock, Parts
 from ismstream.model.errors import IsmError, Misconfigured, Unavailable
 from ismstream.processors.overrides import App, Consumer, make_app
 from ismstream.processors.routing import Router
@@ -50,6 +51,7 @@ class ServiceProcessor:
         self._reporter: Reporter | None = None
         self._thread = ThreadPoolExecutor(1, f"{service} processor")
         self._queue: asyncio.Queue[Any] = asyncio.Queue()
+        self._parts: dict[int, Parts] = defaultdict(Parts)
         self._queued_bytes = 0
         self._paused: set[TP] = set()
 
@@ -73,7 +75,7 @@ class ServiceProcessor:
         while True:
             event = await self._queue.get()
             try:
-                await self._forward(event.message.value)
+                await self._forward(event.message.value, event.message.partition)
             except Exception as error:
                 await self._app.crash(error)
                 return
@@ -82,8 +84,8 @@ class ServiceProcessor:
             while self._paused and self._queued_bytes < _QUEUE_BYTES // 2:
                 self._consumer.read_again(self._paused.pop())
 
-    async def _forward(self, message: bytes) -> None:
-        parts = await asyncio.wrap_future(self._thread.submit(self._route, message))
+    async def _forward(self, message: bytes, partition: int) -> None:
+        parts = await asyncio.wrap_future(self._thread.submit(self._route, message, partition))
         for part in parts:
             faults.reach(faults.Point.MAPPED)
             if not await self._send(part):
@@ -104,13 +106,15 @@ class ServiceProcessor:
                 raise Unavailable("the worker stops")
         return project
 
-    def _route(self, message: bytes) -> list[Block]:
+    def _route(self, message: bytes, partition: int) -> list[Block]:
         """The routed block's parts. There are none for a block that is dropped, which a resend repairs."""
         retry_until_stopped(self._load_task, self._context.stop, lambda error: log.warning("retrying: %s", error))
         task, reporter, number = self._task, self._reporter, None
         assert task is not None and reporter is not None
         try:
-            block = Block.decode(message)
+            # A part is acknowledged at once. If the others then go to another processor, a resend repairs that.
+            if (block := self._parts[partition].add(Block.decode(message))) is None:
+                return []
             number = block.number
             if not task.can_map(number) or block.task != task.id or task.has_failed(CONFIG):
                 return []

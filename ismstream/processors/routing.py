@@ -1,20 +1,27 @@
 """Turns a source block into a routed one, by each sink's mapping."""
 
 import time
+from collections.abc import Collection
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import cast
 
 import pyarrow as pa
 
+from ismstream.config.log import LogSink
 from ismstream.config.service import Service
+from ismstream.config.sink import Sink
 from ismstream.model.allowance import Allowance
 from ismstream.model.bisect_rows import failing_rows
-from ismstream.model.block import Block, pack
-from ismstream.model.columns import PROBLEM, RECORD, positions_of, row_label, serials_in
-from ismstream.model.errors import BadRow
+from ismstream.model.block import Block, pack, unpack
+from ismstream.model.columns import PROBLEM, RECORD, SERIAL, match_name, positions_of, row_label, serials_in
+from ismstream.model.errors import BadRow, IsmError
 from ismstream.model.expressions import Evaluator
 from ismstream.model.routed import Route, pack_routed
+from ismstream.model.routed_changes import MappedChanges, pack_changes
+from ismstream.model.table_changes import info_of
+from ismstream.processors.changes import ChangeMapping
 from ismstream.processors.mapping import Mapping
 
 
@@ -30,7 +37,10 @@ class Router:
         self._routing = service.routing
         zone = service.source.timezone
         self._evaluator = evaluator = Evaluator(zone)
-        self._mappings = {name: Mapping(name, sink, evaluator, zone, folder) for name, sink in service.sinks.items()}
+        self._mapping = partial(Mapping, evaluator=evaluator, zone=zone, folder=folder)
+        self._mappings = {name: self._mapping(name, sink) for name, sink in service.sinks.items()}
+        self._of_tables: dict[tuple[str, str], Mapping] = {}  # by sink and what it does
+        self._parse = cache(partial(evaluator.parse, "an expression"))
 
     def interrupt(self) -> None:
         """From another thread: end the expression that is running."""
@@ -39,6 +49,10 @@ class Router:
     def route(self, block: Block) -> Block:
         if not block.body:
             return replace(block, routing=self._routing)
+        if self.service.source.is_log:
+            return replace(
+                block, routing=self._routing, sent_at=time.time(), body=self._route_changes(block), tables=()
+            )
         rows = block.rows()
         allowance = partial(self.service.allowance, rows.num_rows, replay=bool(block.replay_for))
         sinks = [sink for sink in self._mappings if sink in (block.replay_for or self._mappings)]
@@ -52,11 +66,54 @@ class Router:
             source = pack([rows.select(needed)])
         return replace(block, routing=self._routing, sent_at=time.time(), body=pack_routed(source, routes), tables=())
 
+    def _route_changes(self, block: Block) -> bytes:
+        sinks = {name: MappedChanges() for name in self._mappings if name in (block.replay_for or self._mappings)}
+        mapping = [name for name in sinks if any(self.service.sinks[name].mapping)]
+        tables = unpack(block.body) if mapping else []
+        for name in mapping:
+            allowance = self.service.allowance(block.row_count, replay=bool(block.replay_for))
+            mapped = {place: self.map_changes(name, changes, allowance) for place, changes in enumerate(tables)}
+            sinks[name] = MappedChanges(
+                {place: changes for place, (changes, _) in mapped.items() if changes is not tables[place]},
+                {serial: why for _, rejected in mapped.values() for serial, why in rejected.items()},
+            )
+        return pack_changes(block.body, sinks)
+
+    def change_mapping(self, sink: str, changes: pa.Table) -> ChangeMapping | None:
+        """None if the sink takes this table as it is."""
+        config = cast(LogSink, self.service.sinks[sink]).for_table(info_of(changes))
+        return ChangeMapping(sink, config, changes, self._inputs) if any(config.mapping) else None
+
+    def _inputs(self, text: str, names: Collection[str]) -> set[str]:
+        return set(filter(None, (match_name(name, names) for name in self._parse(text).names)))
+
+    def map_changes(
+        self, sink: str, changes: pa.Table, allowance: Allowance | None = None
+    ) -> tuple[pa.Table, dict[int, str]]:
+        """One table's changes from a log as a sink gets them, and why it refuses some, by their serials."""
+
+        def route(config: Sink, rows: pa.Table) -> Route:
+            if (known := (sink, repr(config.mapping))) not in self._of_tables:
+                self._of_tables[known] = self._mapping(sink, config)
+            return self._route_by(self._of_tables[known], sink, rows, SERIAL, allowance, None)
+
+        mapping = self.change_mapping(sink, changes)
+        try:
+            return mapping.apply(route) if mapping else (changes, {})
+        except IsmError as error:
+            error.cause = f"{info_of(changes).label}: {error.cause}"
+            raise
+
     def route_rows(
         self, sink: str, rows: pa.Table, serial: str, allowance: Allowance | None = None, table: str | None = None
     ) -> Route:
         """Rows that cannot be read or mapped are rejected as far as they are allowed. More raise BadRow."""
-        mapping, unread = self._mappings[sink], {}
+        return self._route_by(self._mappings[sink], sink, rows, serial, allowance, table)
+
+    def _route_by(
+        self, mapping: Mapping, sink: str, rows: pa.Table, serial: str, allowance: Allowance | None, table: str | None
+    ) -> Route:
+        unread = {}
         if serial == RECORD and PROBLEM in rows.column_names:
             problems, rows = rows[PROBLEM].combine_chunks(), rows.drop_columns(PROBLEM)
             unread = {row: problems[row].as_py() for row in positions_of(problems.is_valid())}

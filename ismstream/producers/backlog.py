@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from ismstream.model.errors import IsmError
 from ismstream.producers.source import Source
-from ismstream.state.records import Backlog, Position, Task
+from ismstream.state.records import Backlog, LogReport, Position, Task
 
 _SECONDS = 3
 _SHARE = 0.02  # of the time, at most
@@ -17,6 +17,7 @@ class BacklogCounter:
 
     def __init__(self, task: Task) -> None:
         self.rows: int | None = None
+        self.log: LogReport | None = None
         self.due = time.monotonic() + 1
         self._is_estimate = False
         self._since = task.source.backlog.since
@@ -39,6 +40,7 @@ class BacklogCounter:
     def measure(self, source: Source, position: Position) -> None:
         started, left = time.monotonic(), None
         with suppress(IsmError):  # It is then unknown; the next poll says what is wrong.
+            self.log = source.report(position)
             left = source.remaining(position)
         self.rows, self._is_estimate = (left.rows, left.is_estimate) if left else (None, False)
         if left and left.newest and (not self._sightings or left.newest > self._sightings[-1][0]):

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 
 from ismstream.model.block import Block
 from ismstream.model.errors import Diverged
@@ -9,6 +10,7 @@ from ismstream.model.faults import Point, reach
 from ismstream.producers.block_size import BlockSizer
 from ismstream.producers.publisher import Publisher, make_block
 from ismstream.producers.recorder import Poll, Recorder
+from ismstream.producers.row_set import RowSet
 from ismstream.producers.source import LeaseHolder, Source
 from ismstream.producers.topic_copies import TopicCopies
 from ismstream.state.ledger import BlockNotes
@@ -49,14 +51,25 @@ class ProducerLoop:
         generation = task.resend.generation - is_resending
         published = max(task.published, self._published, 0 if is_resending else self._publisher.acknowledged)
         self.recorder.source.limit = self.sizer.rows
+        self.recorder.source.is_awaited = self._worker.context.assignment.is_awaited
         started, record = time.monotonic(), self.recorder.replay if replay else self.recorder.poll
+        sent: list[int] = []
+
+        def send_first(entry: Entry, rows: RowSet | None, notes: BlockNotes) -> BlockNotes:
+            self._publisher.send(make_block(task, entry, rows, generation))
+            self._publisher.wait()
+            sent.append(entry.number)
+            return notes if is_resending else replace(notes, published=entry.number)
+
+        self.recorder.send_first = send_first
         outcome = record(generation, BlockNotes(published, backlog))
         if (entry := outcome.entry) is not None:
             self._published = published
             self.sizer.sent(entry.number, entry.row_count)
             count_block(task.service, entry.row_count, started)
             log.debug("%s: block %d fetched, %s", task.service, entry.number, entry.serials)
-            self._publisher.send(make_block(task, entry, outcome.row_set, generation))
+            if not sent:
+                self._publisher.send(make_block(task, entry, outcome.row_set, generation))
             reach(Point.AFTER_PUBLISH)
         return outcome
 
@@ -83,6 +96,8 @@ class ProducerLoop:
             if entry := self._ledger.get(task.id, applied):
                 source.release(entry)
             self._released = applied
+        if applied == self.recorder.last_block:
+            source.release_all(self.recorder.position)
 
     def resend(self, task: Task) -> None:
         """Send the next block of a resend that is under way."""

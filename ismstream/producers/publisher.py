@@ -49,12 +49,15 @@ class Publisher:
         self._producer = producer
         self._topic = worker.context.cluster.source_topic(worker.task.service)
         self._partitions = worker.context.partitions[worker.task.service]
+        self._limit = worker.service.message_limit
         self._flying: tuple[Block, Future[KafkaError | None]] | None = None
         self.acknowledged = 0
 
     def send(self, block: Block) -> None:
-        self.wait()
-        self._produce(block)
+        """A block of changes may be larger than a message, since it holds whole transactions."""
+        for part in block.split(self._limit) if block.tables else [block]:
+            self.wait()
+            self._produce(part)
 
     def _produce(self, block: Block) -> None:
         report: Future[KafkaError | None] = Future()
@@ -82,7 +85,8 @@ class Publisher:
                 error = Unavailable(f"Kafka at {self._worker.context.cluster.address} has not acknowledged it")
             else:
                 if refusal is None:
-                    self._flying, self.acknowledged = None, max(self.acknowledged, block.number)
+                    self._flying = None
+                    self.acknowledged = max(self.acknowledged, block.number * (block.part == block.parts))
                     return
                 if isinstance(failure := translate(refusal, self._topic), Misconfigured):
                     self._flying, failure.block = None, block.number

@@ -4,24 +4,25 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
-from ismstream.model.errors import Diverged
+from ismstream.model.errors import Diverged, IsmError
 from ismstream.model.faults import Point, reach
 from ismstream.producers.replay import one_block, rows_of_letters
 from ismstream.producers.row_set import RowSet
-from ismstream.producers.source import LeaseHolder, NewBlock, Source
+from ismstream.producers.source import Fetch, LeaseHolder, NewBlock, Source
 from ismstream.state.ledger import BlockNotes
 from ismstream.state.records import DeadLetter, Entry, Position
 
 
 @dataclass(frozen=True)
 class Poll:
-    """What one step has recorded, if anything. The last three fields are those of the source's `Fetch`."""
+    """What one step has recorded, if anything. The last four fields are those of the source's `Fetch`."""
 
     entry: Entry | None = None
     row_set: RowSet | None = None
     again: bool = False
     waiting: str | None = None
     held: bool = False
+    refusal: IsmError | None = None
 
 
 class Recorder:
@@ -38,6 +39,8 @@ class Recorder:
         self._holder = holder
         self._ledger = holder.state.ledger
         self._admit = admit
+        # Gets a block that cannot be read again to Kafka. If it is not recorded after that, no sink takes it.
+        self.send_first: Callable[[Entry, RowSet | None, BlockNotes], BlockNotes] = lambda _entry, _rows, notes: notes
         self.last_block, task = holder.task.last_block, holder.task
         if task.position is None or (task.last_block == 0 and task.origin != source.start_settings):
             self.restart()
@@ -54,16 +57,18 @@ class Recorder:
         self.position = position
 
     def poll(self, generation: int = 0, notes: BlockNotes | None = None) -> Poll:
-        fetch = self.source.fetch(self.position)
+        return self._record(self.source.fetch(self.position), generation, notes or BlockNotes())
+
+    def _record(self, fetch: Fetch, generation: int, notes: BlockNotes) -> Poll:
         if (block := fetch.block) is None:
             if fetch.restarts:
                 self._move(fetch.position)
             elif fetch.position != self.position:
                 self._ledger.amend(self._holder.task.id, self._holder.owner, self.last_block, fetch.position)
                 self.position = fetch.position
-            return Poll(again=fetch.again, waiting=fetch.waiting, held=fetch.held)
+            return Poll(again=fetch.again, waiting=fetch.waiting, held=fetch.held, refusal=fetch.refusal)
         notes = replace(
-            notes or BlockNotes(),
+            notes,
             found_in=block.found_in,
             late_rows=len(block.rows or ()) * bool(block.found_in),
             end_markers=block.withheld,
@@ -71,10 +76,13 @@ class Recorder:
         )
         if block.end_reached:
             reach(Point.BEFORE_RESET)
-        entry = self._append(self._entry(block, generation), fetch.position, notes)
+        entry = replace(self._entry(block, generation), replay_for=notes.replayed[0].sinks if notes.replayed else None)
+        if not block.can_reread:
+            notes = self.send_first(entry, block.rows, notes)
+        entry = self._append(entry, fetch.position, notes)
         if block.end_reached:
             reach(Point.AFTER_RESET)
-        return Poll(entry, block.rows, again=fetch.again)
+        return Poll(entry, block.rows, fetch.again, fetch.waiting, fetch.held, fetch.refusal)
 
     def replay(self, generation: int = 0, notes: BlockNotes | None = None) -> Poll:
         """Make the next block of the dead letters that an operator wants delivered."""
@@ -84,6 +92,11 @@ class Recorder:
         if not chosen:
             letters.end_replay(self._holder.task.id)
             return Poll(again=True)
+        if fetch := self.source.replay(self.position, chosen):
+            outcome = self._record(
+                fetch, generation, replace(notes or BlockNotes(), replayed=chosen if fetch.is_replay else ())
+            )
+            return replace(outcome, again=outcome.again or not outcome.held)
         first, rows = chosen[0], rows_of_letters(chosen)
         block = NewBlock(rows, first.period, first.date, first.table, first.serial - 1, chosen[-1].serial)
         entry = replace(self._entry(block, generation), late=sorted(set(rows.serials)), replay_for=first.sinks)
@@ -125,7 +138,7 @@ class Recorder:
 
     def reread(self, entry: Entry, *, accept: bool = False) -> tuple[Entry, RowSet | None]:
         """A recorded block's rows, which must not have changed. With `accept` they may, and the entry is then new."""
-        if entry.replay_for:
+        if entry.replay_for and not entry.offsets:
             letters = self._holder.state.letters.replayed_by(self._holder.task.id, entry.number)
             return entry, rows_of_letters(list(letters))
         rows, name = self.source.reread(entry), self.source.context.name

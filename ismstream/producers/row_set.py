@@ -1,5 +1,6 @@
 """Rows in serial order, before they become a block."""
 
+import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ismstream.model.block import digest
-from ismstream.model.columns import MIXED, RECORD, serials_in, tighten
+from ismstream.model.columns import MIXED, RECORD, SERIAL, make_table, serials_in, tighten
+from ismstream.model.table_changes import NUMBER, info_of
 from ismstream.state.records import Gap
 
 
@@ -71,6 +73,21 @@ class RowSet:
             if column.type in (pa.string(), pa.binary(), MIXED):
                 total = pc.add(total, pc.binary_length(column).fill_null(0))
         return next(((serial, n) for serial, n in zip(self.serials, total.to_pylist(), strict=True) if n > size), None)
+
+
+class ChangeSet(RowSet):
+    """Changes from a log. `rows` has only their serials, since their tables may have nothing in common."""
+
+    @classmethod
+    def of_tables(cls, tables: Mapping[str, pa.Table], after: int, upto: int) -> "ChangeSet":
+        serials = make_table([(SERIAL, NUMBER, pa.arange(after + 1, upto + 1))])
+        return cls(serials, SERIAL, range(after + 1, upto + 1), by_table=tables)
+
+    def digest(self) -> str:
+        hashed = hashlib.sha256()
+        for table in self.by_table.values():
+            hashed.update(repr((info_of(table), table.column_names, digest(table))).encode())
+        return hashed.hexdigest()[:32]
 
 
 def in_gaps(gaps: list[Gap]) -> Callable[[int], bool]:

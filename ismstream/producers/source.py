@@ -11,10 +11,10 @@ from ismstream.config.project import Project
 from ismstream.config.service import Service
 from ismstream.databases.pool import Databases
 from ismstream.model.clock import Clock, wall_clock
-from ismstream.model.errors import Diverged, Superseded
+from ismstream.model.errors import Diverged, IsmError, Superseded
 from ismstream.model.findings import Notes
 from ismstream.producers.row_set import RowSet
-from ismstream.state.records import Entry, Gap, Position, Task
+from ismstream.state.records import DeadLetter, Entry, Gap, LogReport, Position, Task
 from ismstream.state.store import State
 
 BLOCK_BUDGET = 8 * 2**20  # bytes of rows
@@ -79,6 +79,7 @@ class NewBlock:
     late: list[int] | None = None  # their serials
     withheld: int = 0  # end markers that were read and are not among the rows
     end_reached: bool = False
+    can_reread: bool = True  # Else it counts only once Kafka has it.
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,8 @@ class Fetch:
     waiting: str | None = None  # what the source waits for, for `status`
     held: bool = False  # Rows are held up by that, so the service is not idle.
     restarts: bool = False  # The serials of this period will come again, so its gaps mean nothing.
+    is_replay: bool = False  # The block delivers the dead letters that `replay` was given.
+    refusal: IsmError | None = None  # why a part of the source is not read, while the rest is
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,7 @@ class Source(ABC):
     def __init__(self, context: SourceContext) -> None:
         self.context = context
         self.limit = context.service.source.fetch_count  # the rows wanted of the next fetch, which the loop sets
+        self.is_awaited = False  # The run ends once all that the source has by now is delivered.
 
     @abstractmethod
     def tables(self) -> list[SourceTable]:
@@ -132,6 +136,17 @@ class Source(ABC):
 
     def release(self, entry: Entry) -> None:  # noqa: B027
         """Every sink has committed all blocks up to this one, so the source may forget them. It may be told twice."""
+
+    def release_all(self, position: Position) -> None:  # noqa: B027
+        """Every sink has committed every block, and this position is stored. It may be beyond the last block."""
+
+    def replay(self, position: Position, letters: Sequence[DeadLetter]) -> Fetch | None:
+        """A step towards delivering dead letters. None leaves it to the loop, which sends their rows as they are."""
+        return None
+
+    def report(self, position: Position) -> LogReport | None:
+        """What `status` shows of a log. It is asked for just before `remaining`."""
+        return None
 
     def remaining(self, position: Position) -> Remaining | None:
         """How much is left after a position, if that can be told cheaply."""

@@ -1,6 +1,7 @@
 """Finds the copies of blocks that the source topic still holds."""
 
 import time
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 from confluent_kafka.admin import OffsetSpec
 
 from ismstream.kafka.cluster import REQUEST_SECONDS, translate
-from ismstream.model.block import Block, NotABlock
+from ismstream.model.block import Block, NotABlock, Parts
 from ismstream.model.errors import Unavailable
 from ismstream.state.records import Entry, Task
 from ismstream.worker.context import Context
@@ -21,7 +22,7 @@ class TopicCopies:
         self._task = task
         self._topic = context.cluster.source_topic(task.service)
         self._consumer: Consumer = context.cluster.consumer(f"{context.cluster.prefix}.{task.service}.resend")
-        self._places: dict[tuple[int, str], tuple[int, int]] = {}
+        self._places: dict[tuple[int, str], list[tuple[int, int]]] = defaultdict(list)
         self._next: tuple[int, int] | None = None
         self.last_block = task.last_block
         try:
@@ -38,8 +39,8 @@ class TopicCopies:
             offset = int(message.offset() or 0) + 1
             with suppress(NotABlock):
                 block = Block.decode(message.value())
-                if block.task == self._task.id and block.number >= first:
-                    self._places[block.number, block.digest] = (partition, offset - 1)
+                if block.task == self._task.id and block.number >= first and block.part == 1:
+                    self._places[block.number, block.digest].append((partition, offset - 1))
 
     def _read(self, partition: int, offset: int) -> Message | None:
         if self._next != (partition, offset):
@@ -56,14 +57,21 @@ class TopicCopies:
         return message
 
     def copy(self, entry: Entry, generation: int) -> Block | None:
-        place = self._places.get((entry.number, entry.digest))
-        message = self._read(*place) if place else None
-        if place is None or message is None or message.offset() != place[1]:
-            return None
-        block = Block.decode(message.value())
-        same = (block.task, block.number, block.digest) == (self._task.id, entry.number, entry.digest)
-        renewed = replace(block, generation=generation, sent_at=time.time(), replay_for=entry.replay_for or ())
-        return renewed if same else None
+        for place in reversed(self._places.get((entry.number, entry.digest), ())):
+            block = self._whole(*place)
+            if block and (block.task, block.number, block.digest) == (self._task.id, entry.number, entry.digest):
+                return replace(block, generation=generation, sent_at=time.time(), replay_for=entry.replay_for or ())
+        return None
+
+    def _whole(self, partition: int, offset: int) -> Block | None:
+        """The first block whose parts are all there, from an offset on."""
+        parts = Parts()
+        while message := self._read(partition, offset):
+            offset = int(message.offset() or 0) + 1
+            with suppress(NotABlock):
+                if block := parts.add(Block.decode(message.value())):
+                    return block
+        return None
 
     def close(self) -> None:
         self._consumer.close()

@@ -5,7 +5,7 @@ import time
 
 from ismstream.config.kinds import SOURCES
 from ismstream.config.project import Project
-from ismstream.model.errors import Superseded
+from ismstream.model.errors import IsmError, Superseded
 from ismstream.producers.backlog import BacklogCounter
 from ismstream.producers.loop import ProducerLoop
 from ismstream.producers.publisher import Publisher
@@ -31,6 +31,7 @@ class ServiceProducer(Worker):
         self._due = self._prune_due = self._held_since = self._reported_at = 0.0
         self._backlog = BacklogCounter(task)
         self._reported: tuple[object, ...] | None = None
+        self._refusal: IsmError | None = None
 
     def drop_after_error(self) -> None:
         loop, self._loop, self._reported, self._due = self._loop, None, None, 0.0
@@ -84,7 +85,7 @@ class ServiceProducer(Worker):
             self.stop.wait(loop.sizer.pause if free and not task.problems else TICK)
         else:
             return
-        self.reporter.fine()
+        self.reporter.retrying(self._refusal) if self._refusal else self.reporter.fine()
         self._tidy(loop, task)
 
     def _may_read(self, task: Task) -> bool:
@@ -112,7 +113,14 @@ class ServiceProducer(Worker):
         self.sleep(1)
 
     def _count(self, loop: ProducerLoop, waiting: str | None) -> None:
+        earlier = self._backlog.log
         self._backlog.measure(loop.recorder.source, loop.recorder.position)
+        if self._backlog.log and self._backlog.log != earlier:
+            self.state.tasks.report_log(self.task.id, self._role.owner, self._backlog.log)
+        if self.service.source.is_log and self._reported and not self._reported[0] and self.task.mode == "running":
+            self._backlog.drained()  # It is idle, and has said so.
+            return
+        self._reported = None
         self.state.tasks.report_source(
             self.task.id, self._role.owner, idle=False, waiting=waiting, backlog=self._backlog.now
         )
@@ -120,6 +128,7 @@ class ServiceProducer(Worker):
     def _poll(self, loop: ProducerLoop, task: Task) -> None:
         with self.first_turn("poll"):
             outcome = loop.produce(task, self._backlog.now, replay=task.due.replay)
+        self._refusal = outcome.refusal
         if outcome.entry:
             self._reported = None
             self._backlog.took(loop.recorder.position, outcome.entry.row_count)
@@ -127,6 +136,8 @@ class ServiceProducer(Worker):
         if not outcome.again or self._due > time.monotonic():
             loop.flush()
         if not outcome.again:
+            if not outcome.held and outcome.refusal and self.context.assignment.is_awaited:
+                raise outcome.refusal
             if not outcome.held:
                 self._backlog.drained()
             self._report(outcome)
@@ -137,7 +148,8 @@ class ServiceProducer(Worker):
         self._held_since = (self._held_since or now) if outcome.held else 0.0
         if outcome.again:
             return source.busy_interval if outcome.row_set else 0.0
-        return min(source.interval, max(0.02, (now - self._held_since) / 4), 1.0) if outcome.held else source.interval
+        interval = self.service.interval
+        return min(interval, max(0.02, (now - self._held_since) / 4), 1.0) if outcome.held else interval
 
     def _report(self, outcome: Poll) -> None:
         facts = (outcome.held, outcome.waiting, self._backlog.rows)
@@ -159,9 +171,9 @@ class ServiceProducer(Worker):
     def _tidy(self, loop: ProducerLoop, task: Task) -> None:
         now = time.monotonic()
         # Between two polls that drain the source, nothing needs counting.
-        if now >= self._backlog.due and (self._reported is None or self._held_since or now > self._due + 1):
+        is_stale = self._reported is None or self._held_since or now > self._due + 1 or self.service.source.is_log
+        if now >= self._backlog.due and is_stale:
             self._count(loop, task.source.waiting)
-            self._reported = None
         if now >= self._prune_due:
             self._prune_due = now + _PRUNE_SECONDS
             oldest = time.time() - self.project.settings.ledger_retention

@@ -74,10 +74,16 @@ class BadRows:
         assert self._block is not None
         outcome = f"cannot be written to {place}" if place else "is refused"
         label = row_label(self._block.serial_column, self._serials[position], self._block.table)
+        label += f" of {table}" if (table := self._routed.row(position)[0]) else ""
         cause = f"{label} {outcome} (sink {sink}): {reason}"
         again = "batch retry ID" if self._block.serial_column == RECORD else f"task resend {self._block.service}"
         if self._allowance is not None:
             error = self._store.commit.too_many(cause)
+        elif table:  # A log has the change as it was.
+            remedy = (
+                "Change the target or the sink's mapping, or keep such rows aside with commit: {rollback: failed_rows}."
+            )
+            error = BadRow(cause, remedy)
         else:
             error = BadRow(
                 cause,
@@ -93,18 +99,19 @@ class BadRows:
         block = self._block
         if block is None or not self.new:
             return None
+        rows = {position: self._routed.row(position) for position in self.new}
         letters = {
             position: DeadLetter(
                 block=block.number,
                 period=block.period,
                 date=block.date,
-                table=block.table,
+                table=rows[position][0] or block.table,
                 serial_column=block.serial_column,
                 serial=self._serials[position],
                 sink=sink,
                 sinks=sorted(name for name, has in self._earlier.items() if position not in has),
                 reason=reason.replace("\0", "\\0"),
-                row=pack_row(self._routed.source, position),
+                row=pack_row(rows[position][1], 0),
                 failed_at=time.time(),
             )
             for position, (sink, reason) in sorted(self.new.items())

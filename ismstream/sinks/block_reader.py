@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from ismstream.kafka.cluster import translate
-from ismstream.model.block import Block, NotABlock
+from ismstream.model.block import Block, NotABlock, Parts
 from ismstream.model.errors import Misconfigured, Unavailable
 
 log = logging.getLogger("ismstream")
@@ -18,7 +18,7 @@ _PAUSE_BYTES = 16 * 2**20
 @dataclass
 class _Partition:
     blocks: deque[tuple[Block, int]] = field(default_factory=deque)  # each with the offset after it
-    parts: list[Block] = field(default_factory=list)
+    parts: Parts = field(default_factory=Parts)
     position: int = -1
     size: int = 0
     paused: bool = False
@@ -87,15 +87,7 @@ class BlockReader:
         except NotABlock as error:
             log.warning("a message on %s is passed over, because %s", self._topic, error)
             return
-        # A processor that was killed or retried leaves unfinished runs and repeats among the parts.
-        run = partition.parts
-        if part.part == 1:
-            run[:] = [part]
-        elif run and part.part == len(run) + 1 and _identity(part) == _identity(run[0]):
-            run.append(part)
-        if run and len(run) == run[0].parts:
-            block = Block.join(run)
-            run.clear()
+        if block := partition.parts.add(part):
             partition.blocks.append((block, partition.position))
             partition.size += len(block.body)
             if partition.size > _PAUSE_BYTES and len(partition.blocks) > 1 and not partition.paused:
@@ -123,7 +115,3 @@ class BlockReader:
     def close(self) -> None:
         with suppress(KafkaException):
             self._consumer.close()
-
-
-def _identity(part: Block) -> tuple[object, ...]:
-    return (part.task, part.number, part.generation, part.routing, part.parts, part.sent_at)

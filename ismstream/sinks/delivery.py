@@ -1,12 +1,13 @@
 """A block on its way from a lane to its targets."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ismstream.config.service import is_sink
 from ismstream.model.block import Block
 from ismstream.model.handlers import Period
 from ismstream.model.routed import Routed
+from ismstream.model.routed_changes import read_routed
 from ismstream.sinks.bad_rows import BadRows, DeadLetterStore
 from ismstream.sinks.checkpoint import BlockMark
 from ismstream.state.records import Entry
@@ -34,9 +35,9 @@ class Delivery:
         assert self.block is not None
         return self.job or Period(self.block.service, self.block.date, self.block.period)
 
-    def reject(self, sink: str, place: str, reasons: Mapping[int, object]) -> None:
-        """Reject some of a sink's rows, by their index among that sink's."""
-        positions = self.routed.positions(sink) if reasons else ()
+    def reject(self, sink: str, place: str, reasons: Mapping[int, object], positions: Sequence[int] = ()) -> None:
+        """Reject some of a sink's rows, by their index among that sink's, or among `positions`."""
+        positions = positions or (self.routed.positions(sink) if reasons else ())
         for row in sorted(reasons):
             self.bad_rows.add(positions[row], sink, str(reasons[row]), place)
 
@@ -55,7 +56,7 @@ def make_delivery(
     dead_letters: DeadLetterStore,
     routed: Routed | None = None,
 ) -> Delivery:
-    routed = routed or Routed.read(block.body if block else b"")
+    routed = routed or read_routed(block.body if block else b"")
     mark = BlockMark(entry.last_serial if entry.is_move or (block and entry.late is None) else None, entry.bounds)
     bad_rows = BadRows(dead_letters, block, routed, frozenset(filter(is_sink, sinks)))
     return Delivery(entry, mark, sinks, block, routed, bad_rows, dead_letters.confirmed)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from ismstream.model.block import Block
 from ismstream.model.errors import IsmError
 from ismstream.model.routed import Routed
+from ismstream.model.routed_changes import read_routed
 from ismstream.sinks.target import Target
 
 _WORTH_A_THREAD = 2000  # rows
@@ -32,7 +33,7 @@ class ReadAhead:
 
 
 def _converted(block: Block, targets: Sequence[Target]) -> Routed:
-    routed = Routed.read(block.body)
+    routed = read_routed(block.body)
     for target in targets:
         with suppress(IsmError):
             target.convert_ahead(routed)

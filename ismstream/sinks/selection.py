@@ -12,6 +12,7 @@ from ismstream.worker.threads import Worker
 
 log = logging.getLogger("ismstream")
 _STALL_SECONDS = 2.0
+_RECORDING_SECONDS = 0.02
 
 
 class BlockSelector:
@@ -71,6 +72,9 @@ class BlockSelector:
         if block is None and due > self._lane.current.last_block:
             self._looked_at = time.monotonic()
             return None
+        if self._is_unrecorded(due):
+            self._lane.stop.wait(_RECORDING_SECONDS)
+            return None
         if (entry := self._ledger_entry(due)).void:
             return entry, None
         if block is None:
@@ -85,6 +89,14 @@ class BlockSelector:
     def _is_needed(self, block: Block, partition: int) -> bool:
         is_own = block.task == self._lane.task.id and self._reader.partition_of(block.number) == partition
         return is_own and bool(self.lacking(block.number))
+
+    def _is_unrecorded(self, number: int) -> bool:
+        """A block of a load is sent before it is recorded, and counts only after that."""
+        lane = self._lane
+        if not lane.service.source.is_log or number <= lane.current.last_block:
+            return False
+        self._entry = lane.state.ledger.get(lane.task.id, number)
+        return self._entry is None
 
     def _ledger_entry(self, number: int) -> Entry:
         if self._entry is None or self._entry.number != number:

@@ -1,6 +1,6 @@
 """A file sink's checkpoint, staged block and temporary files, which the state database keeps for it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -18,6 +18,10 @@ class JournalEntry:
     held: dict[str, Any] | None = None  # the one block that is prepared or decided, and not yet whole
     data: bytes | None = None  # its bytes, where the server cannot keep them under another name
     appended: dict[str, Any] | None = None  # the path and the size of the file after the last append
+
+    @property
+    def file_data(self) -> list[bytes]:
+        return [] if self.data is None else [self.data]
 
 
 @dataclass(frozen=True)
@@ -66,16 +70,16 @@ class Journal:
         return None if row is None else JournalEntry(*row)
 
     @contextmanager
-    def changing(self, settled: str | None = None) -> Iterator[JournalEntry]:
-        """The page is locked, and stored as the caller leaves it. The temporary file `settled` is forgotten."""
+    def changing(self, settled: Collection[str] = ()) -> Iterator[JournalEntry]:
+        """The page is locked, and stored as the caller leaves it. The temporary files `settled` are forgotten."""
         with self._database.writing() as connection:
             row = connection.execute(self._select.with_for_update()).first()
             if row is None:
                 raise Superseded(f"the checkpoint of the sink {self._key['sink']} is gone")
             yield (stored := JournalEntry(*row))
             connection.execute(self._update, vars(stored))
-            if settled is not None:
-                connection.execute(delete(temp_files).filter_by(**self._key, path=settled))
+            if settled:
+                connection.execute(delete(temp_files).filter_by(**self._key).where(temp_files.c.path.in_(settled)))
 
     def expect(self, file: TempFile) -> None:
         """Before it is written, so that no crash leaves one that nobody knows of."""

@@ -153,6 +153,33 @@ class Resend:
 
 
 @dataclass(frozen=True)
+class TableLoad:
+    """A table that is being loaded, or waits for that."""
+
+    table: str
+    rows: int  # read so far
+    estimate: int | None = None  # of all, by the source's statistics
+
+
+@dataclass(frozen=True)
+class LogReport:
+    """What a log source last measured."""
+
+    slot: str
+    held_bytes: int | None = None  # of the log, which the source keeps for this service
+    margin_bytes: int | None = None  # that may be written before the source gives the slot up
+    unread_bytes: int = 0
+    behind_since: float | None = None  # when the last transaction that was read had committed, if more wait
+    tables: int = 0
+    loading: list[TableLoad] = field(default_factory=list)
+    split_transactions: int = 0
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "LogReport":
+        return cls(**{**stored, "loading": [TableLoad(**load) for load in stored["loading"]]})
+
+
+@dataclass(frozen=True)
 class Backlog:
     """The rows that the source still holds."""
 
@@ -171,6 +198,7 @@ class SourceReport:
     waiting_since: float | None
     late_rows: int
     end_markers: int
+    log: LogReport | None = None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from ismstream.state.ledger import Ledger
 from ismstream.state.outbox import Outbox
 from ismstream.state.pausing import Pausing
 from ismstream.state.records import Task
+from ismstream.state.schema_history import SchemaHistory
 from ismstream.state.tasks import Tasks
 
 
@@ -21,6 +22,7 @@ class State:
         self.database = StateDatabase(settings)
         self.tasks = Tasks(self.database)
         self.ledger = Ledger(self.database)
+        self.history = SchemaHistory(self.database)
         self.letters = DeadLetterTable(self.database)
         self.outbox = Outbox(self.database)
         self.jobs = Jobs(self.database)

@@ -20,7 +20,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-VERSION = "5"
+VERSION = "6"
 VERSION_TABLE = "ismstream_version"
 
 
@@ -75,6 +75,7 @@ tasks = Table(
     Column("unread_since", Double),
     Column("unread_is_estimate", Boolean),
     Column("identity", JSON(none_as_null=True)),
+    Column("log_report", JSON(none_as_null=True)),
     UniqueConstraint("project", "service"),
 )
 
@@ -105,6 +106,14 @@ ledger = Table(
     Column("offsets", JSON(none_as_null=True)),
     Index("ismstream_ledger_recheck", "task", "recheck_at"),
     Index("ismstream_ledger_period", "task", "period", "number"),
+)
+
+schema_history = Table(
+    "ismstream_schema_history",
+    metadata,
+    Column("task", Text, primary_key=True),
+    Column("version", BigInteger, primary_key=True),
+    Column("content", LargeBinary, nullable=False),
 )
 
 job_orders = Table(

@@ -3,6 +3,7 @@
 import uuid
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, or_, select, update
@@ -15,6 +16,7 @@ from ismstream.state.records import (
     CommitPlan,
     Due,
     Lease,
+    LogReport,
     Pause,
     Plan,
     Position,
@@ -167,6 +169,10 @@ class Tasks:
             times = {"idle_at": now if idle else None, "waiting_since": (since or now) if waiting else None}
             change_owned(connection, task, owner, waiting=waiting, **backlog_columns(backlog), **times)
 
+    def report_log(self, task: str, owner: str, report: LogReport) -> None:
+        with self._database.writing() as connection:
+            change_owned(connection, task, owner, log_report=asdict(report))
+
     def report_progress(self, task: str, sinks: Mapping[str, Progress], *, back: bool = False) -> None:
         """Add to the sinks' counts. The furthest checkpoint that any worker reports stands, unless `back`."""
         with self._database.writing() as connection:
@@ -215,6 +221,7 @@ class Tasks:
 
 def _task(row: Row[Any], sinks: dict[str, Progress], problems: dict[str, Problem]) -> Task:
     backlog = Backlog(row.unread, row.unread_since, bool(row.unread_is_estimate))
+    log = row.log_report and LogReport.from_json(row.log_report)
     return Task(
         id=row.id,
         project=row.project,
@@ -229,7 +236,7 @@ def _task(row: Row[Any], sinks: dict[str, Progress], problems: dict[str, Problem
         now=row.now,
         lease=Lease(row.owner, row.lease_until),
         resend=Resend(row.generation, row.resend_from, row.resend_next, row.resend_mode),
-        source=SourceReport(row.idle_at, backlog, row.waiting, row.waiting_since, row.late_rows, row.end_markers),
+        source=SourceReport(row.idle_at, backlog, row.waiting, row.waiting_since, row.late_rows, row.end_markers, log),
         pause=Pause(row.move, row.settled_block),
         plan=CommitPlan(row.plan and [tuple(target) for target in row.plan], row.catch_up),
         due=Due(row.replay_wanted, row.outbox_from, row.has_jobs),

@@ -146,6 +146,18 @@ class MySqlCatalog(Session, ABC):
         )
         return "keys" if keys else "none"
 
+    def replica_ties(self, table: Table) -> Ties:
+        """Nothing keeps a trigger from firing."""
+        return "code" if self.ties(table) == "code" else "none"
+
+    def create_schema(self, name: str) -> None:
+        if not self.rows(f"select 1 from information_schema.schemata where schema_name = {PARAM}", name):
+            self.execute(f"create database if not exists {self.quote(name)}")
+
+    def retyping(self, table: Table, name: str, type_: ColumnType) -> str | None:
+        required = "" if table.columns[name].nullable else " not null"
+        return f"alter table {table.sql} modify {self.quote(name)} {self.added_type(type_)}{required}"
+
     def added_type(self, type_: ColumnType) -> str:
         # The table's own character set may lack some characters.
         declared = super().added_type(type_)

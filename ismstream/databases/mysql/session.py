@@ -106,6 +106,15 @@ class MySqlSession(MySqlCatalog):
         with super().snapshot():
             yield
 
+    @contextmanager
+    def as_replica(self) -> Iterator[None]:
+        self.execute("set foreign_key_checks = 0")
+        try:
+            yield
+        finally:
+            if not self._gone:  # A rollback would not undo the setting.
+                self.execute("set foreign_key_checks = default")
+
     def interrupt(self) -> None:
         with suppress(Exception), closing(self.server.engine.raw_connection()) as other:
             other.cursor().execute(f"kill query {int(self._driver.thread_id())}")

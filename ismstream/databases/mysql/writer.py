@@ -135,3 +135,20 @@ class MySqlWriter(SetWriter):
 
     def delete_from(self, values: str) -> str:
         return f"delete t from {values} join {self.table.sql} t on {self.match}"
+
+    def delete_equal(self) -> None:
+        for row in self.cells():
+            tests = " and ".join(self._equals(name, self.columns[at][row].as_py()) for name, at in self.given.items())
+            self.session.execute_strictly(f"delete from {self.table.sql} where {tests} limit 1")
+
+    def _equals(self, name: str, literal: str) -> str:
+        """Exactly, whatever the column's collation."""
+        column, type_ = self.session.quote(name), self.table.columns[name].type
+        value = self.destination.functions.get(name, PARAM).replace(PARAM, self.typed(name, literal))
+        if type_.kind == "json" and not self.session.is_mariadb:
+            value = f"cast({value} as json)"
+        elif type_.kind == "float" and type_.size == 32:
+            value = f"cast({value} as float)"
+        elif type_.kind in ("text", "json"):
+            column, value = (f"cast(convert({one} using utf8mb4) as binary)" for one in (column, value))
+        return f"{column} <=> {value}"

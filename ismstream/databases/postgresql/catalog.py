@@ -72,7 +72,7 @@ class PostgresCatalog(Session, ABC):
         columns = {}
         for row in self.rows(_COLUMNS, sql):
             column, oid, modifier, nullable, has_default, generated, fixed, numbered, collation, sequence = row
-            type_ = self._type(oid, modifier)
+            type_ = self.column_type(oid, modifier)
             columns[column] = Column(
                 name=column,
                 type=type_,
@@ -142,15 +142,42 @@ class PostgresCatalog(Session, ABC):
         )
         return "code" if table.rewritten or own is False else "keys" if own else "none"
 
+    def replica_ties(self, table: Table) -> Ties:
+        if self.cannot_be_replica():
+            return self.ties(table)
+        family = f"(select {PARAM}::regclass union select relid from pg_partition_tree({PARAM}))"
+        still_acts = self.value(
+            f"select exists (select from pg_trigger where tgrelid in {family} and tgenabled in ('A', 'R'))",
+            table.sql,
+            table.sql,
+        )
+        return "code" if still_acts or table.rewritten else "none"
+
+    def cannot_be_replica(self) -> str | None:
+        [(may, user)] = self.rows(
+            "select case when current_setting('server_version_num')::int < 150000 "
+            "then current_setting('is_superuser')::bool "
+            "else has_parameter_privilege('session_replication_role', 'set') end, quote_ident(current_user)"
+        )
+        return None if may else f"grant set on parameter session_replication_role to {user};"
+
+    def create_schema(self, name: str) -> None:
+        if not self.value(f"select count(*) from pg_namespace where nspname = {PARAM}", name):
+            self.execute(f"create schema if not exists {self.quote(name)}")
+
+    def retyping(self, table: Table, name: str, type_: ColumnType) -> str | None:
+        column, declared = self.quote(name), self.added_type(type_)
+        return f"alter table {table.sql} alter {column} type {declared} using {column}::text::{declared}"
+
     def _bare(self, oid: int) -> str:
         """A type without its domain, whose size would make a cast cut text."""
         sql = f"select typbasetype, format_type(oid, -1) from pg_type where oid = {PARAM}"
         [(base, name)] = self.remembered(("bare", oid), lambda: self.rows(sql, oid))
         return self._bare(base) if base else str(name)
 
-    def _type(self, oid: int, modifier: int) -> ColumnType:
+    def column_type(self, oid: int, modifier: int) -> ColumnType:
         def look_up() -> ColumnType:
-            [(name, native, sort, base, base_modifier, element, labels)] = self.rows(
+            found = self.rows(
                 f"select typname, format_type(oid, {PARAM}), typtype, typbasetype, typtypmod, "
                 "case when typcategory = 'A' then typelem end, "
                 "array(select enumlabel::text from pg_enum where enumtypid = t.oid order by enumsortorder) "
@@ -158,11 +185,14 @@ class PostgresCatalog(Session, ABC):
                 modifier,
                 oid,
             )
+            if not found:  # The log may name a type that has been dropped since.
+                return ColumnType("text")
+            [(name, native, sort, base, base_modifier, element, labels)] = found
             if sort == "d":
-                return self._type(base, base_modifier)
+                return self.column_type(base, base_modifier)
             plain = postgresql_types.from_catalog(name, modifier, native)
             if element and native.endswith("[]"):
-                inner = self._type(element, modifier)
+                inner = self.column_type(element, modifier)
                 return replace(inner, kind="array", element=inner.kind, native=native)
             if name == "money":
                 return replace(plain, scale=self.value("select scale(0::money::numeric)"))
@@ -201,7 +231,7 @@ class PostgresCatalog(Session, ABC):
             return [
                 Column(
                     result.fname(at).decode(),
-                    self._type(result.ftype(at), result.fmod(at)),
+                    self.column_type(result.ftype(at), result.fmod(at)),
                     origin=self._origin(result.ftable(at), result.ftablecol(at)),
                 )
                 for at in range(result.nfields)

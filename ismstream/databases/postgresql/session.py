@@ -17,6 +17,7 @@ from ismstream.databases.postgresql.catalog import PostgresCatalog
 from ismstream.databases.schema import Column, Relation
 from ismstream.databases.session import Chunk, Server, UnreadableRow
 from ismstream.databases.values.spelling import same_words_and_numbers
+from ismstream.databases.values.text import as_text
 from ismstream.model.columns import ColumnType, from_text, make_table
 from ismstream.model.errors import BadRow, Duplicate, IsmError, Misconfigured, NoSuchTable, Unavailable
 from ismstream.model.sqltext import PARAM
@@ -28,8 +29,13 @@ _BAD_ROW = ("22", "23", "44", "P0001", "54000")
 # libpq gives no code for an error at sign-in.
 _REFUSED_AT_SIGN_IN = re.compile(
     r"authentication failed|no password supplied|pg_hba\.conf|does not exist|not permitted to log in"
-    r"|permission denied|invalid connection option|invalid \w+ value"
+    r"|permission denied|must be superuser|invalid connection option|invalid \w+ value"
 )
+# How the server spells values, in a COPY and in the log alike.
+TEXT_SETTINGS: dict[str, object] = {
+    "client_encoding": "utf8", "datestyle": "ISO", "intervalstyle": "postgres", "extra_float_digits": 3,
+    "bytea_output": "hex",
+}  # fmt: skip
 _CSV_IN = csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False)
 # Their input refuses what it cannot keep, so a difference is one of spelling.
 _RESPELLED_ONLY = {
@@ -103,8 +109,7 @@ class PostgresSession(PostgresCatalog):
     def _settings(self, *, local: bool) -> str:
         timeout = int(self.server.timeout * 1000)
         settings = {
-            "client_encoding": "utf8", "datestyle": "ISO", "intervalstyle": "postgres", "extra_float_digits": 3,
-            "bytea_output": "hex", "standard_conforming_strings": "on", "array_nulls": "on",
+            **TEXT_SETTINGS, "standard_conforming_strings": "on", "array_nulls": "on",
             "statement_timeout": timeout, "lock_timeout": int(self.server.lock_timeout * 1000),
             "idle_in_transaction_session_timeout": timeout, "default_transaction_isolation": "read committed",
             "row_security": "off" if self.server.whole else "on",
@@ -142,6 +147,12 @@ class PostgresSession(PostgresCatalog):
         return [
             "-- each service with several targets takes one of max_prepared_transactions, unless this system decides"
         ]
+
+    @contextmanager
+    def as_replica(self) -> Iterator[None]:
+        self.execute("set local session_replication_role = replica")
+        yield
+        self.execute("set local session_replication_role to default")
 
     def check_at_once(self) -> None:
         self.execute("set constraints all immediate")
@@ -199,7 +210,9 @@ class PostgresSession(PostgresCatalog):
             text = texts(data)
             count += text.num_rows
             columns = zip(relation.columns, text.columns, strict=True)
-            return make_table((c.name, c.type, _parse(values.combine_chunks(), c.type)) for c, values in columns), cut
+            return make_table(
+                (c.name, c.type, parse_text(values.combine_chunks(), c.type)) for c, values in columns
+            ), cut
 
         try:
             with self.errors():
@@ -280,9 +293,15 @@ class PostgresSession(PostgresCatalog):
             )
 
 
-def _parse(text: pa.Array, type_: ColumnType) -> pa.Array:
+def parse_text(text: pa.Array, type_: ColumnType) -> pa.Array:
     if type_.kind == "boolean":
         return pc.equal(text, "t")
     if type_.kind == "binary":
         return pa.array([value and bytes.fromhex(value[2:]) for value in text.to_pylist()], pa.binary())
     return from_text(text, type_)
+
+
+def spelled(array: pa.Array) -> pa.Array:
+    """Values as text that the server reads."""
+    text = as_text(array, "+00")
+    return pc.binary_join_element_wise("\\x", text, "") if array.type == pa.binary() else text

@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import csv
 
 from ismstream.databases.postgresql import types as postgresql_types
 from ismstream.databases.postgresql.binary_arrays import elements, packed
 from ismstream.databases.postgresql.binary_copy import binary_copy
-from ismstream.databases.postgresql.session import PostgresSession
+from ismstream.databases.postgresql.session import PostgresSession, spelled
 from ismstream.databases.schema import Query
 from ismstream.databases.set_writer import SetWriter
-from ismstream.databases.values.text import as_text
 from ismstream.databases.writer import Row, Writer
 from ismstream.model.columns import columns_of, extremes, type_of
 from ismstream.model.errors import BadRow, Duplicate, Unavailable
@@ -22,11 +20,6 @@ _NATIVE = {"integer": "int8", "timestamp": "timestamp", "timestamptz": "timestam
 _SAVEPOINT, _WORTH_A_LOOK = "ismstream_copy", 200
 _WORTH_BINARY = 2**17  # bytes
 _CSV = csv.WriteOptions(include_header=False, batch_size=8192)
-
-
-def _spelled(array: pa.Array) -> pa.Array:
-    text = as_text(array, "+00")
-    return pc.binary_join_element_wise("\\x", text, "") if array.type == pa.binary() else text
 
 
 class PostgresWriter(SetWriter):
@@ -53,7 +46,7 @@ class PostgresWriter(SetWriter):
 
     def _csv(self) -> memoryview:
         def for_copy(array: pa.Array) -> pa.Array:
-            return _spelled(array) if array.type == pa.binary() or pa.types.is_timestamp(array.type) else array
+            return spelled(array) if array.type == pa.binary() or pa.types.is_timestamp(array.type) else array
 
         data = pa.BufferOutputStream()
         csv.write_csv(pa.table({name: for_copy(array) for name, _, array in columns_of(self.rows)}), data, _CSV)
@@ -66,7 +59,7 @@ class PostgresWriter(SetWriter):
         return _NATIVE.get(kind, "text") if native else "text"
 
     def literals(self, name: str, array: pa.Array) -> pa.Array:
-        return elements(_spelled(array) if self._element(name) == "text" else array)
+        return elements(spelled(array) if self._element(name) == "text" else array)
 
     def derived(self, places: Sequence[int], rows: list[Row]) -> Query:
         types = [self._element(self.rows.field(at).name) for at in places]
@@ -150,3 +143,17 @@ class PostgresWriter(SetWriter):
 
     def delete_from(self, values: str) -> str:
         return f"delete from {self.table.sql} t using {values} where {self.match}"
+
+    def delete_equal(self) -> None:
+        """By the text of whole rows, since some types have no equality. It scans the table once."""
+        values = self.derived(range(len(self.given)), self.cells())
+        stored = ", ".join(f"{self.value(name)}::{self.table.columns[name].type.native}" for name in self.given)
+        self.execute(
+            f'with gone as (select row({stored})::text collate "C" as image, count(*) from {values.sql} group by 1), '
+            "found as (select t.tableoid, t.ctid, gone.count, row_number() over (partition by gone.image) "
+            f"from {self.table.sql} t join gone on gone.image = "
+            f"row({', '.join(f't.{self.session.quote(name)}' for name in self.given)})::text) "
+            f"delete from {self.table.sql} t using found f "
+            "where t.ctid = f.ctid and t.tableoid = f.tableoid and f.row_number <= f.count",
+            values,
+        )

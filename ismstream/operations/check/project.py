@@ -104,10 +104,10 @@ def _task(project: Project, task: Task) -> Notes:
 
 
 def _deferred(context: TargetContext) -> Iterator[Result]:
-    name, service, sample = context.name, context.service, Sample()
+    name, service, samples = context.name, context.service, [Sample()]
 
     def source() -> Iterator[Result]:
-        nonlocal sample
+        nonlocal samples
         kind = SOURCES.load(service.source.follow)
         with closing(kind(SourceContext(context.project, name, context.databases))) as reader:
             position = context.task.position if context.task else None
@@ -116,7 +116,7 @@ def _deferred(context: TargetContext) -> Iterator[Result]:
             ]
             yield from found
             with suppress(*[Exception] * any(one.level != "ok" for one in found)):  # Its own findings have said why.
-                sample = _sample(name, reader, position)
+                samples = _samples(name, reader, position) or samples
                 yield from () if found else [Result(name, "source", "ok", f"{service.source.follow} answers")]
 
     try:
@@ -125,9 +125,12 @@ def _deferred(context: TargetContext) -> Iterator[Result]:
         yield Result(name, "source", "error", str(error))
     for lane in service.lanes:
         results = [
-            result for sink in lane for result in _run(name, f"sink {sink}", partial(check_sink, context, sink, sample))
+            result
+            for sink in lane
+            for sample in samples
+            for result in _run(name, f"sink {sink}", partial(check_sink, context, sink, sample))
         ]
-        yield from results
+        yield from dict.fromkeys(results)
         if all(result.level != "error" for result in results):
             yield from _run(name, "commit", partial(check_commit, context, [*lane, *service.task_systems]))
     for at in range(len(service.post_tasks)):
@@ -135,8 +138,11 @@ def _deferred(context: TargetContext) -> Iterator[Result]:
         yield from _run(name, f"post task {at + 1}", notes)
 
 
-def _sample(name: str, source: Source, position: Position | None) -> Sample:
+def _samples(name: str, source: Source, position: Position | None) -> list[Sample]:
+    """One for each table of a log, and else one for all."""
     at, tables = position or source.start(), source.tables()
+    if source.context.service.source.is_log:
+        return [Sample(Period(name, at.date, at.period), table.name, table.columns) for table in tables]
     names, columns = [str(table.name) for table in tables], [table.columns for table in tables]
     rows = in_order(names, columns) if SERIAL in columns[0].column_names else columns[0]
-    return Sample(Period(name, at.date, at.period), tables[0].name if len(tables) == 1 else None, rows)
+    return [Sample(Period(name, at.date, at.period), tables[0].name if len(tables) == 1 else None, rows)]

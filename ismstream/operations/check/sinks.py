@@ -3,7 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import pyarrow as pa
+
+from ismstream.model.columns import type_of
 from ismstream.model.findings import Notes
+from ismstream.model.table_changes import info_of, own_names
+from ismstream.processors.changes import needs_full
 from ismstream.processors.routing import Router
 from ismstream.sinks.commit.startup import decider_first
 from ismstream.sinks.kinds import target_class, targets_of
@@ -21,7 +26,27 @@ def with_mapping(context: TargetContext, sink: str, sample: Sample) -> Sample:
 
 
 def check_sink(context: TargetContext, sink: str, sample: Sample) -> Notes:
-    yield from target_class(context, sink).findings(context, sink, with_mapping(context, sink, sample))
+    if context.service.source.is_log and sample.source is not None:
+        router = Router(context.service, context.project.folder)
+        mapped = router.map_changes(sink, sample.source)[0]
+        yield from _large_values(router, sink, sample.source)
+        sample = replace(sample, mapped=mapped if own_names(mapped) else None)
+    else:
+        sample = with_mapping(context, sink, sample)
+    yield from target_class(context, sink).findings(context, sink, sample)
+
+
+def _large_values(router: Router, sink: str, changes: pa.Table) -> Notes:
+    mapping, info = router.change_mapping(sink, changes), info_of(changes)
+    if large := sorted(name for name in (mapping.may_lack if mapping else ()) if _may_be_large(changes, name)):
+        cause = f"for {info.label} it can need {', '.join(large)}, which the log omits if large and unchanged"
+        yield "warning", str(needs_full(info, cause))
+
+
+def _may_be_large(changes: pa.Table, name: str) -> bool:
+    """PostgreSQL moves a value out of its row from about 2 kB."""
+    type_ = type_of(changes.field(name))
+    return type_.kind in ("text", "binary", "json", "array", "other") and (type_.size or 2000) > 500
 
 
 def check_commit(context: TargetContext, sinks: Sequence[str]) -> Notes:

@@ -50,6 +50,12 @@ full join (select *, row_number() over (partition by id order by turn) as k from
 where id not in (select id from wanted where unsure)
 """
 
+_NOT_EARLIER = """
+delete from pairs p where not exists (
+    select 1 from earlier.pairs e left join earlier.wanted w on w.turn = e.expected
+    where e.id = p.id and w.hash is not distinct from (select hash from wanted where turn = p.expected))
+"""
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -137,8 +143,12 @@ class Comparison:
         fold: bool,
         traceable: str | None,
         limit: int,
+        earlier: Path | None = None,
     ) -> Outcome:
-        """`traceable` is a condition on `first_key`, for a table that may rightly hold rows from elsewhere."""
+        """`traceable` is a condition on `first_key`, for a table that may rightly hold rows from elsewhere.
+
+        With the file of an `earlier` comparison, only a difference counts that it had too, from the same expected row.
+        """
         sql, hashes = self._sql, f"{self._hash(key or columns)} as id, {self._hash(columns)} as hash"
         sql.execute(f"create table has as select turn, {hashes} from actual")
         sql.execute(f"create table wanted as select turn, operation, unsure, {hashes} from expected")
@@ -151,6 +161,9 @@ class Comparison:
                 "delete from pairs where kind = 'extra' and id not in (select id from wanted) and actual not in "
                 f"(select turn from (select turn, {first_key} as first_key from actual) where {traceable})"
             ).fetchall()
+        if earlier is not None:
+            sql.execute(f"attach '{str(earlier).replace(chr(39), chr(39) * 2)}' as earlier (read_only)")
+            [(untraced,)] = sql.execute(_NOT_EARLIER).fetchall()
         counts = dict(sql.execute("select kind, count(*) from pairs group by kind").fetchall())
         [(rows,)] = sql.execute("select count(*) from should").fetchall()
         return Outcome(rows, counts, self._listed(columns, key, limit), untraced)

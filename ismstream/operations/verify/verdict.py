@@ -6,6 +6,15 @@ from ismstream.operations.verify.comparison import Difference
 from ismstream.operations.verify.coverage import Uncovered
 
 
+@dataclass(frozen=True)
+class TableVerdict:
+    table: str
+    rows: int
+    missing: int
+    extra: int
+    changed: int
+
+
 @dataclass
 class Verdict:
     sink: str
@@ -21,6 +30,7 @@ class Verdict:
     uncovered: list[Uncovered] = field(default_factory=list)
     columns_left_out: list[str] = field(default_factory=list)
     error: str | None = None  # on which the service has stopped
+    tables: list[TableVerdict] = field(default_factory=list)  # of a log
 
     @property
     def absent(self) -> int:

@@ -1,6 +1,6 @@
 """`ismstream verify`: compares the mapped source with each table target, up to the target's checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -8,9 +8,11 @@ from ismstream.config.project import Project, System
 from ismstream.databases.pool import Databases
 from ismstream.model.errors import WrongCall
 from ismstream.operations.verify.coverage import outside_blocks
+from ismstream.operations.verify.mirror import MirrorVerifier
 from ismstream.operations.verify.table import Progress, TableVerifier
 from ismstream.operations.verify.verdict import Verdict
 from ismstream.producers.sources.serial.reader import SerialReader
+from ismstream.sinks.table.mirror.sink import MirrorSink
 from ismstream.sinks.table.sink import TableSink
 from ismstream.sinks.table.target import TableTarget
 from ismstream.sinks.target import TargetContext
@@ -20,18 +22,29 @@ _PATIENCE = 3600.0  # A server is silent while it makes the digests of a whole t
 
 
 def verify(
-    project: Project, service: str, sinks: list[str], limit: int, progress: Progress = lambda *_: None
+    project: Project,
+    service: str,
+    sinks: list[str],
+    limit: int,
+    progress: Progress = lambda *_: None,
+    tables: Sequence[str] = (),
 ) -> Iterator[Verdict]:
     """`limit` is the number of rows to list for each kind of difference."""
     if project.service(service).kind == "batch":
         raise WrongCall(
             f"{service} has no serial to compare by", "`ismstream batch list --json` has each job's counts."
         )
-    project.service(service).source.require_serial("`verify`")
+    if not (config := project.service(service).source).is_log:
+        config.require_serial("`verify`")
+        config.refuse_tables(tables)
     project = _patient(project)
     with State(project.settings) as state, closing(Databases()) as databases:
         if service not in state.existing_tasks():
             raise WrongCall(f"{service} has never run", "Start it with `ismstream run`.")
+        if project.services[service].source.is_log:
+            context = TargetContext(project, service, databases)
+            yield from (_of_log(context, state, sink, limit, progress, tables) for sink in sinks)
+            return
         source = SerialReader(service, project, databases)
         for sink in sinks:
             targets = TableTarget.for_sinks(TargetContext(project, service, databases), [sink])
@@ -50,6 +63,17 @@ def verify(
             if source.database.system.accept_row_security:
                 verdict.unseen.append("accept_row_security is set, so rows that a policy hides are not counted")
             yield verdict
+
+
+def _of_log(
+    context: TargetContext, state: State, sink: str, limit: int, progress: Progress, tables: Sequence[str]
+) -> Verdict:
+    for target in TableTarget.for_sinks(context, [sink]):
+        if isinstance(mirror := target.members[sink], MirrorSink):
+            return MirrorVerifier(context, state, mirror, limit, progress).run(tables)
+    return Verdict(
+        sink, unseen=["it writes files" if context.service.sinks[sink].writes_file else "it writes to a topic"]
+    )
 
 
 def _patient(project: Project) -> Project:

@@ -14,10 +14,12 @@ from ismstream.model.parameters import used_in
 from ismstream.sinks.file.sink import FileSink, connection_of
 
 
-def check_file(project: Project, service: str, name: str, rows: pa.Table | None) -> Notes:
-    config = project.services[service].sinks[name]
+def check_file(project: Project, service: str, name: str, rows: pa.Table | None, config: Sink | None = None) -> Notes:
+    """`config` stands in for the sink's own, for one table of a log."""
+    config = config or project.services[service].sinks[name]
     with closing(connection_of(project, service, name, str(config.system))) as connection:
         sink = FileSink(project, service, name, connection)
+        sink.config = config
         if sink.handler is None:
             yield from _name(project.services[service], config)
         if rows is not None:

@@ -3,18 +3,22 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import zip_longest
+from typing import TypeVar
 
 from ismstream.files.connection import StoreConnection
 from ismstream.files.publication import Staged, discard, is_staged, placed, publish
+from ismstream.files.stores.store import Store
 from ismstream.model.errors import IsmError, Misconfigured
 from ismstream.model.faults import Point, reach
 from ismstream.sinks.checkpoint import Checkpoint
 from ismstream.state.journal import Journal, JournalEntry, TempFile
 
 log = logging.getLogger("ismstream")
+T = TypeVar("T")
 _SWEEP_SECONDS = 300  # before a server that was down is asked again to delete a temporary file
 _turns: dict[object, threading.RLock] = {}
 
@@ -24,21 +28,26 @@ class PendingBlock:
     xid: str | None
     number: int
     checkpoint: Checkpoint  # as it will be
-    file: Staged | None
+    files: Sequence[Staged]
     decided: bool
 
     @classmethod
     def of(cls, stored: JournalEntry | None) -> "PendingBlock | None":
         if stored is None or (held := stored.held) is None:
             return None
-        file = held["file"] and Staged(**held["file"])
-        return cls(**{**held, "checkpoint": Checkpoint.from_json(held["checkpoint"]), "file": file})
+        stored_files = held["files"] if "files" in held else filter(None, [held["file"]])  # before state database 6
+        files = [Staged(**file) for file in stored_files]
+        return cls(held["xid"], held["number"], Checkpoint.from_json(held["checkpoint"]), files, held["decided"])
+
+    @property
+    def temps(self) -> list[str]:
+        return [file.temp for file in self.files if file.temp]
 
     def on(self, stored: JournalEntry) -> "PendingBlock | None":
         """This attempt at this block as the page has it, if it still does."""
         held = PendingBlock.of(stored)
         same = held and (held.number, held.checkpoint.epoch) == (self.number, self.checkpoint.epoch)
-        return held if same and held and (held.file and held.file.temp) == (self.file and self.file.temp) else None
+        return held if same and held and held.temps == self.temps else None
 
 
 class FileCommit:
@@ -50,19 +59,18 @@ class FileCommit:
         self._sweep_after = 0.0
         self.turn = _turns.setdefault(journal.identity, threading.RLock())  # Parallel workers publish one at a time.
 
-    def is_intact(self, file: Staged | None) -> bool:
-        if file is None or file.temp is None:
-            return True
-        with self._connection.use(file.server) as store:
-            return is_staged(store, file)
+    def is_intact(self, files: Sequence[Staged]) -> bool:
+        return all(self._with_store(is_staged, file) for file in files if file.temp)
 
-    def commit(self, prepared: PendingBlock, data: bytes | None) -> bool:
+    def _with_store(self, action: Callable[[Store, Staged], T], file: Staged) -> T:
+        with self._connection.use(file.server) as store:
+            return action(store, file)
+
+    def commit(self, prepared: PendingBlock, data: Sequence[bytes]) -> bool:
         """False if the block is no longer prepared, or its file has been deleted, which undoes it."""
-        file, intact = prepared.file, self.is_intact(prepared.file)
-        if file is not None and intact:
-            with self._connection.use(file.server) as store:
-                file = placed(store, file)
-        decided = replace(prepared, file=file, decided=True)
+        intact = self.is_intact(prepared.files)
+        files = [self._with_store(placed, file) if intact else file for file in prepared.files]
+        decided = replace(prepared, files=files, decided=True)
         with self._journal.changing() as stored:
             if (found := prepared.on(stored)) is None or found.decided:
                 return False
@@ -80,14 +88,15 @@ class FileCommit:
                 stored.held = stored.data = None
         return not (found and found.decided)
 
-    def finish(self, held: PendingBlock, data: bytes | None, *, again: bool) -> None:
+    def finish(self, held: PendingBlock, data: Sequence[bytes], *, again: bool) -> None:
+        """`data` has the bytes of the files, as far as they are at hand."""
         reach(Point.FILE_DECIDED)
-        if file := held.file:
-            self._publish(file, data, again=again)
-        with self._journal.changing(settled=file.temp if file else None) as stored:
+        for file, own in zip_longest(held.files, data):
+            self._publish(file, own, again=again)
+        with self._journal.changing(settled=held.temps) as stored:
             if held.on(stored):
                 stored.checkpoint = asdict(replace(held.checkpoint, epoch=stored.checkpoint["epoch"]))
-                if file and file.if_exists == "append":
+                for file in (file for file in held.files if file.if_exists == "append"):
                     stored.appended = {"path": file.path, "size": file.final_size}
                 stored.held = stored.data = None
 
@@ -104,7 +113,7 @@ class FileCommit:
         with self.turn:
             stored = self._journal.read()
             if stored and (held := PendingBlock.of(stored)) and held.decided:
-                self.finish(held, stored.data, again=True)
+                self.finish(held, stored.file_data, again=True)
 
     def delete(self, temp: TempFile) -> bool:
         """A server that is down holds up nothing. The journal keeps the file for a later sweep."""

@@ -24,7 +24,7 @@ class JobFileSink(FileSink):
     def render(self, delivery: Delivery) -> Rendered:
         entry = delivery.entry
         if delivery.block is None:
-            return Rendered(delivery)
+            return Rendered(delivery, self)
         if self._source != (entry.period, entry.table):
             self._aim = self._jobs.step(entry.period, file_step(self.name, entry.table))
             self.writer = self.writer_of(self._batch.target_format(self.name, self._aim["name"]))
@@ -32,7 +32,7 @@ class JobFileSink(FileSink):
         rendered = super().render(delivery)
         # Even without rows, a source's first block gives the file its header.
         if rendered.draft is None and not entry.after and (rows := delivery.routed.rows(self.name)[:0]).num_columns:
-            return Rendered(delivery, draft=self.draft(delivery, rows, self.writer.encode(rows).records))
+            return Rendered(delivery, self, draft=self.draft(delivery, rows, self.writer.encode(rows).records))
         return rendered
 
     def draft(self, delivery: Delivery, rows: pa.Table, records: pa.Table) -> Draft:

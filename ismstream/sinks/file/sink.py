@@ -3,7 +3,7 @@
 import posixpath
 import shlex
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -40,10 +40,15 @@ class Draft:
 
 @dataclass
 class Rendered:
+    """The rows for one file."""
+
     delivery: Delivery
+    sink: "FileSink"
     rows: pa.Table | None = None
     records: pa.Table | None = None
+    positions: Sequence[int] = ()  # of the rows, among the block's
     draft: Draft | None = None  # None if there is no row to write
+    left_out: int = -1  # how many rows had been rejected when it was drafted
 
 
 def connection_of(project: Project, service: str, sink: str, name: str) -> StoreConnection:
@@ -60,6 +65,7 @@ class FileSink:
         self._service_name = service
         self._service = project.services[service]
         self.config = self._service.sinks[name]
+        self.of_table: Parameters = {}  # where it writes one of several
         self._matching: tuple[str, bytes] | None = None  # the last file found to begin with this head
 
     @cached_property
@@ -97,27 +103,33 @@ class FileSink:
             raise Misconfigured(f"the handler {self.config.file_handler} returned {name!r}", "It must return a name.")
         return name
 
+    def render_all(self, delivery: Delivery) -> list[Rendered]:
+        return [self.render(delivery)]
+
     def render(self, delivery: Delivery) -> Rendered:
         if delivery.block is None or not delivery.routed.count(self.name):
-            return Rendered(delivery)
-        rows = delivery.routed.rows(self.name)
+            return Rendered(delivery, self)
+        return self.render_rows(delivery, delivery.routed.rows(self.name), delivery.routed.positions(self.name))
+
+    def render_rows(self, delivery: Delivery, rows: pa.Table, positions: Sequence[int]) -> Rendered:
         encoded = self.writer.encode(rows)
-        delivery.reject(self.name, f"a file in {self.connection.name}", encoded.rejected)
-        rendered = Rendered(delivery, rows, encoded.records)
+        delivery.reject(self.name, f"a file in {self.connection.name}", encoded.rejected, positions)
+        rendered = Rendered(delivery, self, rows, encoded.records, positions)
         self.redraft(rendered)
         return rendered
 
     def redraft(self, rendered: Rendered) -> bool:
         """Leave out the rows that have been rejected since the last draft. Returns whether there were any."""
         delivery, rows, records = rendered.delivery, rendered.rows, rendered.records
-        if (
-            rows is None
-            or records is None
-            or delivery.count(self.name) == (rendered.draft.rows if rendered.draft else 0)
-        ):
+        if rows is None or records is None:
             return False
-        if left_out := delivery.bad_rows.left_out_of(self.name):
-            kept = pa.array([position not in left_out for position in delivery.routed.positions(self.name)])
+        left_out = delivery.bad_rows.left_out_of(self.name)
+        left_out = left_out and left_out.intersection(rendered.positions)
+        if len(left_out) == rendered.left_out:
+            return False
+        rendered.left_out = len(left_out)
+        if left_out:
+            kept = pa.array([position not in left_out for position in rendered.positions])
             rows, records = rows.filter(kept), records.filter(kept)
         rendered.draft = self.draft(delivery, rows, records)
         return True
@@ -126,6 +138,7 @@ class FileSink:
         if not rows.num_rows:
             return None
         parameters = block_parameters(self._service_name, self._service, delivery.entry, rows.num_rows)
+        parameters |= self.of_table
         return Draft(self._file_name(parameters), self.writer.content(rows, records, parameters), rows.num_rows)
 
     def upload(self, draft: Draft, block: int, announce: Callable[[TempFile], None]) -> tuple[Staged, bytes]:

@@ -1,18 +1,23 @@
 """Files as a target. A block is staged under a temporary name, and the state database keeps the checkpoint."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
-from typing import Self
+from typing import Self, cast
 
+from ismstream.config.log import LogSink
 from ismstream.files.publication import Staged
+from ismstream.model.change_rows import as_rows
 from ismstream.model.errors import Misconfigured, Superseded
 from ismstream.model.faults import Point, reach
 from ismstream.model.findings import Notes
 from ismstream.model.parameters import Parameters
+from ismstream.model.table_changes import info_of
 from ismstream.sinks.bad_rows import DeadLetterNote
 from ismstream.sinks.checkpoint import Checkpoint, Checkpoints
 from ismstream.sinks.delivery import Delivery
+from ismstream.sinks.file.changes import ChangeFileSink
 from ismstream.sinks.file.check import check_file
 from ismstream.sinks.file.commit import FileCommit, PendingBlock
 from ismstream.sinks.file.job_sink import JobFileSink
@@ -21,6 +26,19 @@ from ismstream.sinks.target import Previewed, Sample, Target, TargetContext
 from ismstream.state.journal import Journal, TempFile
 from ismstream.state.store import State
 
+Files = tuple[Delivery, list[Rendered]]
+
+
+@dataclass
+class _Upload:
+    sink: FileSink
+    file: Staged
+    data: bytes
+
+
+def _redraft(files: list[Rendered]) -> bool:
+    return sum(own.sink.redraft(own) for own in files) > 0
+
 
 @dataclass
 class _Transaction:
@@ -28,14 +46,17 @@ class _Transaction:
     number: int = 0
     claim: Callable[[Checkpoints], Checkpoints] = dict
     token: str | None = None
-    temp: TempFile | None = None
-    file: Staged | None = None
-    data: bytes = b""
+    temps: list[TempFile] = field(default_factory=list)
+    uploads: list[_Upload] = field(default_factory=list)
     held: PendingBlock | None = None  # from the moment at which the journal may have it
+
+    @property
+    def data(self) -> list[bytes]:
+        return [upload.data for upload in self.uploads]
 
 
 class FileTarget(Target):
-    """One sink's files. A block is staged under a temporary name, and renamed or appended after the decision."""
+    """One sink's files. They are staged under temporary names, and renamed or appended after the decision."""
 
     holds_locks = False
 
@@ -47,7 +68,9 @@ class FileTarget(Target):
         self._sink = sink
         self._connection = connection_of(context.project, context.name, sink, system)
         self._open = _Transaction()
-        self._ends_whole: str | None = None  # the last file found to end with a whole record
+        self._ends_whole: deque[str] = deque(
+            maxlen=1000 if context.service.source.is_log else 1
+        )  # files found to end with a whole record
 
     @classmethod
     def for_sinks(cls, context: TargetContext, sinks: Sequence[str]) -> "Sequence[Target]":
@@ -55,12 +78,20 @@ class FileTarget(Target):
 
     @classmethod
     def findings(cls, context: TargetContext, sink: str, sample: Sample) -> Notes:
+        if context.service.source.is_log and sample.mapped is not None:
+            config = cast(LogSink, context.service.sinks[sink]).for_table(info_of(sample.mapped))
+            return check_file(context.project, context.name, sink, as_rows(sample.mapped), config)
         return check_file(context.project, context.name, sink, sample.mapped)
 
     @classmethod
     def preview(cls, context: TargetContext, sink: str, sample: Sample) -> Previewed:
         project, name, config = context.project, context.name, context.service.sinks[sink]
         files = FileSink(project, name, sink, connection_of(project, name, sink, str(config.system)))
+        if isinstance(config, LogSink):
+            files.config, sample = (
+                config.for_table(info_of(sample.mapped)),
+                replace(sample, mapped=as_rows(sample.mapped)),
+            )
         try:
             if context.service.kind == "batch":
                 files.writer = files.writer_of(
@@ -90,7 +121,8 @@ class FileTarget(Target):
         """A target from a former plan may have a sink that is gone."""
         if self._project.services[self._service].kind == "batch":
             return JobFileSink(self._project, self._service, self._sink, self._connection, self._state.jobs)
-        return FileSink(self._project, self._service, self._sink, self._connection)
+        kind = ChangeFileSink if self._project.services[self._service].source.is_log else FileSink
+        return kind(self._project, self._service, self._sink, self._connection)
 
     def check(self) -> None:
         with self._connection.use() as store:
@@ -131,26 +163,29 @@ class FileTarget(Target):
     def complete_decided(self) -> None:
         self._file_commit.complete_decided()
 
-    def render(self, delivery: Delivery) -> Rendered:
-        return self._member.render(delivery)
+    def render(self, delivery: Delivery) -> Files:
+        return delivery, self._member.render_all(delivery)
 
-    def preload(self, rendered: Rendered) -> None:
-        now = self._open
-        now.number = rendered.delivery.number
-        if self._member.redraft(rendered):
+    def preload(self, rendered: Files) -> None:
+        now, (delivery, files) = self._open, rendered
+        now.number = delivery.number
+        if _redraft(files):
             self._discard()
-        if rendered.draft is not None and now.file is None:
-            now.file, now.data = self._member.upload(rendered.draft, now.number, self._announce)
-            reach(Point.FILE_STAGED)
+        for own in files if not now.uploads else ():
+            if own.draft is not None:
+                now.uploads.append(_Upload(own.sink, *own.sink.upload(own.draft, now.number, self._announce)))
+                reach(Point.FILE_STAGED)
+        if len({upload.file.path for upload in now.uploads}) < len(now.uploads):
+            raise Misconfigured(f"the sink {self._sink} gives two tables one file", "Put the table into its name.")
 
     def _announce(self, temp: TempFile) -> None:
         self._journal.expect(temp)
-        self._open.temp = temp
+        self._open.temps.append(temp)
         reach(Point.FILE_ANNOUNCED)
 
     def _discard(self) -> None:
-        temp, self._open.temp, self._open.file = self._open.temp, None, None
-        if temp is not None:
+        temps, self._open.temps, self._open.uploads = self._open.temps, [], []
+        for temp in temps:
             self._file_commit.delete(temp)
 
     def begin(self, xid: str | None) -> None:
@@ -165,19 +200,20 @@ class FileTarget(Target):
     def store_checkpoints(self, checkpoints: Checkpoints, forget: str | None = None) -> None:
         """Nothing yet: the journal gets the checkpoint together with the block."""
 
-    def stage(self, rendered: Rendered, *, find_bad_rows: bool = True) -> None:
+    def stage(self, rendered: Files, *, find_bad_rows: bool = True) -> None:
         self.preload(rendered)
         self._place()
 
     def _place(self) -> None:
         now = self._open
         try:
-            now.file = now.file and self._member.place(now.file, now.data)
-            if now.file and now.file.offset and now.file.path != self._ends_whole and self._is_next():
-                self._member.check_ending(now.file)
-                if self._project.services[self._service].kind == "deferred" and (stored := self._journal.read()):
-                    self._member.check_is_new(now.file, now.data, stored.appended)
-                self._ends_whole = now.file.path
+            for upload in now.uploads:
+                upload.file = file = upload.sink.place(upload.file, upload.data)
+                if file.offset and file.path not in self._ends_whole and self._is_next():
+                    upload.sink.check_ending(file)
+                    if self._project.services[self._service].kind == "deferred" and (stored := self._journal.read()):
+                        upload.sink.check_is_new(file, upload.data, stored.appended)
+                    self._ends_whole.append(file.path)
         except Misconfigured:
             stored = self._journal.read()
             held = PendingBlock.of(stored)
@@ -191,29 +227,30 @@ class FileTarget(Target):
         stored = self._journal.read()
         return bool(stored and not stored.held and stored.checkpoint["block"] == self._open.number - 1)
 
-    def restage(self, rendered: Rendered) -> bool:
-        if not self._member.redraft(rendered):
+    def restage(self, rendered: Files) -> bool:
+        if not _redraft(rendered[1]):
             return False
         self._discard()
         self.stage(rendered)
         return True
 
-    def outputs(self, rendered: Rendered) -> dict[str, Parameters]:
+    def outputs(self, rendered: Files) -> dict[str, Parameters]:
         if self._member.config.if_exists == "append":
             self._place()  # Earlier blocks may have come in since it was staged.
-        file = self._open.file
-        if file is None or rendered.draft is None:
+        draft = next((own.draft for own in rendered[1] if own.draft), None)
+        if draft is None or not self._open.uploads:
             return {}
-        about = {"offset": file.offset, "head": file.head, **rendered.draft.about} if rendered.draft.about else {}
+        file = self._open.uploads[0].file
+        about = {"offset": file.offset, "head": file.head, **draft.about} if draft.about else {}
         return {self._sink: {"TGT_FILE_NAME": file.path, "FILE_SIZE": file.final_size, "server": file.server, **about}}
 
-    def note(self, rendered: Rendered, letter_note: DeadLetterNote) -> Checkpoints:
+    def note(self, rendered: Files, letter_note: DeadLetterNote) -> Checkpoints:
         self._open.token = letter_note.token
         return super().note(rendered, letter_note)
 
     def _hold(self, *, decided: bool) -> PendingBlock:
         now = self._open
-        intact = self._file_commit.is_intact(now.file)
+        intact = self._file_commit.is_intact(files := [upload.file for upload in now.uploads])
         with self._journal.changing() as stored:
             checkpoint = now.claim({self._sink: Checkpoint.from_json(stored.checkpoint)})[self._sink]
             if (other := PendingBlock.of(stored)) is not None:
@@ -224,8 +261,8 @@ class FileTarget(Target):
                     "Have the receiver leave .ismstream-*.tmp alone, or set the system's temp_directory.",
                 )
             checkpoint = checkpoint.noting(now.token) if now.token else checkpoint
-            now.held = PendingBlock(now.xid, now.number, checkpoint, now.file, decided)
-            stored.held, stored.data = asdict(now.held), now.data if now.file and not now.file.temp else None
+            now.held = PendingBlock(now.xid, now.number, checkpoint, files, decided)
+            stored.held, stored.data = asdict(now.held), now.data[0] if files and not files[0].temp else None
         return now.held
 
     def prepare(self) -> None:
@@ -262,4 +299,4 @@ class FileTarget(Target):
     def recover(self, xid: str, *, commit: bool) -> None:
         held = PendingBlock.of(stored := self._journal.read())
         if stored and held and held.xid == xid and not held.decided:
-            self._file_commit.commit(held, stored.data) if commit else self._file_commit.roll_back(held)
+            self._file_commit.commit(held, stored.file_data) if commit else self._file_commit.roll_back(held)

@@ -15,7 +15,7 @@ def preview_table(sink: TableSink, sample: Sample) -> Previewed:
     name, rows, database = sink.table_name(sample.period, sample.table), sample.mapped, sink.database
     if not (sink.config.create and database.is_missing):
         with database.session() as session:
-            if table := sink.find_table(session, name):
+            if (session.find_table(name) or not sink.config.create) and (table := sink.find_table(session, name)):
                 added = sink.new_columns(rows, table) if sink.config.new_columns == "add" else []
                 fitted, rejected = sink.fitted(
                     sink.destination(session, table), rows.drop_columns(added), sample.operations

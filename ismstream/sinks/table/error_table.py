@@ -13,12 +13,14 @@ from ismstream.databases.schema import Table
 from ismstream.databases.session import Session
 from ismstream.databases.values.fit import fit, target_columns
 from ismstream.databases.writer import Destination
-from ismstream.model.columns import ColumnType, as_dicts, columns_of, make_table, match_name, type_of
+from ismstream.model.columns import TABLE, ColumnType, as_dicts, columns_of, make_table, match_name, type_of
 from ismstream.model.dates import fill_date
 from ismstream.model.errors import BadRow, Misconfigured
 from ismstream.model.expressions import Evaluator
+from ismstream.model.table_changes import has_info
 from ismstream.sinks.bad_rows import DeadLetterNote
 from ismstream.sinks.delivery import Delivery
+from ismstream.state.dead_letter_rows import row_of
 from ismstream.state.records import DeadLetter
 
 log = logging.getLogger("ismstream")
@@ -46,12 +48,13 @@ class ErrorTable:
         self._table: Table | None = None
 
     def _rows(self, source: pa.Table, letters: Sequence[DeadLetter]) -> pa.Table:
+        """`source` has only the serials of a log's changes, so the whole rows come from the letters."""
         facts = [
             (
                 *(self._service, letter.sink, letter.block, str(letter.serial), letter.reason),
                 *(json.dumps(row, ensure_ascii=False), datetime.fromtimestamp(letter.failed_at, UTC)),
             )
-            for letter, row in zip(letters, as_dicts(source), strict=True)
+            for letter, row in zip(letters, map(_shown_row, letters), strict=True)
         ]
         own = [
             (name, type_, pa.array([fact[at] for fact in facts], type_.arrow))
@@ -113,3 +116,8 @@ class ErrorTable:
                 f"the error table {self._table.name} does not take a dead letter: {error.cause}",
                 f"Change the table or {self._setting}.columns.",
             ) from None
+
+
+def _shown_row(letter: DeadLetter) -> dict[str, object]:
+    row = row_of(letter)
+    return ({TABLE: letter.table} if has_info(row) else {}) | as_dicts(row)[0]

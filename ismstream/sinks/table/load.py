@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -31,6 +32,7 @@ class Load:
     repeats: Callable[[Session, pa.Table], bool] = lambda *_: True  # whether a row is the duplicate that was reported
     ties: Ties = "code"
     confirm: Callable[[Session], None] = lambda _: None  # once its rows are written
+    as_replica: bool = False  # Its table's triggers and foreign keys are kept from acting.
     _left_out: set[int] = field(default_factory=set)
 
     @property
@@ -81,6 +83,11 @@ class Load:
 
 def stage_all(loads: Sequence[Load], session: Session, bad_rows: BadRows, *, find_bad_rows: bool) -> None:
     """With the outcome of writing the block's rows in their order, each to all of its sinks."""
+    with session.as_replica() if any(load.as_replica for load in loads) else nullcontext():
+        _stage_in_order(loads, session, bad_rows, find_bad_rows)
+
+
+def _stage_in_order(loads: Sequence[Load], session: Session, bad_rows: BadRows, find_bad_rows: bool) -> None:
     plan, tied = [(load, slice(0, None)) for load in loads], [load for load in loads if load.ties != "none"]
     has_code = len({load.place for load in loads}) < len(loads) or any(load.ties == "code" for load in loads)
     if len(tied) > 1 or (has_code and len(loads) > 1):

@@ -4,10 +4,12 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 
 from ismstream.config.project import Project
+from ismstream.config.sink import Sink
 from ismstream.databases.pool import Database
 from ismstream.databases.schema import Table
 from ismstream.databases.session import Session, Ties
@@ -29,16 +31,22 @@ _TABLE_SECONDS = 10  # for which a table's definition is trusted
 class TableSink:
     """One sink of a `TableTarget`. It converts rows outside the transaction, into a `Load` that writes them."""
 
-    def __init__(self, project: Project, service: str, name: str, database: Database) -> None:
+    def __init__(
+        self, project: Project, service: str, name: str, database: Database, config: Sink | None = None
+    ) -> None:
+        """`config` stands in for the sink's own, for one table of a mirror."""
         self.name = name
-        self.config = project.services[service].sinks[name]
+        self.config = config or project.services[service].sinks[name]
+        self._is_mirror = config is not None
         self.database = database
         self._service = service
         self._namer = table_namer(self.config.table, self.config.table_handler, project.folder)
         self._ignores_all = project.settings.ignore_duplicates
         self._known: tuple[float, list[str], Destination] | None = None
         self._has_company = sum(sink.writes_table for sink in project.services[service].sinks.values()) > 1
-        self._ties: Ties = "none"
+        self.ties: Ties = "none"
+        self.replica_ties: Ties = "none"
+        self.may_be_replica = False
         self._ignored: list[str] = []
 
     @property
@@ -98,7 +106,19 @@ class TableSink:
     def new_columns(self, rows: pa.Table, table: Table) -> list[str]:
         return [name for name in rows.column_names if table.column(name) is None]
 
-    def _prepare(self, name: str, rows: pa.Table) -> Destination:
+    @property
+    def is_prepared(self) -> bool:
+        return self._known is not None
+
+    def forget(self) -> None:
+        """The table has been altered."""
+        self._known = None
+
+    def existing(self) -> Destination:
+        with self.database.session() as session:
+            return self.destination(session, session.table(str(self.config.table)))
+
+    def prepare(self, name: str, rows: pa.Table) -> Destination:
         if self._known is not None:
             expires, names, known = self._known
             if (known.table.name, names) == (name, rows.column_names) and time.monotonic() < expires:
@@ -118,10 +138,11 @@ class TableSink:
             elif new and new != self._ignored and self.config.new_columns == "ignore":
                 log.warning("%s: %s has no %s, which is ignored", self._service, name, ", ".join(new))
                 self._ignored = new
-            destination, self._ties = (
-                self.destination(session, table),
-                session.ties(table) if self._has_company else "none",
-            )
+            destination = self.destination(session, table)
+            self.ties = session.ties(table) if self._has_company or self._is_mirror else "none"
+            if self._is_mirror:
+                self.replica_ties = self.ties if self.ties == "none" else session.replica_ties(table)
+                self.may_be_replica = self.ties != "none" and not session.cannot_be_replica()
         self._known = (time.monotonic() + _TABLE_SECONDS, rows.column_names, destination)
         return destination
 
@@ -156,20 +177,24 @@ class TableSink:
 
     def render(self, delivery: Delivery, rows: pa.Table) -> Load:
         assert delivery.block is not None
-        destination = self._prepare(self.table_name(delivery.period, delivery.block.table), rows)
+        destination = self.prepare(self.table_name(delivery.period, delivery.block.table), rows)
         operations = delivery.routed.operations(self.name, self.config.operation.name)
         made_for, ready = delivery.routed.converted.get(self.name, (None, None))
         fitted, rejected = ready if ready and made_for is destination else self.fitted(destination, rows, operations)
         delivery.reject(self.name, destination.table.name, rejected)
+        return self.load(destination, fitted, operations, delivery.routed.positions(self.name))
 
+    def confirm(self, session: Session, destination: Destination) -> None:
+        """Once rows are written, and so the table locked. A column narrowed before that has rounded in silence."""
+        if session.definition(destination.table) != destination.table.definition:
+            self._known = None
+            raise Unavailable(f"a column of {destination.table.name} has just changed its type, or a rule has")
+
+    def load(
+        self, destination: Destination, fitted: pa.Table, operations: Sequence[Operation], positions: Sequence[int]
+    ) -> Load:
         def write(session: Session, some: pa.Table, theirs: Sequence[Operation]) -> None:
             self.database.writer(session, destination, some).write(theirs)
-
-        def confirm(session: Session) -> None:
-            # Only now is the table locked. A column that was narrowed meanwhile would have rounded in silence.
-            if session.definition(destination.table) != destination.table.definition:
-                self._known = None
-                raise Unavailable(f"a column of {destination.table.name} has just changed its type, or a rule has")
 
         def repeats(session: Session, row: pa.Table) -> bool:
             # A trigger may have hit a duplicate in another table, which is no reason to drop this row.
@@ -178,16 +203,15 @@ class TableSink:
             writers = (self.database.writer(session, replace(destination, key=key), row) for key in unique)
             return not destination.reacts or any(writer.exist(writer.cells()) for writer in writers)
 
-        positions, place = delivery.routed.positions(self.name), destination.table.name
         return Load(
             self.name,
-            place,
+            destination.table.name,
             fitted,
             operations,
             positions,
             write,
             self.duplicates_ignored_by,
             repeats,
-            self._ties,
-            confirm,
+            self.ties,
+            partial(self.confirm, destination=destination),
         )

@@ -1,6 +1,7 @@
 """A database as a target: the tables of all sinks that write to it, in one transaction."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
@@ -10,6 +11,7 @@ from ismstream.model.errors import WrongCall
 from ismstream.model.findings import Notes
 from ismstream.model.parameters import Parameters
 from ismstream.model.routed import Routed
+from ismstream.model.table_changes import info_of
 from ismstream.sinks.bad_rows import DeadLetterNote
 from ismstream.sinks.checkpoint import Checkpoint, Checkpoints
 from ismstream.sinks.delivery import Delivery
@@ -18,6 +20,8 @@ from ismstream.sinks.table.check import check_table, preview_table
 from ismstream.sinks.table.checkpoints import CheckpointTable
 from ismstream.sinks.table.error_table import ErrorTable
 from ismstream.sinks.table.load import Load, stage_all
+from ismstream.sinks.table.mirror.check import check_mirror
+from ismstream.sinks.table.mirror.sink import MirrorSink
 from ismstream.sinks.table.sink import TableSink
 from ismstream.sinks.table.statement import StatementSink
 from ismstream.sinks.target import Previewed, Sample, Target, TargetContext
@@ -69,6 +73,11 @@ class TableTarget(Target):
         with target.database.session() as session:
             if config.errors and sample.source is not None:
                 target.error_tables[sink].find(session, fill_date(config.errors.table, period.date), sample.source)
+            if isinstance(member, MirrorSink):
+                is_new = not (context.task and context.task.last_block)
+                if sample.mapped is not None:
+                    yield from check_mirror(session, member, sample.mapped, is_new=is_new)
+                return
             if isinstance(member, TableSink):
                 yield from check_table(session, member, member.table_name(period, sample.table), sample.mapped)
                 return
@@ -81,12 +90,16 @@ class TableTarget(Target):
         [target] = cls.for_sinks(context, [sink])
         if isinstance(member := target.members[sink], TableSink):
             return preview_table(member, sample)
+        if isinstance(member, MirrorSink):
+            own, rows = member.sink_of(info_of(sample.mapped))[0], member.rows_of(sample.mapped)
+            return preview_table(own, replace(sample, mapped=rows))
         return f"a statement in {target.name}", *member.fitted(sample.mapped)
 
     @cached_property
-    def members(self) -> dict[str, TableSink | StatementSink]:
+    def members(self) -> dict[str, TableSink | StatementSink | MirrorSink]:
+        is_log = self._project.services[self._service].source.is_log
         return {
-            sink: (StatementSink if config.has_statement else TableSink)(
+            sink: (MirrorSink if is_log else StatementSink if config.has_statement else TableSink)(
                 self._project, self._service, sink, self.database
             )
             for sink, config in self._configs.items()
@@ -148,8 +161,10 @@ class TableTarget(Target):
     def render(self, delivery: Delivery) -> Rendered:
         loads = []
         for sink in (sink for sink in self.sinks if delivery.block and sink in delivery.sinks):
-            if (rows := delivery.routed.rows(sink)).num_columns:
-                load = self.members[sink].render(delivery, rows)
+            if isinstance(member := self.members.get(sink), MirrorSink):
+                loads += member.render(delivery)
+            elif member and (rows := delivery.routed.rows(sink)).num_columns:
+                load = member.render(delivery, rows)
                 loads += [load] if rows.num_rows else []
             if sink in self.error_tables and delivery.routed.routes:
                 self.error_tables[sink].prepare(delivery)

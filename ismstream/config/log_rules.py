@@ -1,0 +1,52 @@
+"""The rules that hold between a log source, its sinks and the systems."""
+
+from ismstream.config.log import LogService, table_place
+from ismstream.config.project import Settings
+from ismstream.config.rules import Findings, check_service
+from ismstream.model.table_changes import TableInfo
+
+
+def check_log(service: LogService, settings: Settings) -> Findings:
+    if service.parallel:
+        yield ("parallel",), "a log's changes are applied in their order. Remove parallel"
+    elif wrong := list(check_service(service, settings)):
+        yield from wrong
+    elif not settings.database(service.source.system).traits.has_log:
+        yield ("source", "follow"), "only PostgreSQL's log can be followed, through psycopg. Follow a serial"
+    else:
+        for name in service.sinks:
+            yield from ((("sinks", name), text) for text in _faults(service, name, settings))
+
+
+def _faults(service: LogService, name: str, settings: Settings) -> list[str]:
+    sink = service.sinks[name]
+    if sink.writes_file and not settings.store(sink.system).rename:
+        return [f"a block has a file for each table, which needs a rename, and {sink.system} has rename: false"]
+    if not sink.writes_table:
+        return []
+    system = settings.database(sink.system)
+    if not system.traits.mirrors:
+        return [f"a log's tables go to PostgreSQL, MySQL, MariaDB or SQLite, and {sink.system} is {system.dialect}"]
+    if system.traits.is_file and any(one.target_schema for one in sink.variants):
+        return ["SQLite has no schemas. Remove schema"]
+    if (None, "*") in written_at_source(service, settings, name):
+        return ["these are the source's own tables. Give the sink a schema, or a table such as copy_#TABLE_NAME#"]
+    return []
+
+
+def written_at_source(service: LogService, settings: Settings, name: str) -> list[tuple[str | None, str]]:
+    """Patterns of the schemas and tables that a sink writes in the source's own database."""
+    sink, source = service.sinks[name], settings.database(service.source.system).address
+    if not sink.writes_table:
+        return []
+    system = settings.database(sink.system)
+    if any(getattr(source, part) != getattr(system.address, part) for part in ("host", "port", "database")):
+        return []
+    found = [table_place(sink.variants[0], TableInfo("", "*", "*", True, (), False), has_schemas=True)]
+    for table, own in zip(sink.tables, sink.variants[1:], strict=True):
+        schema, _, bare = table.rpartition(".")
+        found.append(table_place(own, TableInfo("", schema or "*", bare, not schema, (), False), has_schemas=True))
+    for other in filter(None, (system.checkpoint_table, sink.errors.table if sink.errors else None)):
+        schema, _, bare = other.rpartition(".")
+        found.append((schema or None, bare))
+    return found

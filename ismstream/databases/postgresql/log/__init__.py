@@ -1,0 +1,1 @@
+"""Reads PostgreSQL's write-ahead log through a logical slot and `pgoutput`."""

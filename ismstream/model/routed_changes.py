@@ -1,0 +1,83 @@
+"""The body of a routed block from a log: the source's tables, and those that a sink's mapping has changed."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+import numpy as np
+import pyarrow as pa
+
+from ismstream.model.block import pack, unpack
+from ismstream.model.columns import SERIAL, make_table
+from ismstream.model.routed import Route, Routed
+from ismstream.model.table_changes import NUMBER, SCHEMA, Numbers, info_of, operations_of, serials_of
+
+_LAYOUT = b"ismstream.routes"
+
+
+@dataclass(frozen=True)
+class MappedChanges:
+    """What one sink takes from a block."""
+
+    tables: Mapping[int, pa.Table] = field(default_factory=dict)  # by their place. It takes the others as they are.
+    rejected: Mapping[int, str] = field(default_factory=dict)  # serial: reason
+
+
+def pack_changes(source: bytes, sinks: Mapping[str, MappedChanges]) -> bytes:
+    """The source's body as it is, the mapped tables, and a table without rows that says which is whose."""
+    layout = {sink: [list(own.tables), own.rejected] for sink, own in sinks.items()}
+    tables = [table for own in sinks.values() for table in own.tables.values()]
+    return source + pack([*tables, pa.table({}, metadata={_LAYOUT: json.dumps(layout)})])
+
+
+@dataclass(frozen=True)
+class RoutedChanges(Routed):
+    """`source` has only the serials, so a change's position is its place in the source's order."""
+
+    tables: Sequence[pa.Table] = ()
+    by_sink: Mapping[str, Sequence[pa.Table]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, tables: Sequence[pa.Table], sinks: Mapping[str, MappedChanges]) -> "RoutedChanges":
+        first, count = min(table[SERIAL][0].as_py() for table in tables), sum(map(len, tables))
+        routes, by_sink = {}, {}
+        for sink, own in sinks.items():
+            by_sink[sink] = [own.tables.get(place, table) for place, table in enumerate(tables)]
+            serials = np.concatenate([serials_of(one)[operations_of(one) != SCHEMA] for one in by_sink[sink]])
+            rejected = {serial - first: reason for serial, reason in own.rejected.items()}
+            routes[sink] = Route(pa.array(np.sort(serials) - first), {}, pa.table({}), None, rejected)
+        source = make_table([(SERIAL, NUMBER, pa.arange(first, first + count))])
+        return cls(source, routes, tables=tables, by_sink=by_sink)
+
+    def changes(self, sink: str) -> Sequence[pa.Table]:
+        return self.by_sink.get(sink, ())
+
+    def positions_of(self, changes: pa.Table) -> Numbers:
+        return cast(Numbers, serials_of(changes) - self.source[SERIAL][0].as_py())
+
+    def row(self, position: int) -> tuple[str | None, pa.Table]:
+        serial = self.source[SERIAL][position].as_py()
+        places = ((table, int(np.searchsorted(serials_of(table), serial))) for table in self.tables)
+        table, at = next((table, at) for table, at in places if at < len(table) and table[SERIAL][at].as_py() == serial)
+        return info_of(table).label, table.take([at])
+
+    def unmatched(self) -> int:
+        schemas = sum(int(np.sum(operations_of(table) == SCHEMA)) for table in self.tables)
+        is_any_whole = any(self.count(sink) + schemas == self.source.num_rows for sink in self.routes)
+        return 0 if is_any_whole else max(0, super().unmatched() - schemas)
+
+
+def read_routed(body: bytes) -> Routed:
+    """The body of a routed block from any source."""
+    streams = unpack(body)
+    if not streams or _LAYOUT not in (streams[-1].schema.metadata or {}):
+        return Routed.of_streams(streams)
+    layout = json.loads(streams.pop().schema.metadata[_LAYOUT])
+    count = len(streams) - sum(len(places) for places, _ in layout.values())
+    mapped = iter(streams[count:])
+    sinks = {
+        sink: MappedChanges({place: next(mapped) for place in places}, {int(at): why for at, why in rejected.items()})
+        for sink, (places, rejected) in layout.items()
+    }
+    return RoutedChanges.of(streams[:count], sinks)

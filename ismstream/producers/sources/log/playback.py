@@ -1,0 +1,75 @@
+"""Plays the log from any stored offset, and tells the slot what it may forget."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ismstream.databases.postgresql.log.pgoutput import Batch
+from ismstream.databases.postgresql.log.slot import Slot
+from ismstream.databases.postgresql.log.stream import EPOCH, Limits, Stream
+from ismstream.databases.session import Session
+from ismstream.model.errors import Superseded
+from ismstream.model.table_changes import info_of
+from ismstream.producers.sources.log.decoding import Decoder
+from ismstream.producers.sources.log.loading import Draft
+from ismstream.producers.sources.log.position import Offset
+from ismstream.producers.sources.log.setup import gap_in
+
+
+class Playback:
+    """Keeps the slot's stream open for as long as each read goes on where the last one ended."""
+
+    def __init__(self, session: Callable[[], Session]) -> None:
+        self.behind_since: float | None = None  # when the last transaction committed, if more are waiting
+        self._session = session
+        self._stream: Stream | None = None
+        self._serial = 0  # of the last change that the stream has given
+        self._confirmed = 0
+
+    @property
+    def lsn(self) -> int:
+        """How far the stream is, which may be beyond the stored offset where only other tables were written."""
+        return self._stream.place.lsn if self._stream else 0
+
+    def confirm(self, lsn: int) -> None:
+        self._confirmed = max(self._confirmed, lsn)
+        if self._stream is not None:
+            self._stream.confirmed = self._confirmed
+
+    def close(self) -> None:
+        stream, self._stream, self.behind_since = self._stream, None, None
+        if stream is not None:
+            stream.close()
+
+    def _at(self, draft: Draft) -> Stream:
+        place, known = draft.offset.place, draft.known
+        if self._stream is None or self._serial != draft.serial:
+            self.close()
+            self._stream = Stream(self._session().server, known.slot, known.publication, place)
+            self._stream.confirmed, self._serial = self._confirmed, draft.serial
+            if gap := gap_in(Slot(self._session(), known.slot, known.publication), place.lsn):  # Now nobody moves it.
+                raise Superseded(gap)
+        if self._stream.place < place:  # With the same serial, none of these changes was delivered.
+            self._stream.read_to(place)
+        return self._stream
+
+    def play(self, draft: Draft, limits: Limits, patience: float, upto: int) -> None:
+        """Put the next transactions that committed before `upto` into a draft."""
+        stream = self._at(draft)
+        batch = stream.read(limits, patience, upto)
+        self._decode(draft, batch)
+        is_new_split = stream.place.changes > 0 and not draft.offset.changes
+        splits = draft.offset.splits + is_new_split
+        draft.offset = replace(draft.offset, lsn=stream.place.lsn, changes=stream.place.changes, splits=splits)
+        if batch.transactions:
+            self.behind_since = batch.transactions[-1].committed_at / 1e6 + EPOCH if stream.is_behind else None
+
+    def play_to(self, draft: Draft, end: Offset) -> None:
+        """The same changes as an earlier `play` that ended there."""
+        self._decode(draft, self._at(draft).read_to(end.place))
+
+    def _decode(self, draft: Draft, batch: Batch) -> None:
+        if len(batch):
+            decoder = Decoder(draft.known, draft.offset, self._session)
+            draft.tables = {info_of(table).label: table for table in decoder.changes(batch, draft.serial)}
+            draft.known, draft.serial = decoder.known, draft.serial + sum(map(len, draft.tables.values()))
+            self._serial = draft.serial

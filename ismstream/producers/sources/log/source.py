@@ -1,0 +1,306 @@
+"""The source for `follow: log`. It plays the log, and halts it at a snapshot for whatever the log does not hold."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+from ismstream.databases.postgresql.log.slot import Slot
+from ismstream.databases.postgresql.log.snapshot import Snapshot, blank_row
+from ismstream.databases.postgresql.log.stream import NO_END, Limits
+from ismstream.databases.session import Session
+from ismstream.model.errors import IsmError
+from ismstream.model.findings import Notes
+from ismstream.model.table_changes import SCHEMA, TRUNCATE, loaded
+from ismstream.producers.row_set import ChangeSet, RowSet
+from ismstream.producers.source import Fetch, NewBlock, Remaining, Source, SourceContext, SourceTable
+from ismstream.producers.sources.log.administration import source_database, stored_or_planned
+from ismstream.producers.sources.log.alterations import differ, reconcile
+from ismstream.producers.sources.log.catalog_watch import CatalogWatch
+from ismstream.producers.sources.log.check import check_log
+from ismstream.producers.sources.log.loading import Draft, Loader
+from ismstream.producers.sources.log.playback import Playback
+from ismstream.producers.sources.log.position import Known, Offset
+from ismstream.producers.sources.log.replay import add_replays
+from ismstream.producers.sources.log.report import measure
+from ismstream.producers.sources.log.selection import Selection, followable, log_service
+from ismstream.producers.sources.log.setup import SlotMaker, check_continuity, gap_in, plan
+from ismstream.state.records import DeadLetter, Entry, LogReport, Position
+
+log = logging.getLogger("ismstream")
+
+_WAIT_SECONDS = 0.25  # that one fetch waits for anything
+_QUIET_SECONDS = 2.0  # after which a position is stored although no change has come
+_ASYNC_COMMIT_SECONDS = 0.7  # within which the server flushes a commit that has not waited for that
+_OPEN_TRANSACTIONS = "open transactions at the source to end, before tables can be loaded"
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """Of one step. The fields are those of `Fetch`."""
+
+    again: bool = False
+    waiting: str | None = None
+    held: bool = False
+    is_replay: bool = False
+
+
+class LogReader(Source):
+    """After every block, the rows that have been loaded are exactly as the source had them at the position."""
+
+    def __init__(self, context: SourceContext) -> None:
+        super().__init__(context)
+        self._config = log_service(context.project, context.name).source
+        self._database = source_database(context.project, context.name, context.databases)
+        task = context.holder.task.id if context.holder else ""
+        self._loader = Loader(context.name, context.project.home / "loads" / task, context.budget)
+        self._playback = Playback(self._session)
+        self._open_session: Session | None = None
+        self._history: dict[int, Known] = {}  # the last version that was used
+        self._watch: CatalogWatch | None = None
+        self._maker: SlotMaker | None = None
+        self._snapshot: Snapshot | None = None
+        self._is_reconciled = False
+        self._halt_seconds, self._halt_until = 2.0, 0.0  # for which the log waits for a snapshot
+        self._end = 0  # of the log, at the last look
+        self._is_last_end = False  # The run ends there.
+        self._stored_at = 0.0
+        self._pruned = 0
+        self._report: LogReport | None = None
+
+    def _session(self) -> Session:
+        self._open_session = self._open_session or self._database.session()
+        return self._open_session
+
+    def _slot(self, known: Known) -> Slot:
+        return Slot(self._session(), known.slot, known.publication)
+
+    def _selection(self, known: Known) -> Selection:
+        return Selection(self.context.project, self.context.name, known)
+
+    def _known(self, version: int) -> Known | None:
+        assert self.context.holder is not None
+        if version not in self._history:
+            stored = self.context.holder.state.history.get(self.context.holder.task.id, version)
+            self._history = {version: Known.from_json(stored)} if stored else {}
+        return self._history.get(version)
+
+    def tables(self) -> list[SourceTable]:
+        known = stored_or_planned(self.context.project, self.context.name, session := self._session())
+        found = [(known.info(one), blank_row(session, one)) for one in self._selection(known).matching(session)]
+        return [SourceTable(info.label, loaded(info, row, 0, 0)[:0], info.key) for info, row in found]
+
+    def start(self) -> Position:
+        zone = self._config.timezone
+        return Position(1, datetime.fromtimestamp(self.context.clock(), ZoneInfo(zone) if zone else None).date(), 0)
+
+    def check(self, position: Position | None) -> list[tuple[str, Notes]]:
+        known = stored_or_planned(self.context.project, self.context.name, self._session())
+        return [
+            (
+                "source",
+                check_log(self.context, known, Offset.of(position.offset if position else None).lsn, self._session()),
+            )
+        ]
+
+    def fetch(self, position: Position) -> Fetch:
+        return self.replay(position, ())
+
+    def replay(self, position: Position, letters: Sequence[DeadLetter]) -> Fetch:
+        offset = Offset.of(position.offset)
+        known = self._known(offset.version) or plan(self.context, self._session())
+        draft = Draft(known, offset, position.serial)
+        outcome = self._step(draft, letters) if offset.lsn else self._set_up(draft)
+        if draft.known is not known or not offset.version:
+            holder, draft.offset = self.context.holder, replace(draft.offset, version=offset.version + 1)
+            assert holder is not None
+            holder.check(position)
+            holder.state.history.put(holder.task.id, holder.owner, draft.offset.version, draft.known.to_json())
+            self._history = {draft.offset.version: draft.known}
+        # Where only other tables are written, the position is stored just often enough to let the slot move on.
+        is_due = self._snapshot or self._is_last_end or time.monotonic() > self._stored_at + _QUIET_SECONDS
+        if not (draft.tables or is_due or not offset.lsn) and replace(draft.offset, lsn=offset.lsn) == offset:
+            draft.offset = offset
+        elif draft.offset != offset:
+            self._stored_at = time.monotonic()
+        moved = Position(position.period, position.date, draft.serial, asdict(draft.offset))
+        block = None
+        if draft.tables:
+            bounds = (position.serial, moved.serial, [position.offset, moved.offset if draft.is_of_log else None])
+            rows = ChangeSet.of_tables(draft.tables, position.serial, moved.serial)
+            block = NewBlock(rows, moved.period, moved.date, None, *bounds, can_reread=draft.is_of_log)
+        return Fetch(moved, block, refusal=self._watch.refusal if self._watch else None, **vars(outcome))
+
+    def _set_up(self, draft: Draft) -> _Outcome:
+        if draft.offset.version:
+            self._maker = self._maker or SlotMaker(self.context, draft.known, self._session())
+            if (lsn := self._maker.start(self._slot(draft.known), _WAIT_SECONDS)) is None:
+                return _Outcome(held=True, waiting=_OPEN_TRANSACTIONS)
+            draft.offset = replace(draft.offset, lsn=lsn)
+            if not self._config.initial_load:
+                draft.known = replace(draft.known, tables=tuple(followable(self._maker.tables)))
+                for table in draft.known.tables:
+                    draft.add(draft.known.info(table), blank_row(self._session(), table), SCHEMA)
+        return _Outcome(again=True)
+
+    def _step(self, draft: Draft, letters: Sequence[DeadLetter]) -> _Outcome:
+        known = draft.known
+        if self._watch is None:
+            self._begin(draft)
+        is_altered = self._look(draft)
+        if draft.known is not known and not is_altered:  # A block is read again with the version before it.
+            return _Outcome(again=True)
+        if draft.offset.staged and not self._is_reconciled:  # Its rows are of an earlier snapshot, as the position is.
+            self._loader.fill(draft, None, self.limit)
+            return _Outcome(again=True)
+        if self._snapshot is None and (is_altered or letters or draft.known.needs_snapshot):
+            self._snapshot, self._halt_until = Snapshot(self._database), time.monotonic() + self._halt_seconds
+        if (snapshot := self._snapshot) is None:
+            return self._play(draft, self._end if self._is_last_end else NO_END)
+        has_rows = bool(draft.known.followed or draft.offset.after)
+        is_halted = not has_rows or time.monotonic() < self._halt_until
+        if not snapshot.is_ready(_WAIT_SECONDS * is_halted):
+            outcome = _Outcome() if is_halted else self._play(draft, NO_END)
+            return replace(outcome, held=True, waiting=None if has_rows and is_halted else _OPEN_TRANSACTIONS)
+        if max(draft.offset.lsn, self._playback.lsn) > snapshot.lsn:
+            self._end_snapshot()
+            self._halt_seconds *= 2
+        elif draft.offset.lsn < snapshot.lsn and has_rows:
+            self._play(draft, snapshot.lsn)
+        else:
+            draft.offset = replace(draft.offset, lsn=snapshot.lsn)
+            return _Outcome(again=True, is_replay=self._at_snapshot(draft, snapshot, letters))
+        return _Outcome(again=True)
+
+    def _begin(self, draft: Draft) -> None:
+        draft.known = check_continuity(self.context.name, draft.known, self._slot(draft.known), draft.offset.lsn)
+        self._watch = CatalogWatch(self._selection(draft.known))
+        if draft.offset.staged and not self._loader.has_staged(draft.offset):  # It is on another host.
+            draft.known = replace(draft.known, to_replace=(*draft.known.to_replace, draft.known.loads[0].table))
+            draft.offset = replace(draft.offset, staged=None, loaded=0)
+
+    def _look(self, draft: Draft) -> bool:
+        """Returns whether the catalog differs from what is known."""
+        watch, slot = self._watch, self._slot(draft.known)
+        self._is_last_end &= self.is_awaited
+        ends_now = self.is_awaited and not self._is_last_end and self._snapshot is None
+        assert watch is not None
+        if not ends_now and (self._is_last_end or time.monotonic() < watch.due):
+            return False
+        self._end, written = slot.flushed()
+        deadline = time.monotonic() + _ASYNC_COMMIT_SECONDS * ends_now
+        while self._end < written and time.monotonic() < deadline:
+            time.sleep(0.05)
+            self._end = slot.flushed()[0]
+        self._is_last_end = ends_now
+        watch.look(slot)
+        self._loader.clear(draft.offset)
+        if self._snapshot is not None or differ(draft.known.tables, watch.tables):
+            return True
+        if {*draft.known.tables} != {*watch.tables}:
+            draft.known = replace(draft.known, tables=tuple(watch.tables))
+        return False
+
+    def _play(self, draft: Draft, upto: int) -> _Outcome:
+        if draft.offset.lsn < upto:
+            limits = Limits(self.limit, self.context.budget, self._config.max_transaction_size)
+            before, draft.is_of_log = draft.offset.splits, True
+            self._playback.play(draft, limits, _WAIT_SECONDS, upto)
+            if draft.offset.splits > before:
+                log.warning(
+                    "%s: a transaction is larger than max_transaction_size, so it arrives in several blocks",
+                    self.context.name,
+                )
+        is_behind = draft.offset.lsn < self._end or bool(draft.offset.changes) or draft.known.needs_snapshot
+        if not (is_behind or draft.tables):
+            self._playback.behind_since = None
+        is_eager = self.context.service.interval < _WAIT_SECONDS or self._playback.behind_since or self.is_awaited
+        is_unsure = self.is_awaited and not self._is_last_end
+        return _Outcome(again=bool(is_eager and draft.tables), held=is_behind or is_unsure)
+
+    def _at_snapshot(self, draft: Draft, snapshot: Snapshot, letters: Sequence[DeadLetter]) -> bool:
+        """Returns whether the draft is the letters' replay."""
+        self._playback.close()
+        if not self._is_reconciled:
+            self._reconcile(draft, snapshot)
+            self._is_reconciled = True
+        self._loader.fill(draft, snapshot, self.limit)
+        if is_replay := bool(letters and not (draft.tables or draft.known.loads)):
+            add_replays(self.context.name, draft, snapshot, letters)
+        if not draft.known.loads and (is_replay or not letters):
+            self._end_snapshot()
+        return is_replay
+
+    def _reconcile(self, draft: Draft, snapshot: Snapshot) -> None:
+        tables = followable(self._selection(draft.known).tables(snapshot.session))
+        found = reconcile(self.context.name, draft.known, tables, has_begun=bool(draft.offset.after))
+        draft.known = found.known
+        if not found.keeps_progress:
+            draft.offset = replace(draft.offset, after=None, loaded=0)
+        for table, alteration in found.altered:
+            info = replace(found.known.info(table), former=alteration.former, retyped=alteration.retyped)
+            draft.add(info, blank_row(self._session(), table), SCHEMA)
+        for table in found.emptied:
+            draft.add(found.known.info(table), blank_row(self._session(), table), TRUNCATE)
+
+    def _end_snapshot(self) -> None:
+        self._loader.stop()
+        snapshot, self._snapshot, self._is_reconciled = self._snapshot, None, False
+        if snapshot is not None:
+            snapshot.close()
+
+    def reread(self, entry: Entry) -> RowSet | None:
+        before, after = entry.offsets or (None, None)
+        offset = Offset.of(before)
+        if after is None or (known := self._known(offset.version)) is None or gap_in(self._slot(known), offset.lsn):
+            return super().reread(entry)
+        draft = Draft(known, offset, entry.after)
+        self._playback.play_to(draft, Offset.of(after))
+        if draft.serial != entry.upto:
+            return super().reread(entry)
+        return ChangeSet.of_tables(draft.tables, entry.after, entry.upto)
+
+    def release(self, entry: Entry) -> None:
+        if entry.offsets:
+            self._release(Offset.of(entry.offsets[1] or entry.offsets[0]))
+
+    def release_all(self, position: Position) -> None:
+        self._release(Offset.of(position.offset))
+
+    def _release(self, offset: Offset) -> None:
+        self._playback.confirm(offset.lsn)
+        if offset.version > self._pruned and (holder := self.context.holder):
+            holder.state.history.prune(holder.task.id, offset.version)
+            self._pruned = offset.version
+
+    def report(self, position: Position) -> LogReport | None:
+        offset = Offset.of(position.offset)
+        if (known := self._known(offset.version)) is None:
+            return None
+        try:
+            self._report = measure(self._slot(known), known, offset, self._playback)
+        except IsmError:  # A server that shuts down waits for the readers of its log.
+            self._playback.close()
+            self._close_session()
+            raise
+        return self._report
+
+    def remaining(self, position: Position) -> Remaining | None:
+        if self._report is None or self._report.behind_since:
+            return None
+        left = sum(max(1, (load.estimate or 0) - load.rows) for load in self._report.loading)
+        return Remaining(left, is_estimate=True) if left or not self._report.unread_bytes else None
+
+    def _close_session(self) -> None:
+        session, self._open_session = self._open_session, None
+        if session is not None:
+            session.close()
+
+    def close(self) -> None:
+        self._playback.close()
+        self._end_snapshot()
+        if self._maker is not None:
+            self._maker.close()
+        self._close_session()

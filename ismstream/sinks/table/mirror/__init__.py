@@ -1,0 +1,1 @@
+"""A sink that keeps a table equal to each table of a log."""
