@@ -10,6 +10,7 @@ from benchmarks.bench import FINGERPRINT, MAPPING, NAMES, Bench, compare
 from benchmarks.files import CSV, FIXED, psql_to_file, to_files
 from benchmarks.flights import flights
 from benchmarks.jobs import csv_job, direct, export_job, flight_jobs, job_memory
+from benchmarks.log import debezium_sink, log_backlog, log_latency, log_load, log_memory
 from benchmarks.peers.others import pipe, staged_upsert
 from benchmarks.peers.race import SHAPES, race
 from benchmarks.scale import idle, latency, start
@@ -215,6 +216,7 @@ def main(names):
         flights,
     ]
     cases += [csv_job, export_job, job_memory, direct, flight_jobs, latency, start, idle, peers]
+    cases += [log_backlog, log_load, log_latency, log_memory, debezium_sink]
     known = {case.__name__: case for case in cases + [baseline] * ("ISMSTREAM_BASELINE" in os.environ)}
     if set(names) - set(known):
         sys.exit(f"The benchmarks are: {', '.join(known)}")

@@ -28,6 +28,14 @@ MAPPING = {name: name for name in NAMES} | {"amount": "amount * qty"}
 FINGERPRINT = "select count(*), sum(hashtext(row({})::text)::bigint) from {}"
 
 
+def add_orders(first, last, *, gaps=False):
+    return (
+        f"insert into orders select n + {'n / 99' if gaps else 0}, n % 50000, n % 997, 1 + n % 9, "
+        "n % 99999 / 100.0, (array['eu', 'us', 'asia'])[1 + n % 3], 'order ' || md5(n::text), "
+        f"timestamptz '2024-01-01' + n * interval '1.234 s' from generate_series({first}, {last}) n"
+    )
+
+
 @dataclass
 class Result:
     seconds: float
@@ -68,8 +76,16 @@ def _busy_seconds():
 class Bench(ExitStack):
     @cached_property
     def postgres(self):
+        return self._postgres("replica")
+
+    @cached_property
+    def logical(self):
+        return self._postgres("logical")
+
+    def _postgres(self, wal_level):
         # Without this, a checkpoint or a vacuum would fall into some runs and not into others.
         quiet = {"max_wal_size": "16GB", "checkpoint_timeout": "1h", "autovacuum": "off"}
+        quiet |= {"wal_level": wal_level, "wal_sender_timeout": 0, "wal_receiver_timeout": 0}
         # A scan may else begin in the middle of a table, and a peer's last row would not be the highest.
         return self.enter_context(Postgres(**quiet, synchronize_seqscans="off"))
 
@@ -81,26 +97,24 @@ class Bench(ExitStack):
     def kafka(self):
         return self.enter_context(Kafka())
 
-    def orders(self, rows, *, gaps=False):
+    def orders(self, rows, *, gaps=False, server=None):
         """With `gaps`, one serial in a hundred is missing, as after rollbacks."""
-        source = Scratch(self.postgres)
+        source = Scratch(server or self.postgres)
         source.run(
             f"create table orders ({COLUMNS.replace('bigint', 'bigserial')})",
-            f"insert into orders select n + {'n / 99' if gaps else 0}, n % 50000, n % 997, 1 + n % 9, "
-            "n % 99999 / 100.0, (array['eu', 'us', 'asia'])[1 + n % 3], 'order ' || md5(n::text), "
-            f"timestamptz '2024-01-01' + n * interval '1.234 s' from generate_series(1, {rows}) n",
+            add_orders(1, rows, gaps=gaps),
             "vacuum analyze orders",
         )
         return source
 
-    def target(self, *setup):
-        target = Scratch(self.postgres)
+    def target(self, *setup, server=None):
+        target = Scratch(server or self.postgres)
         target.run(f"create table copy ({COLUMNS})", *setup, "checkpoint")
         return target
 
     def drop(self, *databases):
         for database in databases:
-            with closing(self.postgres.connect()) as connection:
+            with closing(database.server.connect()) as connection:
                 connection.execute(f"drop database {database.name} with (force)")
 
     def transfer(self, source, targets, *, local=False, sink=None, read=None, code=None, afterwards=None, **sections):

@@ -4,6 +4,7 @@ import argparse
 import sys
 from functools import partial
 
+from soak.bank import bank
 from soak.run import soak
 
 if __name__ == "__main__":
@@ -11,5 +12,8 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--without", choices=["guard", "checkpoint"], help="switch this off, to see the checker fail")
+    parser.add_argument("--follow", choices=["serial", "log"], default="serial", help="log has pgbench as the source")
     given = parser.parse_args()
+    if given.follow == "log":
+        sys.exit(bool(bank(given.faults, given.seed, say=partial(print, flush=True))))
     sys.exit(not soak(given.faults, given.seed, without=given.without, say=partial(print, flush=True)).is_clean)

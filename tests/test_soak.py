@@ -1,5 +1,10 @@
+from soak.bank import bank
 from soak.run import soak
 
 
 def test_a_short_storm_costs_no_row():
     assert soak(12, seed=2, day_seconds=8).is_clean
+
+
+def test_pgbench_is_mirrored_in_whole_transactions_while_every_role_and_server_is_killed():
+    assert bank(9, seed=1, accounts=10_000) == []

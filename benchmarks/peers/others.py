@@ -123,7 +123,7 @@ def _connect_home():
     return home
 
 
-def _connect_files(bench, source, target, name, batch):
+def connect_files(bench, source, target, name, batch):
     driver = {"postgresql": "postgresql://{}?reWriteBatchedInserts=true", "mysql": "mariadb://{}?useBulkStmts=true"}
     return {
         "worker": {
@@ -175,6 +175,19 @@ def _connect_files(bench, source, target, name, batch):
     }
 
 
+def connect_command(folder, files):
+    for file, settings in files.items():
+        (folder / f"{file}.properties").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
+    java = [
+        shutil.which("java") or JAVA,
+        "-Xmx2g",
+        "-XX:+UseParallelGC",
+        "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
+    ]
+    command = [*java, "-cp", f"{_connect_home()}/lib/*", "org.apache.kafka.connect.cli.ConnectStandalone"]
+    return command + [f"{file}.properties" for file in files]
+
+
 def connect(bench, source, target, batch=10_000):
     name, [last], topics = (
         f"c{uuid.uuid4().hex[:8]}",
@@ -183,19 +196,7 @@ def connect(bench, source, target, batch=10_000):
     )
     topics.create(f"{name}.public.orders", 1, 1, {})
     with tempfile.TemporaryDirectory() as folder:
-        files = _connect_files(bench, source, target, name, batch)
-        for file, settings in files.items():
-            Path(folder, f"{file}.properties").write_text(
-                "".join(f"{key}={value}\n" for key, value in settings.items())
-            )
-        java = [
-            shutil.which("java") or JAVA,
-            "-Xmx2g",
-            "-XX:+UseParallelGC",
-            "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
-        ]
-        command = [*java, "-cp", f"{_connect_home()}/lib/*", "org.apache.kafka.connect.cli.ConnectStandalone"]
-        command += [f"{file}.properties" for file in files]
+        command = connect_command(Path(folder), connect_files(bench, source, target, name, batch))
         with _started(source, command, Path(folder), settle=8) as (process, stop), closing(target.connect()) as link:
             cursor, found = link.cursor(), None
             while found != (last,):

@@ -49,6 +49,7 @@ class Follower(Direct):
         return outcome
 
     def next_block(self):
+        self.source.is_awaited = False
         until(lambda: self.poll().entry)
         return self.blocks[-1]
 

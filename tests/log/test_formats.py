@@ -67,7 +67,7 @@ def test_the_log_gives_every_type_as_a_load_does(origin, scratch, follow):
             repr(loaded[name].to_pylist()),
         )
         assert logged.field(name).metadata == loaded.field(name).metadata
-    assert not service.verify().has_failed
+    assert service.verify().differences == []
     service.after("update logged set c1 = 1", "delete from t", tables=())
     assert (target.count("t"), target.count("logged where c1 = 1"), target.count("logged")) == (0, 4, 4)
 

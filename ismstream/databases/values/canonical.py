@@ -36,6 +36,8 @@ def canonical(array: pa.Array, type_: ColumnType) -> pa.Array:
         return _each(text, _json)
     if type_.kind in ("array", "other") and type_.dialect == "postgresql":
         return _each(text, in_utc)
+    if type_.kind == "timestamptz" and type_.dialect == "postgresql" and array.type == pa.string():
+        text = _each(text, in_utc)  # One value that Arrow cannot hold leaves them all in the session's zone.
     if type_.dialect == "sqlite" and array.type != pa.binary() and not pa.types.is_integer(array.type):
         text = _each(text, _number) if turns_text_into_numbers(type_) or type_.kind == "any" else text
     for pattern, replacement in _RULES.get(type_.kind, ()):
