@@ -64,9 +64,8 @@ def _backlog(bench, follower, pair, tables, write, last, whole):
             write(source, False)
             source.run("checkpoint")
             wait = _level(source, target, last, whole)
-            before = {
-                role: sum(process.cpu_times()[:2]) for role, process in (roles := roles | {"sender": sender}).items()
-            }
+            roles |= {"sender": sender}
+            before = {role: sum(process.cpu_times()[:2]) for role, process in roles.items()}
             stopwatch = Stopwatch(os.getpid())
         finally:
             sender.resume()
@@ -162,9 +161,8 @@ def log_latency(bench):
         delays.append(1000 * (at - began).total_seconds())
     assert target.run(SUMS) == source.run(SUMS)
     marks = statistics.quantiles(delays, n=100)
-    print(
-        f"  {len(delays) / 40:,.0f} a second; ms: median {marks[49]:.0f}, 99th percentile {marks[98]:.0f}, longest {max(delays):.0f}"
-    )
+    times = f"median {marks[49]:.0f}, 99th percentile {marks[98]:.0f}, longest {max(delays):.0f}"
+    print(f"  {len(delays) / 40:,.0f} a second; ms: {times}")
 
 
 def log_memory(bench):

@@ -121,7 +121,8 @@ class Bank(ExitStack):
 
     def _moves_on(self):
         def block():
-            assert (status := self.rig.status())["state"] != "failed", status["error"]
+            status = self.rig.status()
+            assert status["state"] != "failed", status["error"]
             return min(sink["block"] for sink in status["sinks"])
 
         before = block()
@@ -163,8 +164,6 @@ def bank(faults, seed, accounts=100_000, say=lambda _: None):
     """Returns what is wrong after so many faults."""
     with Bank(seed, accounts) as site:
         site.storm(faults, say)
-        found = site.faults_found()
-        say(
-            f"{site.source.count('pgbench_history'):,} transactions, {site.snapshots:,} snapshots: {found or 'all equal'}"
-        )
+        found, count = site.faults_found(), site.source.count("pgbench_history")
+        say(f"{count:,} transactions, {site.snapshots:,} snapshots: {found or 'all equal'}")
         return found

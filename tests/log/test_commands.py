@@ -14,7 +14,8 @@ from tests.servers import program, until
 SHOP = """
 create schema sales;
 create type state as enum ('open', 'paid');
-create table customers (id int generated always as identity primary key, name text unique, boss int references customers);
+create table customers (
+    id int generated always as identity primary key, name text unique, boss int references customers);
 create table sales.orders (
     id serial, day date, customer int references customers on delete cascade, state state, touched int default 0,
     primary key (id, day)) partition by range (day);

@@ -49,7 +49,8 @@ def test_the_log_gives_every_type_as_a_load_does(origin, scratch, follow):
     columns = ", ".join(f"c{at} {type_}" for at, type_ in enumerate(VALUES))
     rows = [", ".join([*own, "null", "null", "null"][row] for own in VALUES.values()) for row in range(4)]
     origin.run(
-        f"alter database {origin.name} set datestyle = 'German'; alter database {origin.name} set extra_float_digits = -3"
+        f"alter database {origin.name} set datestyle = 'German'",
+        f"alter database {origin.name} set extra_float_digits = -3",
     )
     origin.run("create type mood as enum ('low', 'high')", "create domain positive as int check (value > 0)")
     origin.run(f"create table t ({columns})", *(f"insert into t values ({row})" for row in rows))
@@ -121,7 +122,8 @@ def test_each_table_has_its_files_with_every_change_s_serial_and_operation(shop,
     change_all(follow(shop, source=ALL, sinks=sinks, systems={"lake": (lake := place())}))
     rows = [row for file in sorted(lake.folder.glob("public/t_*")) for row in pq.read_table(file).to_pylist()]
     assert [(row["_operation"], row["id"], row["_unchanged"]) for row in rows] == [
-        ("read", 1, None), ("insert", 2, None), ("update", 2, "body"), ("delete", 1, None), ("insert", 3, None), ("delete", 2, None),
+        ("read", 1, None), ("insert", 2, None), ("update", 2, "body"),
+        ("delete", 1, None), ("insert", 3, None), ("delete", 2, None),
     ]  # fmt: skip
     with (lake.folder / "t.csv").open() as lines:
         assert [(row["no"], int(row["_serial"])) for row in csv.DictReader(lines)] == [

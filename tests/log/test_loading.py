@@ -51,7 +51,8 @@ def test_a_load_goes_on_in_the_server_s_order_of_a_key_with_several_parts(origin
     (origin := origins()).run(
         "create type mood as enum ('low', 'high')",
         "create table t (m mood, id bytea, at timestamptz, n int, body text, primary key (m, id, at))",
-        "insert into t select m, int4send(n), '2020-01-01', 0 from unnest(enum_range(null::mood)) m, generate_series(1, 15) n",
+        "insert into t select m, int4send(n), '2020-01-01', 0 "
+        "from unnest(enum_range(null::mood)) m, generate_series(1, 15) n",
     )
     service = follow(origin, scratch("postgresql"), source=SMALL)
     for _ in range(2):

@@ -120,6 +120,26 @@ def test_without_leave_to_alter_a_mirror_stops_with_the_statement(origins, scrat
     service.after()
 
 
+@pytest.mark.parametrize(
+    ("table", "steps"),
+    [
+        ("(id int primary key) partition by list (id); create table p partition of t default", ["add a int default 1"]),
+        ("(id int primary key)", ["add a int; update t set a = id", None, "rename a to b"]),
+        ("(id int, a int default 0); alter table t replica identity full", ["rename a to b; delete from t", "drop b"]),
+        (
+            "(id int primary key, a int default 1, b int default 2)",
+            ["rename a to x; alter table t rename b to a; update t set id = 0 where id = 1", "drop a"],
+        ),
+    ],
+)
+def test_values_that_the_log_never_had_arrive_however_late_the_ddl_is_noticed(origins, scratch, follow, table, steps):
+    (origin := origins()).run(f"create table t {table}", "insert into t values (1), (2)")
+    (service := follow(origin, scratch())).after()
+    for step in steps:
+        origin.run(f"alter table t {step}") if step else service.next_block()
+    service.after()
+
+
 def test_tables_and_partitions_come_and_go(origin, scratch, follow):
     origin.run(
         "create table t (id int primary key, v text) partition by range (id)",
@@ -272,5 +292,6 @@ def test_a_sink_with_operation_insert_keeps_every_change(origins, scratch, follo
     service.after(tables=())
     service.after("update t set n = 1", "update t set id = 2", "truncate t", tables=())
     assert service.target.run("select id, n, _serial, _operation from t order by rowid") == [
-        (1, 0, 2, "read"), (1, 1, 3, "update"), (1, None, 4, "delete"), (2, 1, 4, "insert"), (None, None, 5, "truncate"),
+        (1, 0, 2, "read"), (1, 1, 3, "update"), (1, None, 4, "delete"), (2, 1, 4, "insert"),
+        (None, None, 5, "truncate"),
     ]  # fmt: skip

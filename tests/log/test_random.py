@@ -17,6 +17,7 @@ LARGE = "(select string_agg(md5((n + {})::text), '') from generate_series(1, 300
 class Application:
     def __init__(self, origin, seed):
         self.random, self.origin, self.names = random.Random(seed), origin, (f"c{at}" for at in range(10**6))
+        self.history = []
         origin.run(
             "create table keyed (id int primary key, n int, body text)",
             "create table bare (id int, n int, body text); alter table bare replica identity full",
@@ -56,7 +57,8 @@ class Application:
                 f"alter table {table} alter {old} type bigint using {old} + 1",
                 f"alter table keyed replica identity {self.random.choice(['full', 'default'])}",
                 f"truncate p{at}",
-                f"drop table p{at}; create table p{at} partition of parted for values from ({at * 20}) to ({at * 20 + 20})",
+                f"drop table p{at}; create table p{at} partition of parted "
+                f"for values from ({at * 20}) to ({at * 20 + 20})",
             ]
         )
 
@@ -65,7 +67,9 @@ class Application:
             connection.execute("set local lock_timeout = '50ms'")
             for _ in range(self.random.randrange(1, 12)):
                 with suppress(psycopg.Error), connection.transaction():
-                    connection.execute(self.ddl(connection) if self.random.random() < 0.06 else self.change())
+                    is_ddl = self.random.random() < 0.06
+                    connection.execute(statement := self.ddl(connection) if is_ddl else self.change())
+                    self.history += [statement] * is_ddl
 
 
 CASES = [
@@ -96,4 +100,4 @@ def test_random_transactions_and_schema_changes_end_with_equal_tables(origins, s
         service.restart()
         service.copy()
         for table in TABLES:
-            assert contents(target, table) == contents(origin, table), table
+            assert contents(target, table) == contents(origin, table), (table, application.history)

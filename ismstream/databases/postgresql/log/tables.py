@@ -42,7 +42,7 @@ _SENDS_GENERATED = 180_000  # the first version that does
 
 class LogColumn(NamedTuple):
     name: str
-    number: int  # which a rename keeps. 0 for a column that only the log has shown so far.
+    number: int  # which a rename keeps. 0 if the log has shown a column that the catalog cannot place.
     type: int
     modifier: int
     version: str = ""  # changes with every ALTER of the column
@@ -157,13 +157,14 @@ def _table(
         why = "its key is a generated column, which the log leaves out"
         return (why, f"{alter} replica identity full;") if own.intersection(left_out) else None
 
+    defaults = {one.name: one.default for leaf in leaves for _, one in columns[leaf.oid] if one.default is not None}
     partitions = tuple(Partition(leaf.oid, leaf.sql, leaf.file, leaf.membership, fault(leaf)) for leaf in leaves)
     return LogTable(
         oid=root.oid,
         schema=root.schema,
         name=root.name,
         sql=root.sql,
-        columns=tuple(column for generated, column in columns[root.oid] if generated in sent),
+        columns=tuple(one._replace(default=defaults.get(one.name)) for made, one in columns[root.oid] if made in sent),
         last_number=root.last_number,
         key=() if set(key) & set(left_out) else key,
         is_full=all(leaf.identity == "f" or fault(leaf) for leaf in leaves),

@@ -19,6 +19,10 @@ class Alteration:
     retyped: tuple[str, ...] = ()
     converts: bool = False  # whether a new type may have given values another meaning
 
+    def leaves_doubt(self, table: LogTable) -> bool:
+        """Without a key, a delete has matched only if the column that is now gone had the right values till then."""
+        return self.converts or (not table.key and None in self.former.values())
+
     def renamed(self, name: str) -> str | None:
         return self.former.get(name, name)
 
@@ -35,24 +39,31 @@ def between(old: LogTable, new: LogTable) -> Alteration:
     )
 
 
-def as_sent(table: LogTable, sent: SentTable, catalog: Callable[[], Mapping[str, LogColumn]]) -> LogTable:
-    """The table as the log now has it. The catalog, which may be further on, tells a rename from a drop and an add."""
+def as_sent(table: LogTable, sent: SentTable, catalog: Callable[[], Mapping[str, LogColumn]]) -> tuple[LogTable, bool]:
+    """The table as the log now has it, and whether that is a guess.
+
+    The catalog tells a rename from a drop and an add, unless it has been altered again since.
+    """
     columns, types = {column.name: column for column in table.columns}, {one.name: one for one in sent.columns}
     gone = {column.number: column for column in table.columns if column.name not in types}
     now = catalog() if types.keys() - columns.keys() else {}
     renamed_again = [one.number for one in now.values() if one.number in gone and one.name not in types]
+    is_guess = False
     for name in (name for name in types if name not in table.names):
         number = now[name].number if name in now else renamed_again.pop(0) if renamed_again else -1
         if number in gone:
             columns[gone[number].name] = gone[number]._replace(name=name)
+        elif number > table.last_number:
+            columns[name] = now[name]._replace(version="")
         else:
-            columns[name] = LogColumn(name, 0, 0, 0, default=now[name].default if name in now else None)
+            columns[name] = LogColumn(name, 0, 0, 0)
+        is_guess |= name not in now or not (number in gone or number > table.last_number)
     kept = (one for one in columns.values() if one.name in types)
     new = replace(table, columns=tuple(one._replace(**types[one.name]._asdict()) for one in kept))
     key = tuple(filter(None, map(between(table, new).renamed, table.key)))
     if sent.identity and not sent.is_full and set(key) != set(sent.identity):
-        return replace(new, key=sent.identity)
-    return replace(new, key=key if len(key) == len(table.key) else ())
+        return replace(new, key=sent.identity), is_guess
+    return replace(new, key=key if len(key) == len(table.key) else ()), is_guess
 
 
 def _have_values_changed(old: LogTable, new: LogTable, altered: Alteration) -> bool:
@@ -61,12 +72,12 @@ def _have_values_changed(old: LogTable, new: LogTable, altered: Alteration) -> b
     files = {one.oid: one.file for one in old.partitions}
     is_rewritten = any(files.get(one.oid, one.file) != one.file for one in new.partitions)
     added = [column for column in new.columns if column.number > old.last_number]
-    if altered.converts or new.last_number - old.last_number > len(added):  # Or a column has come and gone.
+    if altered.leaves_doubt(new) or new.last_number - old.last_number > len(added):  # Or a column has come and gone.
         return True
     for column in new.columns:
         earlier = before.get(column.name)
         if column in added:
-            if column.default is not None or is_rewritten or (earlier and earlier.number):
+            if column.default is not None or is_rewritten or (earlier and earlier.number != column.number):
                 return True
         elif not earlier or earlier.number != column.number or (is_rewritten and earlier.version != column.version):
             return True

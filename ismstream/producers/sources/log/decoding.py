@@ -105,9 +105,9 @@ class Decoder:
         has_key = sent.is_full or not sent.identity or set(sent.identity) == set(old.key)
         if has_key and {(one.name, one.type, one.modifier) for one in old.columns} == set(sent.columns):
             return
-        own.table = new = as_sent(old, sent, lambda: self._catalog(old))
-        altered = between(old, new)
-        if altered.converts:
+        new, is_guess = as_sent(old, sent, lambda: self._catalog(old))
+        own.table, altered = new, between(old, new)
+        if is_guess or altered.leaves_doubt(new):
             self._mark(old, "to_read_again")
         if self._offset.after and self.known.loads[0].table == old.oid and (new.key != old.key or altered.converts):
             self._mark(old, "to_replace")  # The key up to which it is loaded means nothing now.
