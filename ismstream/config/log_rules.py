@@ -14,6 +14,9 @@ def check_log(service: LogService, settings: Settings) -> Findings:
     elif not settings.database(service.source.system).traits.has_log:
         yield ("source", "follow"), "only PostgreSQL's log can be followed, through psycopg. Follow a serial"
     else:
+        for at, task in enumerate(service.post_tasks):
+            for name in sorted({"TGT_FILE_NAME", "FILE_SIZE", "TGT_TABLE_NAME"}.intersection(task.parameters))[:1]:
+                yield ("post_tasks", at), f"a block of a log has several tables and files, so there is no #{name}#"
         for name in service.sinks:
             yield from ((("sinks", name), text) for text in _faults(service, name, settings))
 

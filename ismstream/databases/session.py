@@ -348,6 +348,11 @@ class Session(ABC):
         """The statement that lets a column hold a source's type. None where a type cannot be changed."""
         return None
 
+    def adding_labels(self, table: Table, name: str, labels: Sequence[str]) -> str | None:
+        """The statement that lets an enum column hold more labels."""
+        own = table.columns[name].type
+        return self.retyping(table, name, ColumnType("enum", labels=(*own.labels, *labels)))
+
     def bound(self, column: Column, *, compared: bool) -> str:
         """SQL for a parameter that is stored in a column, or compared with it."""
         return PARAM

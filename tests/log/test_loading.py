@@ -1,6 +1,7 @@
 """The first load, which meets the log exactly and goes on after a kill."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -115,6 +116,41 @@ def test_an_open_transaction_delays_a_load_but_neither_the_application_nor_the_o
     service.after("insert into late values (3)", tables=["t", "late"])
 
 
+def test_a_run_that_is_to_end_loads_a_new_table_although_its_first_snapshot_comes_too_late(origins, scratch, follow):
+    (origin := origins()).run("create table t (id int primary key)")
+    (service := follow(origin, scratch())).after()
+    origin.run("create table late (id int primary key)", "insert into late values (1)")
+    waiting = origin.begin("insert into t values (1)")
+    service.restart()
+    service.source.is_awaited, service.source._halt_seconds = True, 0
+    until(lambda: service.poll().waiting)
+    service.source._end_snapshot()  # As when the log has been played past it.
+    waiting.execute("commit")
+    until(lambda: not ((outcome := service.poll()).again or outcome.held or outcome.entry))
+    assert reads(service, "late") == [1]
+
+
+def test_a_rename_that_the_log_shows_only_beyond_the_loaded_key_is_followed(origins, scratch, follow):
+    (origin := origins()).run(
+        "create table t (id int primary key, a int)", "insert into t select n, n from generate_series(1, 30) n"
+    )
+    (service := follow(origin, scratch(), source=SMALL)).next_block()
+    service.restart()
+    service.after("alter table t rename a to b", "update t set b = 0 where id = 29")
+
+
+def test_a_load_lets_go_of_its_table_for_the_application_s_ddl(origins, scratch, follow):
+    (origin := origins()).run("create table t (id int primary key, pad text)")
+    origin.run("insert into t select n, repeat('x', 1000) from generate_series(1, 9000) n")
+    (service := follow(origin, scratch(), source={"fetch_count": 3000})).next_block()
+    with ThreadPoolExecutor(1) as thread:
+        altered = thread.submit(origin.run, "set lock_timeout = '20s'", "alter table t add n int")
+        until(lambda: service.source.report(service.recorder.position) and altered.done())
+        altered.result()
+    service.after()
+    assert len(reads(service, "t")) == 9000
+
+
 def test_without_a_first_load_only_later_changes_come(origin, scratch, follow):
     origin.run("create table t (id int primary key, n int)", "insert into t values (1, 0), (2, 0), (3, 0)")
     (service := follow(origin, scratch(), source={"initial_load": False})).copy()
@@ -130,7 +166,8 @@ def test_a_block_ends_between_transactions_and_only_a_very_large_one_is_split(or
     fill = "insert into t select n, repeat('x', {2}) from generate_series({0}, {1}) n"
     service.after(fill.format(1, 7, 1), fill.format(8, 100, 1), fill.format(101, 102, 1))
     assert [block.row_count for block in service.blocks[1:]] == [100, 2]
-    origin.run(fill.format(1001, 21000, 1000))
+    with origin.connect() as link, link.cursor().copy("copy t from stdin") as copy:  # Its rows share records.
+        copy.write("".join(f"{n}\t{'x' * 1000}\n" for n in range(1001, 21001)))
     service.next_block()
     service.restart()
     service.after(fill.format(103, 104, 1))

@@ -140,6 +140,36 @@ def test_values_that_the_log_never_had_arrive_however_late_the_ddl_is_noticed(or
     service.after()
 
 
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "alter table t alter id type varchar(20) using lower(id)",
+        "alter table t add id2 text; update t set id2 = id || 'x'; alter table t drop id; "
+        "alter table t rename id2 to id; alter table t add primary key (id)",
+        "insert into t values ('C', 'three'); alter table t alter v type bytea using v::bytea; update t set v = 'x'",
+        "insert into t values ('C', 'three'); alter table t alter v type int using length(v); update t set v = v + 1",
+    ],
+)
+def test_a_migration_that_converts_keys_or_values_in_one_transaction_is_followed(origins, scratch, follow, statement):
+    (origin := origins()).run("create table t (id text primary key, v text)", "insert into t values ('A', 'one')")
+    (service := follow(origin, scratch())).after()
+    service.after(statement)
+
+
+def test_a_rewrite_that_moves_rows_out_of_a_sink_s_where_removes_them(origins, scratch, follow):
+    (origin := origins()).run("create table t (id int primary key, n int)", "insert into t values (1, 1), (2, 5)")
+    (service := follow(origin, scratch(), sinks={"copy": {"create": True, "where": "n < 10"}})).after()
+    service.after("alter table t alter n type bigint using n * 5", tables=())
+    assert service.target.run("select * from t") == [(1, 5)]
+
+
+def test_an_enum_s_new_and_renamed_labels_are_followed(pair, follow):
+    pair[0].run("create type mood as enum ('a', 'b')", "create table t (id int primary key, m mood)")
+    (service := follow(*pair)).after("insert into t values (1, 'a')")
+    service.after("alter type mood add value 'it''s'", "insert into t values (2, 'it''s')")
+    service.after("alter type mood rename value 'a' to 'c'")
+
+
 def test_tables_and_partitions_come_and_go(origin, scratch, follow):
     origin.run(
         "create table t (id int primary key, v text) partition by range (id)",

@@ -45,6 +45,15 @@ def test_a_table_without_a_replica_identity_is_refused_and_its_updates_still_wor
     assert service.drain().refusal is None
 
 
+def test_a_table_that_loses_its_key_is_unpublished_while_nothing_is_fetched(origins, scratch, follow):
+    (origin := origins()).run(TABLE, "insert into t values (1)")
+    (service := follow(origin, scratch())).after()
+    service.restart()
+    origin.run("alter table t drop constraint t_pkey")
+    service.source.report(service.recorder.position)
+    assert origin.run("update t set id = 2 returning id") == [(2,)]
+
+
 def test_a_new_partition_without_a_replica_identity_is_never_published(origin, scratch, follow):
     origin.run("create table t (n int) partition by list (n)", "create table t1 partition of t for values in (1)")
     (service := follow(origin, scratch())).after("alter table t1 replica identity full", "insert into t values (1)")
@@ -138,7 +147,34 @@ def test_a_crash_repeats_nothing_and_a_restore_or_an_invalidated_slot_stops(scra
             service.drain()
 
         crash(lambda: shutil.rmtree(data) or backup.rename(data))
-        with pytest.raises(Diverged, match="its log has gone back to"):
+        for _ in range(2):  # The second time, the restored source has written past the position.
+            with pytest.raises(Diverged, match="its log has gone back to"):
+                service.drain()
+            origin.run("insert into t select generate_series(1, 30000)")
+            service.restart()
+        service.source.close()
+
+
+@pytest.mark.parametrize("lost", ["insert into t values (2)", "insert into other values (1)"])
+def test_a_restored_source_is_noticed_although_it_has_written_past_the_position(scratch, follow, lost):
+    with Postgres(fsync="off") as server:
+        (origin := Scratch(server)).run(TABLE, "create table other (n int)")
+        (service := follow(origin, scratch(), source={"tables": ["t"]})).after()
+        service.after("insert into t values (1)")
+        data, backup = server.host.folder / "data", server.host.folder / "backup"
+        steps = (
+            lambda: subprocess.run(["cp", "-a", data, backup], check=True),
+            lambda: shutil.rmtree(data) or backup.rename(data),
+        )
+        for step in steps:
+            server.crash()
+            step()
+            server.start()
+            service.restart()
+            if step is steps[0]:
+                service.after(lost, "insert into other select generate_series(1, 500)")
+        origin.run("insert into t values (3)", "insert into other select generate_series(1, 5000)")
+        with pytest.raises(Diverged, match="as after a restore"):
             service.drain()
         service.source.close()
 

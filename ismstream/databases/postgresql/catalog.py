@@ -169,6 +169,11 @@ class PostgresCatalog(Session, ABC):
         column, declared = self.quote(name), self.added_type(type_)
         return f"alter table {table.sql} alter {column} type {declared} using {column}::text::{declared}"
 
+    def adding_labels(self, table: Table, name: str, labels: Sequence[str]) -> str | None:
+        enum = table.columns[name].type.native.removesuffix("[]")
+        literals = ("'" + label.replace("'", "''") + "'" for label in labels)
+        return "; ".join(f"alter type {enum} add value if not exists {literal}" for literal in literals)
+
     def _bare(self, oid: int) -> str:
         """A type without its domain, whose size would make a cast cut text."""
         sql = f"select typbasetype, format_type(oid, -1) from pg_type where oid = {PARAM}"

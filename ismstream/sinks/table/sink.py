@@ -107,8 +107,9 @@ class TableSink:
         return [name for name in rows.column_names if table.column(name) is None]
 
     @property
-    def is_prepared(self) -> bool:
-        return self._known is not None
+    def table(self) -> Table | None:
+        """As it was at the last block."""
+        return self._known[2].table if self._known else None
 
     def forget(self) -> None:
         """The table has been altered."""

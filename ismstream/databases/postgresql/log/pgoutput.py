@@ -1,8 +1,9 @@
 """Decodes `pgoutput` messages column by column, for all messages of a table at once."""
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -84,6 +85,17 @@ class Batch:
         """The four-byte number that begins at each byte."""
         return np.ndarray((len(self.data) - 3,), ">u4", self.data, strides=(1,))
 
+    @cached_property
+    def _oids(self) -> NDArray[np.uint32]:
+        """Each change's table. 0 for a truncation."""
+        return np.where(self._bytes[self.starts] == TRUNCATE, 0, self._words[self.starts + 1])
+
+    def transactions_on(self, wanted: Collection[int]) -> list[Transaction]:
+        """Those that change rows of these tables. The server may send others one time and not the next."""
+        places = np.flatnonzero(np.isin(self._oids, list(wanted))) if len(self) else self.starts
+        firsts = [one.first for one in self.transactions]
+        return [self.transactions[at] for at in np.unique(np.searchsorted(firsts, places, "right") - 1).tolist()]
+
     def truncations(self) -> Iterator[tuple[int, set[int]]]:
         """The place of each, and its tables."""
         for place in np.flatnonzero(self._bytes[self.starts] == TRUNCATE).tolist():
@@ -92,8 +104,7 @@ class Batch:
 
     def rows(self, wanted: Mapping[int, object]) -> list[Decoded]:
         """The inserts, updates and deletes of these tables, in the order of each one's first."""
-        oids = np.where(self._bytes[self.starts] == TRUNCATE, 0, self._words[self.starts + 1])
-        found = []
+        oids, found = self._oids, []
         for oid in filter(wanted.__contains__, np.unique(oids).tolist()):
             places = np.flatnonzero(oids == oid)
             shapes = [(0, self.tables.get(oid)), *(one for one in self.redefined if one[1].oid == oid)]

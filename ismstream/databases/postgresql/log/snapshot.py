@@ -3,12 +3,13 @@
 import uuid
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 
 import pyarrow as pa
 
 from ismstream.databases.pool import Database
 from ismstream.databases.postgresql.log.connection import ReplicationConnection, read_lsn
-from ismstream.databases.postgresql.log.tables import LogTable, Partition
+from ismstream.databases.postgresql.log.tables import LABELS, LogTable, Partition
 from ismstream.databases.postgresql.session import PostgresSession, spelled
 from ismstream.databases.schema import Column, Query, Relation
 from ismstream.databases.session import Session
@@ -29,7 +30,10 @@ class Outdated(Superseded):
 
 def type_of_column(session: Session, oid: int, modifier: int) -> ColumnType:
     assert isinstance(session, PostgresSession)
-    return session.column_type(oid, modifier)
+    type_ = session.column_type(oid, modifier)
+    if type_.labels:  # A new label may be in the very next change.
+        return replace(type_, labels=tuple(session.value(f"select {LABELS.format(PARAM)}", oid) or type_.labels))
+    return type_
 
 
 def relation_of(session: Session, table: LogTable, partition: Partition) -> Relation:
@@ -74,6 +78,7 @@ class Snapshot:
         self.session = self._stack.enter_context(database.session())
         self._connection: ReplicationConnection | None = None
         try:
+            self._process = self.session.value("select pg_backend_pid()")
             self._connection = ReplicationConnection(self.session.server)
             name = f"ismstream_load_{uuid.uuid4().hex}"
             self._connection.send(f"CREATE_REPLICATION_SLOT {name} TEMPORARY LOGICAL pgoutput (snapshot 'export')")
@@ -89,6 +94,11 @@ class Snapshot:
             self._connection.close()
             self.lsn, self._connection = read_lsn(row[1]), None
         return self._connection is None
+
+    def blocks_others(self, session: Session) -> bool:
+        """DDL that waits for a load makes all later statements on that table wait too."""
+        waiting = f"select 1 from pg_locks where not granted and {PARAM} = any(pg_blocking_pids(pid))"
+        return bool(session.rows(waiting, self._process))
 
     def _lock(self, partition: Partition) -> None:
         """The lock of any SELECT, which holds up only DDL."""

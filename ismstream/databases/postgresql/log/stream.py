@@ -4,6 +4,8 @@ import struct
 import threading
 import time
 from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -29,10 +31,10 @@ _NAP_SECONDS = 0.002  # in which messages pile up, so that one system call reads
 
 
 class Place(NamedTuple):
-    """All transactions that committed before `lsn`, and so many changes of the next one."""
+    """All transactions that committed before `lsn`, and the next one's changes up to `change_lsn`."""
 
     lsn: int
-    changes: int = 0
+    change_lsn: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Stream:
         self._tables: dict[int, SentTable] = {}
         self._latest: dict[int, SentTable] = {}
         self._redefined: list[tuple[int, SentTable]] = []
-        self._reached, self._to_skip = start
+        self._reached, self._skip_upto = start
         self._silence = self._status_at = 0.0
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._connection = ReplicationConnection(server)
@@ -103,7 +105,7 @@ class Stream:
         with self._lock, self._connection.errors():
             self._send_status(ask=upto != NO_END)
             while True:
-                is_whole = not self._ends and not self.place.changes
+                is_whole = not self._ends and not self.place.change_lsn
                 is_enough = self._drain(limits.changes, limits.size, limits.transaction_size if is_whole else 0, upto)
                 now = time.monotonic()
                 if self._ends and not is_gathering:
@@ -115,23 +117,43 @@ class Stream:
                 is_heard = self._wait(min(_GATHER_SECONDS / 2, deadline - now) if is_gathering else deadline - now)
                 if not is_heard and is_gathering and not self._is_open:
                     break
-            is_too_large = len(self._data) > (limits.size if self.place.changes else limits.transaction_size)
             count = sum(one.lsn < upto for one in self._transactions[: self._before_redefinition()])
-            is_split = is_too_large and not self._ends and self._transactions[0].lsn < upto
-            return self._take(count, len(self._starts) if is_split else 0, upto)
+            is_too_large = len(self._data) > (limits.size if self.place.change_lsn else limits.transaction_size)
+            if is_too_large and not self._ends and self._transactions[0].lsn < upto:
+                return self._take(0, bisect_left(range(len(self._starts)), self._lsn_of(-1), key=self._lsn_of), upto)
+            return self._take(count, 0, upto)
+
+    def _lsn_of(self, change: int) -> int:
+        start = self._starts[change] - _HEAD
+        return int.from_bytes(self._data[start + 1 : start + 9])
+
+    def _can_be_cut(self) -> bool:
+        """A transaction is split between two records of the log, since the rows of one share their LSN."""
+        return bool(self._ends) or self._lsn_of(0) != self._lsn_of(-1)
+
+    def pass_over(self, end: Place, tables: Collection[int]) -> list[list[int]]:
+        """From a stream's start. Returns the LSN, time and id of the first transactions on these tables before it."""
+        seen: dict[int, list[int]] = {}
+        while self.place < Place(end.lsn) and len(seen) < 2:
+            batch = self.read(Limits(10**5, 2**22, 2**22), 0.1, end.lsn)
+            seen |= {one.lsn: list(one[1:]) for one in batch.transactions_on(tables)}
+        self.place, self._skip_upto = end, end.change_lsn
+        return list(seen.values())
 
     def read_to(self, end: Place) -> Batch:
         """Exactly the changes up to a place that an earlier `read` has reached."""
         with self._lock, self._connection.errors():
             while True:
                 count = sum(one.lsn < end.lsn for one in self._transactions[: len(self._ends)])
-                following = self._transactions[count] if count < len(self._transactions) else None
-                part = end.changes - self.place.changes * (count == 0)
-                if end.changes and following and following.lsn >= end.lsn:
-                    if len(self._starts) - following.first >= part:
-                        return self._take(count, part, end.lsn)
-                elif not end.changes and (self._reached >= end.lsn or (following and following.lsn >= end.lsn)):
+                following, later = next(iter(self._transactions[count:]), None), self._transactions[count + 1 :]
+                is_there = following.lsn >= end.lsn if following else self._reached >= end.lsn
+                if is_there and not end.change_lsn:
                     return self._take(count, 0, end.lsn)
+                if is_there and following:
+                    stop = later[0].first if later else len(self._starts)
+                    part = bisect_right(range(following.first, stop), end.change_lsn, key=self._lsn_of)
+                    if following.first + part < stop or len(self._ends) > count:
+                        return self._take(count, part, end.lsn)
                 if not self._drain(len(self._starts) + 1000, len(self._data) + 2**20, 0, NO_END):
                     self._send_status(ask=True)
                     self._wait(0.05)
@@ -161,7 +183,9 @@ class Stream:
         """
         data, starts, ends, transactions = self._data, self._starts, self._ends, self._transactions
         next_message, ceiling = self._connection.libpq.get_copy_data, max(size, first_size)
-        if self._reached >= upto or (transactions and transactions[-1].lsn >= upto) or len(data) > ceiling:
+        if self._reached >= upto or (transactions and transactions[-1].lsn >= upto):
+            return True
+        if len(data) > ceiling and self._can_be_cut():
             return True
         while True:
             length, message = next_message(1)
@@ -177,12 +201,11 @@ class Stream:
                 if self._reached >= upto:
                     return True
             elif (kind := message[_HEAD]) in _CHANGES:
-                if self._to_skip:
-                    self._to_skip -= 1
+                if self._skip_upto and int.from_bytes(message[1:9]) <= self._skip_upto:
                     continue
                 starts.append(len(data) + _HEAD)
                 data += message
-                if len(data) > ceiling:
+                if len(data) > ceiling and self._can_be_cut():
                     return True
             elif kind == _BEGIN:
                 transactions.append(Transaction(len(starts), *struct.unpack_from(">QqI", message, _HEAD + 1)))
@@ -191,6 +214,7 @@ class Stream:
             elif kind == _COMMIT:
                 sent_at, end, committed_at = struct.unpack_from(">q10xQq", message, 17)
                 self._reached, self.is_behind, ceiling = end, sent_at - committed_at > _FRESH_SECONDS * 1e6, size
+                self._skip_upto = 0
                 ends.append(end)
                 if len(starts) >= changes or len(data) > size or end >= upto:
                     return True
@@ -218,9 +242,8 @@ class Stream:
         rest = self._transactions[count:]
         cut = rest[0].first + part if rest else len(self._starts)
         if part:
-            lsn, earlier = (self._ends[count - 1], 0) if count else self.place
-            self.place = Place(lsn, earlier + part)
-        elif count or not self.place.changes:
+            self.place = Place(self._ends[count - 1] if count else self.place.lsn, self._lsn_of(cut - 1))
+        elif count or not self.place.change_lsn:
             # Nothing commits between the last transaction that is taken and the next one's commit.
             reached = min(upto, rest[0].lsn if rest else self._reached)
             self.place = Place(max(reached, self._ends[count - 1] if count else self.place.lsn))

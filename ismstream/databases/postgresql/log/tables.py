@@ -24,10 +24,14 @@ select c.oid, nspname, relname, format('%I.%I', nspname, relname), relkind, relp
     relnatts
 from pg_class c join pg_namespace n on n.oid = relnamespace where {_OURS} order by nspname, relname
 """
+# Of an enum, or of an array or a domain of one.
+LABELS = """array(select enumlabel::text from pg_type t join pg_enum on enumtypid in (t.oid, typelem, typbasetype)
+    where t.oid = {} order by enumsortorder)"""
 _COLUMNS = f"""
 select attrelid, attgenerated, attname, attnum, atttypid, atttypmod, xmin::text,
     case when atthasmissing then (attmissingval::text::text[])[1] end,
-    case when attcollation <> 0 then attcollation::regcollation::text else '' end, attstorage <> 'p'
+    case when attcollation <> 0 then attcollation::regcollation::text else '' end,
+    case when atttypid >= 16384 then {LABELS.format("atttypid")} else '{{}}' end
 from pg_attribute where attrelid = any({PARAM}::oid[]) and attnum > 0 and not attisdropped order by attnum
 """
 _SUMMARY = f"""
@@ -35,7 +39,7 @@ select (select sum(hashtext(concat(c.oid, ' ', c.xmin))) from pg_class c where {
     (select sum(a.xmin::text::bigint) from pg_attribute a join pg_class c on c.oid = attrelid where {_OURS}),
     (select sum(xmin::text::bigint) from pg_index), (select sum(oid::bigint) from pg_publication_rel),
     (select sum(xmin::text::bigint) from pg_publication), (select sum(oid::bigint) from pg_publication_namespace),
-    (select sum(hashtext(nspname)) from pg_namespace)
+    (select sum(hashtext(nspname)) from pg_namespace), (select sum(hashtext(enumlabel)) from pg_enum)
 """
 _SENDS_GENERATED = 180_000  # the first version that does
 
@@ -48,7 +52,7 @@ class LogColumn(NamedTuple):
     version: str = ""  # changes with every ALTER of the column
     default: str | None = None  # that the rows from before the column have
     collation: str = ""
-    may_be_large: bool = False
+    labels: tuple[str, ...] = ()
 
 
 class Partition(NamedTuple):
@@ -78,7 +82,7 @@ class LogTable:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "LogTable":
         own = {name: tuple(stored[name]) for name in ("key", "parents", "generated")}
-        columns = tuple(LogColumn(*column) for column in stored["columns"])
+        columns = tuple(LogColumn(*facts)._replace(labels=tuple(labels)) for *facts, labels in stored["columns"])
         partitions = tuple(Partition(*partition) for partition in stored["partitions"])
         return cls(**{**stored, **own, "columns": columns, "partitions": partitions})
 
@@ -124,8 +128,10 @@ def read_tables(session: Session, publication: str, is_wanted: Callable[[str, st
     roots = [one for one in below[None] if one.kind != "f" and is_wanted(one.schema, one.name)]
     parts = {root.oid: sorted(leaves(root, None), key=lambda leaf: leaf.oid) for root in roots}
     columns: dict[int, list[tuple[str, LogColumn]]] = defaultdict(list)
-    for oid, generated, *facts in session.rows(_COLUMNS, [*parts, *(one.oid for own in parts.values() for one in own)]):
-        columns[oid].append((generated, LogColumn(*facts)))
+    for oid, generated, *facts, labels in session.rows(
+        _COLUMNS, [*parts, *(one.oid for own in parts.values() for one in own)]
+    ):
+        columns[oid].append((generated, LogColumn(*facts)._replace(labels=tuple(labels))))
     sent = ("", "s") if version_of(session) >= _SENDS_GENERATED else ("",)
     return _parents_first([_table(root, parts[root.oid], columns, sent) for root in roots])
 

@@ -11,20 +11,31 @@ from ismstream.producers.sources.log.position import Known, Load
 log = logging.getLogger("ismstream")
 
 _TEXTS = {25, 1043}  # text and varchar, between which a value stays as it is
+_NUMBERS = (21, 23, 20, 1700)  # smallint, integer, bigint and numeric
 
 
 @dataclass(frozen=True)
 class Alteration:
     former: dict[str, str | None] = field(default_factory=dict)  # A dropped column has no new name.
     retyped: tuple[str, ...] = ()
-    converts: bool = False  # whether a new type may have given values another meaning
+    converted: tuple[str, ...] = ()  # whose new type may have given their values another meaning
 
     def leaves_doubt(self, table: LogTable) -> bool:
         """Without a key, a delete has matched only if the column that is now gone had the right values till then."""
-        return self.converts or (not table.key and None in self.former.values())
+        return bool(self.converted) or (not table.key and None in self.former.values())
 
     def renamed(self, name: str) -> str | None:
         return self.former.get(name, name)
+
+
+def _converts(before: LogColumn, after: LogColumn) -> bool:
+    is_other_type = before.type != after.type and not {before.type, after.type} <= _TEXTS
+    return is_other_type or not set(before.labels) <= set(after.labels)
+
+
+def reads_as(before: int, after: int) -> bool:
+    """Whether every value of one type is spelled as one of another is."""
+    return after in _TEXTS or (before in _NUMBERS and after in _NUMBERS[_NUMBERS.index(before) :])
 
 
 def between(old: LogTable, new: LogTable) -> Alteration:
@@ -35,7 +46,7 @@ def between(old: LogTable, new: LogTable) -> Alteration:
     return Alteration(
         former,
         tuple(after.name for before, after in pairs if (before.type, before.modifier) != (after.type, after.modifier)),
-        any(before.type != after.type and not {before.type, after.type} <= _TEXTS for before, after in pairs),
+        tuple(after.name for before, after in pairs if _converts(before, after)),
     )
 
 
@@ -66,22 +77,25 @@ def as_sent(table: LogTable, sent: SentTable, catalog: Callable[[], Mapping[str,
     return replace(new, key=key if len(key) == len(table.key) else ()), is_guess
 
 
-def _have_values_changed(old: LogTable, new: LogTable, altered: Alteration) -> bool:
-    """Whether rows have values that were never logged: a new column's default, or the results of a rewrite."""
+def _changed_columns(old: LogTable, new: LogTable, altered: Alteration) -> set[str]:
+    """Those with values that were never logged: a new column's default, or the results of a rewrite."""
     before = {altered.renamed(column.name): column for column in old.columns}
     files = {one.oid: one.file for one in old.partitions}
     is_rewritten = any(files.get(one.oid, one.file) != one.file for one in new.partitions)
-    added = [column for column in new.columns if column.number > old.last_number]
-    if altered.leaves_doubt(new) or new.last_number - old.last_number > len(added):  # Or a column has come and gone.
-        return True
-    for column in new.columns:
-        earlier = before.get(column.name)
-        if column in added:
-            if column.default is not None or is_rewritten or (earlier and earlier.number != column.number):
-                return True
-        elif not earlier or earlier.number != column.number or (is_rewritten and earlier.version != column.version):
+
+    def has_changed(column: LogColumn, earlier: LogColumn | None) -> bool:
+        if earlier and earlier.number != column.number:
             return True
-    return False
+        if column.number > old.last_number:
+            return column.default is not None or is_rewritten
+        return not earlier or (is_rewritten and earlier.version != column.version)
+
+    return {*altered.converted, *(one.name for one in new.columns if has_changed(one, before.get(one.name)))}
+
+
+def _has_had_other_columns(old: LogTable, new: LogTable) -> bool:
+    """Whether one has come and gone since."""
+    return new.last_number - old.last_number > sum(column.number > old.last_number for column in new.columns)
 
 
 def differ(known: Sequence[LogTable], tables: Sequence[LogTable]) -> bool:
@@ -104,7 +118,9 @@ class Reconciled:
     keeps_progress: bool  # The load that had begun goes on.
 
 
-def reconcile(service: str, known: Known, tables: Sequence[LogTable], *, has_begun: bool) -> Reconciled:
+def reconcile(
+    service: str, known: Known, tables: Sequence[LogTable], is_filtered: Callable[[LogTable], bool], *, has_begun: bool
+) -> Reconciled:
     """At a snapshot that the log has been played up to. `has_begun` says that the first of the loads is under way."""
     before = {known.info(table).label: table for table in known.tables}
     begun = known.loads[0] if has_begun else None
@@ -120,11 +136,16 @@ def reconcile(service: str, known: Known, tables: Sequence[LogTable], *, has_beg
         alteration, had = between(old, table), {(one.oid, one.membership) for one in old.partitions}
         if alteration != Alteration() or old.names != table.names:
             altered.append((table, alteration))
-        is_changed = table.oid in known.to_read_again or _have_values_changed(old, table, alteration)
+        changed = _changed_columns(old, table, alteration)
+        is_in_doubt = (
+            table.oid in known.to_read_again or alteration.leaves_doubt(table) or _has_had_other_columns(old, table)
+        )
+        is_changed = bool(changed) or is_in_doubt
         is_begun = begun is not None and begun.table == table.oid
         has_other_key = tuple(map(alteration.renamed, old.key)) != table.key and (old.is_full or is_begun)
         has_lost_rows = had - {(one.oid, one.membership) for one in table.partitions} or table.oid in known.to_replace
-        if old.oid != table.oid or has_lost_rows or has_other_key or (is_changed and (is_begun or not table.key)):
+        can_overwrite = table.key and not (is_begun or changed.intersection(table.key) or is_filtered(table))
+        if old.oid != table.oid or has_lost_rows or has_other_key or (is_changed and not can_overwrite):
             log.warning("%s: %s has changed in a way that the log does not hold, and is loaded anew", service, label)
             emptied.append(table)
             loads += everything

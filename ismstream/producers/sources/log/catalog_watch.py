@@ -29,10 +29,10 @@ class CatalogWatch:
             if not slot.has_publication():
                 raise Superseded(f"the publication {slot.publication} has just gone")
             tables = self._selection.tables(slot.session)
-            for collision in self._selection.collisions(tables):
-                raise collision
             if self._selection.publish(slot, tables):
                 now, tables = None, self._selection.tables(slot.session)
+            for collision in self._selection.collisions(tables):
+                raise collision
             self.tables, self.refusal = followable(tables), next(refusals(tables), None)
             self._summary, self._read_at = now, started
         self.due = time.monotonic() + max(_SECONDS, min(30, (time.monotonic() - started) / _SHARE))

@@ -10,7 +10,7 @@ from ismstream.model.findings import Notes
 from ismstream.producers.source import SourceContext
 from ismstream.producers.sources.log.position import Known
 from ismstream.producers.sources.log.selection import Selection, log_service
-from ismstream.producers.sources.log.setup import check_continuity, obstacles
+from ismstream.producers.sources.log.setup import LogGap, check_continuity, diverged, obstacles
 
 
 def check_log(context: SourceContext, known: Known, lsn: int, session: Session) -> Notes:
@@ -20,7 +20,10 @@ def check_log(context: SourceContext, known: Known, lsn: int, session: Session) 
     if found:
         return
     if lsn:
-        check_continuity(context.name, known, slot, lsn)
+        try:
+            check_continuity(context.name, known, slot, lsn)
+        except LogGap as gap:
+            raise diverged(context.name, known, lsn, str(gap)) from None
     tables = Selection(context.project, context.name, known).tables(session)
     yield from (("warning", text) for text in _warnings(service, known, tables))
     if session.value("show max_slot_wal_keep_size") == "-1":

@@ -29,7 +29,7 @@ from ismstream.model.table_changes import (
     Numbers,
     make_changes,
 )
-from ismstream.producers.sources.log.alterations import as_sent, between
+from ismstream.producers.sources.log.alterations import as_sent, between, reads_as
 from ismstream.producers.sources.log.position import Known, Offset
 
 _OPERATIONS = np.zeros(256, np.int64)
@@ -56,6 +56,7 @@ class Decoder:
 
     def __init__(self, known: Known, offset: Offset, session: Callable[[], Session]) -> None:
         self.known = known
+        self.has_asked_catalog = False
         self._offset = offset
         self._session = session
         self._gathered: dict[int, _Gathered] = {}
@@ -82,12 +83,13 @@ class Decoder:
                     self._of(table).truncations.append(place)
                 else:
                     self._mark(table, "to_replace")
-        if any(own.table is not self.known.by_oid[oid] for oid, own in self._gathered.items()):
-            now = {oid: own.table for oid, own in self._gathered.items()}
+        # A new shape counts only with a change that carries it to the sinks.
+        now = {oid: own.table for oid, own in self._gathered.items() if len(own.places)}
+        if any(table is not self.known.by_oid[oid] for oid, table in now.items()):
             self.known = replace(self.known, tables=tuple(now.get(one.oid, one) for one in self.known.tables))
         # Of tables that are truncated together, children come first.
-        gathered = [self._gathered[one.oid] for one in self.known.tables[::-1] if one.oid in self._gathered]
-        if not (gathered := [own for own in gathered if len(own.places)]):
+        gathered = [self._gathered[one.oid] for one in self.known.tables[::-1] if one.oid in now]
+        if not gathered:
             return []
         places = [own.places for own in gathered]
         serials = np.empty(sum(map(len, places)), np.int64)
@@ -97,6 +99,7 @@ class Decoder:
         return [self._table(own, numbers, commits) for own, numbers in zip(gathered, split, strict=True)][::-1]
 
     def _catalog(self, table: LogTable) -> dict[str, LogColumn]:
+        self.has_asked_catalog = True
         found = read_tables(self._session(), "", lambda *names: names == (table.schema, table.name))
         return {column.name: column for one in found if one.oid == table.oid for column in one.columns}
 
@@ -109,8 +112,16 @@ class Decoder:
         own.table, altered = new, between(old, new)
         if is_guess or altered.leaves_doubt(new):
             self._mark(old, "to_read_again")
-        if self._offset.after and self.known.loads[0].table == old.oid and (new.key != old.key or altered.converts):
+        if self._offset.after and self.known.loads[0].table == old.oid and new.key != old.key:
             self._mark(old, "to_replace")  # The key up to which it is loaded means nothing now.
+        types = {altered.renamed(column.name): column.type for column in old.columns}
+        is_unreadable = any(
+            one.name in altered.converted and not reads_as(types[one.name], one.type) for one in new.columns
+        )
+        if set(new.key).intersection(altered.converted) or (is_unreadable and own.pieces):
+            self._mark(old, "to_replace")
+        if is_unreadable:  # The transaction's earlier changes have values of the former type.
+            own.pieces = []
 
         def renamed(columns: dict[str, Any]) -> dict[str, Any]:
             return {new: values for name, values in columns.items() if (new := altered.renamed(name))}

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from ismstream.databases.postgresql.log.pgoutput import Batch
 from ismstream.databases.postgresql.log.slot import Slot
-from ismstream.databases.postgresql.log.stream import EPOCH, Limits, Stream
+from ismstream.databases.postgresql.log.stream import EPOCH, Limits, Place, Stream
 from ismstream.databases.session import Session
 from ismstream.model.errors import Superseded
 from ismstream.model.table_changes import info_of
 from ismstream.producers.sources.log.decoding import Decoder
 from ismstream.producers.sources.log.loading import Draft
 from ismstream.producers.sources.log.position import Offset
-from ismstream.producers.sources.log.setup import gap_in
+from ismstream.producers.sources.log.setup import LogGap, gap_in
 
 
 class Playback:
@@ -44,10 +44,16 @@ class Playback:
         place, known = draft.offset.place, draft.known
         if self._stream is None or self._serial != draft.serial:
             self.close()
-            self._stream = Stream(self._session().server, known.slot, known.publication, place)
-            self._stream.confirmed, self._serial = self._confirmed, draft.serial
-            if gap := gap_in(Slot(self._session(), known.slot, known.publication), place.lsn):  # Now nobody moves it.
+            slot, last = Slot(self._session(), known.slot, known.publication), draft.offset.last or [place.lsn]
+            self._stream = Stream(slot.session.server, known.slot, known.publication, Place(min(last[0], place.lsn)))
+            self._serial, state = draft.serial, slot.state()  # Now nobody else moves the slot.
+            if gap := gap_in(slot, place.lsn):
                 raise Superseded(gap)
+            is_kept = state is not None and (state.confirmed or 0) <= last[0] < place.lsn and len(last) > 1
+            if self._stream.pass_over(place, known.followed) != [last] * is_kept:
+                self.close()
+                raise LogGap("its log has other transactions now, as after a restore")
+            self._stream.confirmed = self._confirmed
         if self._stream.place < place:  # With the same serial, none of these changes was delivered.
             self._stream.read_to(place)
         return self._stream
@@ -57,9 +63,11 @@ class Playback:
         stream = self._at(draft)
         batch = stream.read(limits, patience, upto)
         self._decode(draft, batch)
-        is_new_split = stream.place.changes > 0 and not draft.offset.changes
+        is_new_split = stream.place.change_lsn > 0 and not draft.offset.change_lsn
         splits = draft.offset.splits + is_new_split
-        draft.offset = replace(draft.offset, lsn=stream.place.lsn, changes=stream.place.changes, splits=splits)
+        draft.offset = replace(draft.offset, lsn=stream.place.lsn, change_lsn=stream.place.change_lsn, splits=splits)
+        if own := batch.transactions_on(draft.known.followed):
+            draft.offset = replace(draft.offset, last=list(own[-1][1:]))
         if batch.transactions:
             self.behind_since = batch.transactions[-1].committed_at / 1e6 + EPOCH if stream.is_behind else None
 
@@ -71,5 +79,6 @@ class Playback:
         if len(batch):
             decoder = Decoder(draft.known, draft.offset, self._session)
             draft.tables = {info_of(table).label: table for table in decoder.changes(batch, draft.serial)}
+            draft.is_of_log &= not decoder.has_asked_catalog  # It may give another answer next time.
             draft.known, draft.serial = decoder.known, draft.serial + sum(map(len, draft.tables.values()))
             self._serial = draft.serial

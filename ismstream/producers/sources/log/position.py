@@ -16,8 +16,11 @@ class Offset:
 
     version: int = 0  # of the schema history; 0 before the service is set up
     lsn: int = 0  # 0 until there is a slot
-    changes: int = 0  # of a transaction that is split
+    change_lsn: int = 0  # of the last change that is delivered of a transaction which is split
     splits: int = 0  # how many have been
+    # The LSN, time and id of the last transaction on a followed table, or the LSN of a later snapshot. A restored
+    # source has other transactions between that and `lsn`.
+    last: list[int] | None = None
     # How far the first of the loads is: after a key, or at a piece of a table that has been staged.
     after: list[Any] | None = None
     staged: list[Any] | None = None
@@ -29,7 +32,7 @@ class Offset:
 
     @property
     def place(self) -> Place:
-        return Place(self.lsn, self.changes)
+        return Place(self.lsn, self.change_lsn)
 
 
 class Load(NamedTuple):
@@ -57,6 +60,7 @@ class Known:
     to_replace: tuple[int, ...] = ()
     to_read_again: tuple[int, ...] = ()
     left: tuple[str, ...] = ()  # the tables that were followed once, and whose mirrors have rows
+    gap: str | None = None  # why the log cannot be followed on, which a source that writes on would come to hide
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

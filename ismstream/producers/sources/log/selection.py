@@ -82,6 +82,11 @@ class Selection:
             slot.session.execute(slot.publishing(new))
         return bool(gone or new)
 
+    def is_filtered(self, table: LogTable) -> bool:
+        """Whether its values decide which rows a sink has, or under which key."""
+        configs = (sink.for_table(self._known.info(table)) for sink in self._service.sinks.values())
+        return any(config.where or config.handler or config.key for config in configs)
+
     def collisions(self, tables: Sequence[LogTable]) -> Iterator[Misconfigured]:
         """Two tables in one place would delete each other's rows, or mix their columns."""
         for name, sink in self._service.sinks.items():

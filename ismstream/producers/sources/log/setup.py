@@ -92,12 +92,22 @@ def gap_in(slot: Slot, lsn: int) -> str | None:
     return None if slot.has_publication() else f"the publication {slot.publication} is gone"
 
 
+class LogGap(Exception):
+    """The source has gone back. Its own further writes would hide that, so it is stored."""
+
+
+def diverged(service: str, known: Known, lsn: int, gap: str) -> Diverged:
+    return Diverged(
+        f"{known.system} no longer has the changes after {show_lsn(lsn)}, because {gap}",
+        f"To load all tables again, stop the run, empty the targets and run `ismstream service remove {service}`.",
+    )
+
+
 def check_continuity(service: str, known: Known, slot: Slot, lsn: int) -> Known:
-    """Raises Diverged if there is a gap. After a failover the result has the new timeline."""
+    """Raises Diverged or LogGap if there is a gap. After a failover the result has the new timeline."""
     timeline, gap = slot.timeline(known.timeline, lsn)
-    if gap := gap or gap_in(slot, lsn):
-        raise Diverged(
-            f"{slot.session.server.name} no longer has the changes after {show_lsn(lsn)}, because {gap}",
-            f"To load all tables again, stop the run, empty the targets and run `ismstream service remove {service}`.",
-        )
+    if gap and timeline == known.timeline:
+        raise LogGap(gap)
+    if gap := known.gap or gap or gap_in(slot, lsn):
+        raise diverged(service, known, lsn, gap)
     return known if timeline == known.timeline else replace(known, timeline=timeline)

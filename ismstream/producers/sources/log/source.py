@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from zoneinfo import ZoneInfo
@@ -26,7 +27,7 @@ from ismstream.producers.sources.log.position import Known, Offset
 from ismstream.producers.sources.log.replay import add_replays
 from ismstream.producers.sources.log.report import measure
 from ismstream.producers.sources.log.selection import Selection, followable, log_service
-from ismstream.producers.sources.log.setup import SlotMaker, check_continuity, gap_in, plan
+from ismstream.producers.sources.log.setup import LogGap, SlotMaker, check_continuity, diverged, gap_in, plan
 from ismstream.state.records import DeadLetter, Entry, LogReport, Position
 
 log = logging.getLogger("ismstream")
@@ -34,6 +35,7 @@ log = logging.getLogger("ismstream")
 _WAIT_SECONDS = 0.25  # that one fetch waits for anything
 _QUIET_SECONDS = 2.0  # after which a position is stored although no change has come
 _ASYNC_COMMIT_SECONDS = 0.7  # within which the server flushes a commit that has not waited for that
+_STALLED_SECONDS = 20  # after which a load whose targets take nothing lets go of its snapshot
 _OPEN_TRANSACTIONS = "open transactions at the source to end, before tables can be loaded"
 
 
@@ -62,11 +64,12 @@ class LogReader(Source):
         self._watch: CatalogWatch | None = None
         self._maker: SlotMaker | None = None
         self._snapshot: Snapshot | None = None
-        self._is_reconciled = False
+        self._has_begun = self._is_reconciled = False
+        self._is_altered = False  # The catalog has differed from what is known.
         self._halt_seconds, self._halt_until = 2.0, 0.0  # for which the log waits for a snapshot
         self._end = 0  # of the log, at the last look
         self._is_last_end = False  # The run ends there.
-        self._stored_at = 0.0
+        self._stored_at = self._fetched_at = self._look_due = 0.0
         self._pruned = 0
         self._report: LogReport | None = None
 
@@ -112,13 +115,15 @@ class LogReader(Source):
         offset = Offset.of(position.offset)
         known = self._known(offset.version) or plan(self.context, self._session())
         draft = Draft(known, offset, position.serial)
-        outcome = self._step(draft, letters) if offset.lsn else self._set_up(draft)
+        try:
+            outcome = self._step(draft, letters) if offset.lsn else self._set_up(draft)
+        except LogGap as gap:
+            self._store(position, offset.version, replace(known, gap=str(gap)))
+            raise diverged(self.context.name, known, offset.lsn, str(gap)) from None
+        self._fetched_at = time.monotonic()
         if draft.known is not known or not offset.version:
-            holder, draft.offset = self.context.holder, replace(draft.offset, version=offset.version + 1)
-            assert holder is not None
-            holder.check(position)
-            holder.state.history.put(holder.task.id, holder.owner, draft.offset.version, draft.known.to_json())
-            self._history = {draft.offset.version: draft.known}
+            draft.offset = replace(draft.offset, version=offset.version + 1)
+            self._store(position, draft.offset.version, draft.known)
         # Where only other tables are written, the position is stored just often enough to let the slot move on.
         is_due = self._snapshot or self._is_last_end or time.monotonic() > self._stored_at + _QUIET_SECONDS
         if not (draft.tables or is_due or not offset.lsn) and replace(draft.offset, lsn=offset.lsn) == offset:
@@ -133,12 +138,19 @@ class LogReader(Source):
             block = NewBlock(rows, moved.period, moved.date, None, *bounds, can_reread=draft.is_of_log)
         return Fetch(moved, block, refusal=self._watch.refusal if self._watch else None, **vars(outcome))
 
+    def _store(self, position: Position, version: int, known: Known) -> None:
+        holder = self.context.holder
+        assert holder is not None
+        holder.check(position)
+        holder.state.history.put(holder.task.id, holder.owner, version, known.to_json())
+        self._history = {version: known}
+
     def _set_up(self, draft: Draft) -> _Outcome:
         if draft.offset.version:
             self._maker = self._maker or SlotMaker(self.context, draft.known, self._session())
             if (lsn := self._maker.start(self._slot(draft.known), _WAIT_SECONDS)) is None:
                 return _Outcome(held=True, waiting=_OPEN_TRANSACTIONS)
-            draft.offset = replace(draft.offset, lsn=lsn)
+            draft.offset = replace(draft.offset, lsn=lsn, last=[lsn])
             if not self._config.initial_load:
                 draft.known = replace(draft.known, tables=tuple(followable(self._maker.tables)))
                 for table in draft.known.tables:
@@ -147,15 +159,15 @@ class LogReader(Source):
 
     def _step(self, draft: Draft, letters: Sequence[DeadLetter]) -> _Outcome:
         known = draft.known
-        if self._watch is None:
+        if not self._has_begun:
             self._begin(draft)
-        is_altered = self._look(draft)
-        if draft.known is not known and not is_altered:  # A block is read again with the version before it.
+        self._look(draft)
+        if draft.known is not known:  # A block is read again with the version before it.
             return _Outcome(again=True)
         if draft.offset.staged and not self._is_reconciled:  # Its rows are of an earlier snapshot, as the position is.
             self._loader.fill(draft, None, self.limit)
             return _Outcome(again=True)
-        if self._snapshot is None and (is_altered or letters or draft.known.needs_snapshot):
+        if self._snapshot is None and (self._is_altered or letters or draft.known.needs_snapshot):
             self._snapshot, self._halt_until = Snapshot(self._database), time.monotonic() + self._halt_seconds
         if (snapshot := self._snapshot) is None:
             return self._play(draft, self._end if self._is_last_end else NO_END)
@@ -170,38 +182,45 @@ class LogReader(Source):
         elif draft.offset.lsn < snapshot.lsn and has_rows:
             self._play(draft, snapshot.lsn)
         else:
-            draft.offset = replace(draft.offset, lsn=snapshot.lsn)
+            draft.offset = replace(draft.offset, lsn=snapshot.lsn, change_lsn=0, last=[snapshot.lsn])
             return _Outcome(again=True, is_replay=self._at_snapshot(draft, snapshot, letters))
         return _Outcome(again=True)
 
     def _begin(self, draft: Draft) -> None:
         draft.known = check_continuity(self.context.name, draft.known, self._slot(draft.known), draft.offset.lsn)
-        self._watch = CatalogWatch(self._selection(draft.known))
+        self._has_begun = True
         if draft.offset.staged and not self._loader.has_staged(draft.offset):  # It is on another host.
             draft.known = replace(draft.known, to_replace=(*draft.known.to_replace, draft.known.loads[0].table))
             draft.offset = replace(draft.offset, staged=None, loaded=0)
 
-    def _look(self, draft: Draft) -> bool:
-        """Returns whether the catalog differs from what is known."""
-        watch, slot = self._watch, self._slot(draft.known)
+    def _protect_source(self, known: Known) -> CatalogWatch:
+        """It is called while the service is paused or a target is down, too."""
+        self._watch = self._watch or CatalogWatch(self._selection(known))
+        is_stalled = time.monotonic() > self._fetched_at + _STALLED_SECONDS
+        if self._is_reconciled and self._snapshot and (is_stalled or self._snapshot.blocks_others(self._session())):
+            self._end_snapshot()  # The load goes on at a later one.
+        self._watch.look(self._slot(known))
+        return self._watch
+
+    def _look(self, draft: Draft) -> None:
+        slot = self._slot(draft.known)
         self._is_last_end &= self.is_awaited
         ends_now = self.is_awaited and not self._is_last_end and self._snapshot is None
-        assert watch is not None
-        if not ends_now and (self._is_last_end or time.monotonic() < watch.due):
-            return False
+        if not ends_now and (self._is_last_end or time.monotonic() < self._look_due):
+            return
         self._end, written = slot.flushed()
         deadline = time.monotonic() + _ASYNC_COMMIT_SECONDS * ends_now
         while self._end < written and time.monotonic() < deadline:
             time.sleep(0.05)
             self._end = slot.flushed()[0]
         self._is_last_end = ends_now
-        watch.look(slot)
+        watch = self._protect_source(draft.known)
+        self._look_due = watch.due
         self._loader.clear(draft.offset)
-        if self._snapshot is not None or differ(draft.known.tables, watch.tables):
-            return True
-        if {*draft.known.tables} != {*watch.tables}:
-            draft.known = replace(draft.known, tables=tuple(watch.tables))
-        return False
+        if self._snapshot is None:
+            self._is_altered = differ(draft.known.tables, watch.tables)
+            if not self._is_altered and {*draft.known.tables} != {*watch.tables}:
+                draft.known = replace(draft.known, tables=tuple(watch.tables))
 
     def _play(self, draft: Draft, upto: int) -> _Outcome:
         if draft.offset.lsn < upto:
@@ -213,7 +232,7 @@ class LogReader(Source):
                     "%s: a transaction is larger than max_transaction_size, so it arrives in several blocks",
                     self.context.name,
                 )
-        is_behind = draft.offset.lsn < self._end or bool(draft.offset.changes) or draft.known.needs_snapshot
+        is_behind = draft.offset.lsn < self._end or bool(draft.offset.change_lsn) or draft.known.needs_snapshot
         if not (is_behind or draft.tables):
             self._playback.behind_since = None
         is_eager = self.context.service.interval < _WAIT_SECONDS or self._playback.behind_since or self.is_awaited
@@ -225,7 +244,7 @@ class LogReader(Source):
         self._playback.close()
         if not self._is_reconciled:
             self._reconcile(draft, snapshot)
-            self._is_reconciled = True
+            self._is_reconciled, self._is_altered = True, False
         self._loader.fill(draft, snapshot, self.limit)
         if is_replay := bool(letters and not (draft.tables or draft.known.loads)):
             add_replays(self.context.name, draft, snapshot, letters)
@@ -234,8 +253,11 @@ class LogReader(Source):
         return is_replay
 
     def _reconcile(self, draft: Draft, snapshot: Snapshot) -> None:
-        tables = followable(self._selection(draft.known).tables(snapshot.session))
-        found = reconcile(self.context.name, draft.known, tables, has_begun=bool(draft.offset.after))
+        selection = self._selection(draft.known)
+        tables = followable(selection.tables(snapshot.session))
+        found = reconcile(
+            self.context.name, draft.known, tables, selection.is_filtered, has_begun=bool(draft.offset.after)
+        )
         draft.known = found.known
         if not found.keeps_progress:
             draft.offset = replace(draft.offset, after=None, loaded=0)
@@ -257,7 +279,8 @@ class LogReader(Source):
         if after is None or (known := self._known(offset.version)) is None or gap_in(self._slot(known), offset.lsn):
             return super().reread(entry)
         draft = Draft(known, offset, entry.after)
-        self._playback.play_to(draft, Offset.of(after))
+        with suppress(LogGap):
+            self._playback.play_to(draft, Offset.of(after))
         if draft.serial != entry.upto:
             return super().reread(entry)
         return ChangeSet.of_tables(draft.tables, entry.after, entry.upto)
@@ -280,6 +303,8 @@ class LogReader(Source):
         if (known := self._known(offset.version)) is None:
             return None
         try:
+            if offset.lsn and time.monotonic() > self._fetched_at + _WAIT_SECONDS:
+                self._protect_source(known)
             self._report = measure(self._slot(known), known, offset, self._playback)
         except IsmError:  # A server that shuts down waits for the readers of its log.
             self._playback.close()

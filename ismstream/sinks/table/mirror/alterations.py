@@ -39,6 +39,7 @@ def follow_alterations(
                 session.execute(otherwise)
         except (BadRow, Misconfigured) as error:
             raise Misconfigured(f"{cause}, and {error.cause}", f"Do what this would: {statement};") from None
+        session.server.catalog.clear()
         log.info("%s: %s, and so in %s", service, cause, session.server.name)
 
 
@@ -55,6 +56,9 @@ def _alterations(
             yield _Alteration(cause, f"{alter} rename column {name} to {session.quote(new)}")
         elif config.is_mirror and (new or config.new_columns != "ignore"):  # A history keeps its old values.
             yield _Alteration(f"{info.label}.{old} is gone at the source", f"{alter} drop column {name}")
+    for name, labels in new_labels(table, config, rows).items():
+        if name not in info.retyped and (statement := session.adding_labels(table, name, labels)):
+            yield _Alteration(f"{info.label}.{name} has the new label {labels[0]} at the source", statement)
     for name in filter(own.__contains__, info.retyped):
         was = next((old for old, new in info.former.items() if new == name and table.column(old)), name)
         column, type_ = table.column(was), type_of(rows.field(name))
@@ -67,10 +71,21 @@ def _alterations(
                 yield _Alteration(f"{info.label}.{name} has become {type_} at the source", statement, otherwise)
 
 
+def new_labels(table: Table, config: TableKeys, rows: pa.Table) -> dict[str, list[str]]:
+    """By column, the labels that the mirror's enums lack. Unless it may be altered, only those that are in use."""
+    found = {}
+    for field in (field for field in rows.schema if type_of(field).labels):
+        if (column := table.column(field.name)) and column.type.labels:
+            labels = [label for label in type_of(field).labels if label not in column.type.labels]
+            used = rows[field.name].unique().to_pylist() if labels and config.new_columns != "add" else labels
+            found[column.name] = [label for label in labels if label in used]
+    return {name: labels for name, labels in found.items() if labels}
+
+
 def _holds(target: ColumnType, source: ColumnType) -> bool:
     """Whether a column needs no change for a source's new type. Each value is still checked."""
     if (target.kind, target.size) == ("text", None) and target.dialect != source.dialect:
-        return source.kind != "binary"
+        return source.kind in ("text", "other", "interval", "enum", "array", "json", "uuid")
     if {target.kind, source.kind} == {"timestamp", "timestamptz"} and target.dialect != source.dialect:
         return (target.scale or 0) >= (source.scale or 0)
     if target.kind != source.kind or target.kind in ("other", "array", "enum"):

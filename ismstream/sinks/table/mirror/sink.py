@@ -11,12 +11,13 @@ from ismstream.config.project import Project
 from ismstream.config.sink import Operations
 from ismstream.databases.pool import Database
 from ismstream.model.change_rows import as_rows, with_plain_keys
+from ismstream.model.columns import type_of
 from ismstream.model.errors import Misconfigured
 from ismstream.model.routed_changes import RoutedChanges
 from ismstream.model.table_changes import SCHEMA, TRUNCATE, UPDATE, TableInfo, info_of, operations_of, own_names
 from ismstream.sinks.delivery import Delivery
 from ismstream.sinks.table.load import Load
-from ismstream.sinks.table.mirror.alterations import follow_alterations
+from ismstream.sinks.table.mirror.alterations import follow_alterations, new_labels
 from ismstream.sinks.table.mirror.writing import ChangeWriter
 from ismstream.sinks.table.sink import TableSink
 
@@ -70,7 +71,7 @@ class MirrorSink:
         if not own_names(changes) and not (operations == TRUNCATE).any():  # A handler that has seen no row.
             return None
         (sink, config), rows = self.sink_of(info), self.rows_of(changes)
-        if info.former or info.retyped or not sink.is_prepared:
+        if info.former or info.retyped or sink.table is None or new_labels(sink.table, config, rows):
             self._alter(sink, config, info, rows)
         destination = sink.prepare(str(sink.config.table), rows) if rows.num_columns else sink.existing()
         place = destination.table.name
@@ -106,6 +107,8 @@ class MirrorSink:
         """Before the block's transaction, in which MySQL can alter nothing. It may be repeated."""
         sink.forget()
         with self.database.session() as session:
+            if any(type_of(field).labels for field in rows.schema):  # An operator may just have added one.
+                session.server.catalog.clear()
             table, (schema, _) = session.find_table(str(sink.config.table)), self.place(info)
             if table is None and schema and config.create:
                 session.create_schema(schema)
