@@ -1,6 +1,7 @@
 """A sink that writes to a table: finds, creates or widens the table, and fits each block's rows to it."""
 
 import logging
+import random
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -144,7 +145,12 @@ class TableSink:
             if self._is_mirror:
                 self.replica_ties = self.ties if self.ties == "none" else session.replica_ties(table)
                 self.may_be_replica = self.ties != "none" and not session.cannot_be_replica()
-        self._known = (time.monotonic() + _TABLE_SECONDS, rows.column_names, destination)
+        # A mirror's tables expire one by one, or a block would wait for the catalog of all.
+        self._known = (
+            time.monotonic() + _TABLE_SECONDS * (1 + self._is_mirror * random.random()),
+            rows.column_names,
+            destination,
+        )
         return destination
 
     def fitted(

@@ -25,9 +25,10 @@ _CHANGES = frozenset(b"IUDT")
 _KEEPALIVE, _BEGIN, _COMMIT, _RELATION = b"kBCR"
 _STATUS_SECONDS = 0.5
 _SILENCE_SECONDS = 90  # A sender that is passing over a large transaction answers every 30 s.
-# How long further transactions are waited for: briefly while they are fresh, and longer behind a backlog.
-_FRESH_SECONDS, _GATHER_SECONDS, _GATHER_BEHIND_SECONDS = 0.25, 0.03, 1.0
-_NAP_SECONDS = 0.002  # in which messages pile up, so that one system call reads many
+# How long further transactions are gathered while they are fresh, and behind a backlog. Blocks that came faster
+# than a sink commits them would only queue up. A lull ends a batch at once.
+_FRESH_SECONDS, _GATHER_SECONDS, _GATHER_BEHIND_SECONDS, _LULL_SECONDS = 0.25, 0.05, 1.0, 0.015
+_NAP_SECONDS = 0.005  # in which messages pile up, so that one system call reads many
 
 
 class Place(NamedTuple):
@@ -114,7 +115,7 @@ class Stream:
                     deadline = min(deadline, now + _GATHER_SECONDS)
                 if is_enough or now >= deadline:
                     break
-                is_heard = self._wait(min(_GATHER_SECONDS / 2, deadline - now) if is_gathering else deadline - now)
+                is_heard = self._wait(min(_LULL_SECONDS, deadline - now) if is_gathering else deadline - now)
                 if not is_heard and is_gathering and not self._is_open:
                     break
             count = sum(one.lsn < upto for one in self._transactions[: self._before_redefinition()])
@@ -165,8 +166,8 @@ class Stream:
         if self._connection.receive(0):
             self._silence = 0.0
             return True
-        time.sleep(_NAP_SECONDS)
-        if self._connection.receive(seconds):
+        time.sleep(min(seconds, _NAP_SECONDS))
+        if self._connection.receive(max(0.0, seconds - _NAP_SECONDS)):
             self._silence = 0.0
             return True
         earlier, self._silence = self._silence, self._silence + time.monotonic() - started
