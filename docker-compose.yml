@@ -23,7 +23,7 @@ services:
 
   postgres:
     image: postgres:15
-    command: ["-c", "max_prepared_transactions=20"]
+    command: ["-c", "max_prepared_transactions=20", "-c", "wal_level=logical"]
     ports: ["127.0.0.1:5432:5432"]
     environment:
       POSTGRES_USER: app

@@ -40,7 +40,7 @@ def _level(source, target, last, whole, seconds=0.02):
 
     def wait(stopwatch=None):
         with closing(target.connect()) as link:
-            deadline = time.monotonic() + 1200
+            deadline = time.monotonic() + 400
             while True:
                 if link.execute(last).fetchall() == wanted[0]:
                     result = stopwatch and stopwatch.stop()

@@ -60,8 +60,9 @@ def subscriber(_bench, source, target, _tables):
 
 
 def jdbc_sink(files, topics):
-    """As Debezium's manual has it for a table with a key."""
+    """For tables with keys. Like a mirror, it writes only each key's last state in a batch."""
     keyed = {"insert.mode": "upsert", "primary.key.mode": "record_key", "delete.enabled": "true"}
+    keyed |= {"use.reduction.buffer": "true"}
     return files["sink"] | keyed | {"topics": ",".join(topics), "collection.name.format": "${source.table}"}
 
 

@@ -22,7 +22,7 @@ from ismstream.model.errors import IsmError, WrongCall
 from ismstream.worker.logs import LOG_FORMAT, set_up_logging
 
 app = typer.Typer(
-    help="Move rows from a table to other databases through Kafka, exactly once and in serial order.",
+    help="Move a database's changes to databases, files and topics through Kafka, exactly once and in order.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -1,12 +1,16 @@
 """The source is safe from the service, and a gap in its log never passes in silence."""
 
 import shutil
+import signal
 import subprocess
+from contextlib import suppress
 
 import httpx
+import psycopg
 import pytest
 
 from ismstream.model.errors import Diverged, Misconfigured
+from ismstream.supervisor.broker import free_port
 from tests.rig import READ_TOKEN
 from tests.scratch import Scratch
 from tests.servers import Postgres, from_conda_forge, until
@@ -176,6 +180,44 @@ def test_a_restored_source_is_noticed_although_it_has_written_past_the_position(
         origin.run("insert into t values (3)", "insert into other select generate_series(1, 5000)")
         with pytest.raises(Diverged, match="as after a restore"):
             service.drain()
+        service.source.close()
+
+
+def test_the_service_goes_on_at_a_promoted_standby(scratch, follow):
+    programs = from_conda_forge("postgresql-18")
+    with Postgres(programs, fsync="off") as server:
+        (origin := Scratch(server)).run(TABLE)
+        (service := follow(origin, scratch())).after()
+        host, port = server.host, free_port()
+        link = f"--dbname=host=127.0.0.1 port={server.port} user=postgres dbname=postgres"
+        host.set_up(programs / "pg_basebackup", link, "-RCS", "standby", "-D", "standby", "-c", "fast", "--no-sync")
+        command = [programs / "postgres", "-D", "standby", *host.command[3:], "--hot_standby_feedback=on"]
+        standby = host.run(*command, f"--port={port}", "--sync_replication_slots=on")
+        try:
+
+            def is_synchronized():
+                service.after("select pg_log_standby_snapshot()")
+                with suppress(psycopg.OperationalError), psycopg.connect(origin.url_at(port)) as link:
+                    return link.execute("select 1 from pg_replication_slots where synced and not temporary").fetchall()
+
+            until(is_synchronized)
+            service.after("insert into t values (1)")
+            until(
+                lambda: origin.run(
+                    "select 1 from pg_stat_replication where application_name = 'walreceiver' and replay_lsn = pg_current_wal_lsn()"
+                )
+            )
+            server.crash()
+            with psycopg.connect(origin.url_at(port)) as link:
+                link.execute("select pg_promote()")
+        finally:
+            standby.send_signal(signal.SIGINT)
+            standby.wait()
+        host.command = command
+        server.start()
+        service.restart()
+        service.after("insert into t values (2)")
+        assert [row["id"] for row in service.changes("t")] == [1, 2]
         service.source.close()
 
 

@@ -21,7 +21,9 @@ from ismstream.state.jobs import Request
 from ismstream.state.records import Position
 from ismstream.state.store import State
 from tests.conftest import DIALECTS
+from tests.log.follower import drop_slots
 from tests.rig import write_yaml
+from tests.servers import until
 
 VALUES = list(range(1, 26))
 
@@ -70,13 +72,36 @@ class JobCase(Case):
         return source
 
 
-@pytest.fixture(params=[*DIALECTS, "job's table", "job's files", "example"])
+class LogCase(Case):
+    def __init__(self, rig, origin):
+        self.origin = origin
+        origin.run("create table orders (seq int primary key)")
+        rig.systems(source=origin)
+        super().__init__(rig, {"system": "source", "follow": "log", "initial_load": False})
+        recorder = self.recorder()
+        until(lambda: recorder.poll().entry)
+        origin.run(*(f"insert into orders values ({value})" for value in VALUES))
+
+    def recorder(self):
+        for source in self.opened:
+            source.close()
+        until(lambda: not self.origin.run("select 1 from pg_replication_slots where active"))
+        return super().recorder()
+
+    def close(self):
+        super().close()
+        drop_slots(self.origin)
+
+
+@pytest.fixture(params=[*DIALECTS, "log", "job's table", "job's files", "example"])
 def case(request, local_rig, scratch, place):
     rig, table = local_rig, {"system": "source", "table": "orders"}
     if request.param == "example":
         changes = ({"table": "orders", "op": "insert", "row": {"seq": value}} for value in VALUES)
         (rig.folder / "log").write_text("".join(json.dumps(change) + "\n" for change in changes))
         made = Case(rig, {"follow": "jsonl", "options": {"file": "log", "orders": "seq int64"}})
+    elif request.param == "log":
+        made = LogCase(rig, scratch("postgresql"))
     elif request.param == "job's files":
         rig.systems(source=(folder := place()))
         for name, values in (("a.csv", VALUES[:20]), ("b.csv", VALUES[20:])):
@@ -92,8 +117,12 @@ def case(request, local_rig, scratch, place):
         yield made
 
 
+def columns(rows):
+    return rows.by_table.get("orders", rows.table())
+
+
 def values(rows):
-    return [int(value) for value in rows.table()["seq"].to_pylist()]
+    return [int(value) for value in columns(rows)["seq"].to_pylist()]
 
 
 def next_block(recorder):
@@ -127,7 +156,7 @@ def test_a_position_is_json(case):
 
 
 def test_its_tables_have_the_columns_of_its_rows(case):
-    names = next_block(case.recorder()).row_set.table().column_names
+    names = columns(next_block(case.recorder()).row_set).column_names
     tables = case.recorder().source.tables()
     assert all(table.columns.num_rows == 0 and "seq" in table.columns.column_names for table in tables)
     assert set(tables[0].columns.column_names) <= set(names)

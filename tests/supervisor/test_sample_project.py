@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+from tests.log.follower import drop_slots
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -14,6 +16,8 @@ def test_the_services_in_topics_run(rig, scratch):
     rig.cli("check")
     rig.deliver()
     assert (warehouse.count("orders"), warehouse.count("customer_orders")) == (10000, 10000)
+    assert (warehouse.count("shop.orders"), warehouse.count("shop.customers")) == (10000, 100)
+    drop_slots(shop)
     assert ledger.run("select sum(total) from eu_orders") == shop.run(
         "select sum(amount * qty) from orders where region = 'eu'"
     )
