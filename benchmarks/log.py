@@ -183,10 +183,7 @@ def debezium_sink(bench):
     topic = f"{source.name}.orders"
     Topics(bench.kafka.cluster).create(topic, 1, 1, {})
     files = connect_files(bench, source, target, source.name, 500)
-    sink = followers.jdbc_sink(files, [topic]) | {
-        "schema.evolution": "basic",
-        "dialect.postgres.unnest.insert.enabled": "false",
-    }
+    sink = followers.jdbc_sink(files, [topic]) | {"schema.evolution": "basic"}
     with (
         followers.project(bench, source, target, sinks={"events": {"topic": topic, "format": "debezium"}}) as rig,
         followers.kafka_connect({"worker": files["worker"], "sink": sink}),

@@ -62,7 +62,11 @@ def subscriber(_bench, source, target, _tables):
 def jdbc_sink(files, topics):
     """For tables with keys. Like a mirror, it writes only each key's last state in a batch."""
     keyed = {"insert.mode": "upsert", "primary.key.mode": "record_key", "delete.enabled": "true"}
-    keyed |= {"use.reduction.buffer": "true"}
+    # Its faster way through arrays fails on a timestamp without a zone, which only the orders lack.
+    keyed |= {
+        "use.reduction.buffer": "true",
+        "dialect.postgres.unnest.insert.enabled": topics[0].endswith(".public.orders"),
+    }
     return files["sink"] | keyed | {"topics": ",".join(topics), "collection.name.format": "${source.table}"}
 
 

@@ -204,7 +204,8 @@ def test_the_service_goes_on_at_a_promoted_standby(scratch, follow):
             service.after("insert into t values (1)")
             until(
                 lambda: origin.run(
-                    "select 1 from pg_stat_replication where application_name = 'walreceiver' and replay_lsn = pg_current_wal_lsn()"
+                    "select 1 from pg_stat_replication where application_name = 'walreceiver' "
+                    "and replay_lsn = pg_current_wal_lsn()"
                 )
             )
             server.crash()

@@ -101,12 +101,8 @@ class LogReader(Source):
 
     def check(self, position: Position | None) -> list[tuple[str, Notes]]:
         known = stored_or_planned(self.context.project, self.context.name, self._session())
-        return [
-            (
-                "source",
-                check_log(self.context, known, Offset.of(position.offset if position else None).lsn, self._session()),
-            )
-        ]
+        offset = Offset.of(position.offset if position else None)
+        return [("source", check_log(self.context, known, offset.lsn, self._session()))]
 
     def fetch(self, position: Position) -> Fetch:
         return self.replay(position, ())
@@ -303,7 +299,7 @@ class LogReader(Source):
         if (known := self._known(offset.version)) is None:
             return None
         try:
-            if offset.lsn and time.monotonic() > self._fetched_at + _WAIT_SECONDS:
+            if offset.lsn and time.monotonic() > self._look_due:  # No fetch has done it.
                 self._protect_source(known)
             self._report = measure(self._slot(known), known, offset, self._playback)
         except IsmError:  # A server that shuts down waits for the readers of its log.
