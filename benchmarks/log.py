@@ -143,6 +143,11 @@ def log_load(bench):
 
 def log_latency(bench):
     """From the start of a pgbench transaction until it is visible, at 1,000 a second"""
+    found = [_latency(bench) for _ in range(int(os.environ.get("ISMSTREAM_ROUNDS", 3)))]
+    print(f"  the 99th percentile: {statistics.median(found):.0f} ms in the median round")
+
+
+def _latency(bench):
     (source, target), seen = _banks(bench), []
     with followers.ismstream(bench, source, target), closing(target.connect()) as link:
         _transact(source, "--transactions=100")
@@ -162,7 +167,9 @@ def log_latency(bench):
     assert target.run(SUMS) == source.run(SUMS)
     marks = statistics.quantiles(delays, n=100)
     times = f"median {marks[49]:.0f}, 99th percentile {marks[98]:.0f}, longest {max(delays):.0f}"
-    print(f"  {len(delays) / 40:,.0f} a second; ms: {times}")
+    print(f"  {len(delays) / 40:,.0f} a second; ms: {times}", flush=True)
+    bench.drop(source, target)
+    return marks[98]
 
 
 def log_memory(bench):

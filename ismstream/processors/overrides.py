@@ -38,10 +38,10 @@ class Consumer(driver.Consumer):
 
     def stop_reading(self, tp: TP) -> None:
         """Unlike `pause_partitions`, this drops no message that is already fetched."""
-        super().on_buffer_full(tp)
+        super().on_buffer_full(TP(*tp))
 
     def read_again(self, tp: TP) -> None:
-        super().on_buffer_drop(tp)
+        super().on_buffer_drop(TP(*tp))  # A message has aiokafka's kind of pair, on which Faust would crash.
 
     async def verify_all_partitions_active(self) -> None:
         """It only logs, and takes a turn of the loop for each partition."""

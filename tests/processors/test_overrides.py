@@ -4,6 +4,7 @@ import asyncio
 import ssl
 from unittest.mock import MagicMock, Mock
 
+from aiokafka import TopicPartition
 from aiokafka.consumer.subscription_state import SubscriptionState
 from faust.transport.drivers.aiokafka import credentials_to_aiokafka_auth
 from faust.types import TP
@@ -28,6 +29,17 @@ def test_a_full_buffer_does_not_pause_the_partition():
         return app.consumer._active_partitions
 
     assert with_app(look) == {PARTITION}
+
+
+def test_a_partition_is_read_again_although_its_messages_name_it_in_aiokafka_s_way():
+    def look(app):
+        app.consumer._active_partitions = {PARTITION}
+        app.consumer.stop_reading(TopicPartition(*PARTITION))
+        stopped = set(app.consumer._get_active_partitions())
+        app.consumer.read_again(TopicPartition(*PARTITION))
+        return stopped, app.consumer._get_active_partitions()
+
+    assert with_app(look) == (set(), {PARTITION})
 
 
 def test_offsets_may_jump_and_go_back():

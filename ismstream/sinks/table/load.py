@@ -94,6 +94,8 @@ def _stage_in_order(loads: Sequence[Load], session: Session, bad_rows: BadRows, 
         # Foreign keys alone let rows be added in any order that succeeds, but a deletion may cascade.
         is_free = not has_code and not any("delete" in load.operations for load in tied)
         plan = [] if _goes_through(plan if is_free else _runs(loads), session, bad_rows) else _runs(loads)
+    elif len(loads) > 2 and not (bad_rows.lenient or any(load.ignores_duplicates for load in loads)):
+        plan = [] if _goes_through(plan, session, bad_rows) else plan  # One savepoint will do for all.
     for load, run in plan:
         load.stage(session, bad_rows, run, find_bad_rows=find_bad_rows)
     for load in loads:
