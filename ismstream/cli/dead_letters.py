@@ -10,7 +10,7 @@ import typer
 from ismstream.cli.common import AsJson, ServiceName, Yes, caller, confirm, print_json, print_table, task_of
 
 if TYPE_CHECKING:
-    from ismstream.operations.dead_letters import DeadLetters
+    from ismstream.operations.dead_letters import DeadLetters, ShownLetter
 
 app = typer.Typer(
     help="List, replay or discard the rows that `rollback: failed_rows` kept aside.", no_args_is_help=True
@@ -45,7 +45,7 @@ def list_letters(
             print_json("dead_letters", islice(found, limit))
             return
         rows = [
-            (one.id, one.serial, one.sink, one.failed_at, "(being replayed) " * one.replaying + one.reason)
+            (one.id, one.serial, one.sink, one.failed_at, "(being replayed) " * one.replaying + _reason(one))
             for one in islice(found, limit or 100)
         ]
         print_table(["ID", "SERIAL", "SINK", "TIME", "REASON"], rows) if rows else print("no dead letters")
@@ -78,3 +78,10 @@ def discard(
         if waiting := letters.waiting():
             confirm(f"The rows of {len(waiting)} dead letters will never be delivered.", yes)
         print(f"{service}: dead letters discarded: {letters.discard(caller(), waiting)}")
+
+
+def _reason(letter: "ShownLetter") -> str:
+    """With the table, where the source is a log."""
+    from ismstream.model.table_changes import LSN
+
+    return f"{letter.source}: {letter.reason}" if LSN in letter.row else letter.reason

@@ -97,6 +97,8 @@ def _headline(verdict: "Verdict") -> str:
     extent = f"{verdict.rows:,} rows" + f" up to serial {verdict.serial}" * (verdict.serial is not None)
     if verdict.differs:
         return f"{verdict.missing:,} missing, {verdict.extra:,} extra, {verdict.changed:,} changed; {extent}"
+    if verdict.unfollowed:
+        return f"{', '.join(verdict.unfollowed)} cannot be followed; no difference in the others' {extent}"
     if verdict.has_failed:
         return f"{f'{verdict.absent:,} rows are absent' if verdict.absent else 'stopped'}; no difference in {extent}"
     if verdict.serial is None and not verdict.rows:

@@ -167,7 +167,8 @@ class Source(Section):
 
     def require_serial(self, command: str) -> None:
         if self.follow != "serial":
-            raise WrongCall(f"{command} works on a source that follows a serial, and this one follows {self.follow}")
+            other = "a log" if self.is_log else self.follow
+            raise WrongCall(f"{command} works on a source that follows a serial, and this one follows {other}")
 
     def refuse_tables(self, tables: Sequence[str]) -> None:
         if tables and not self.is_log:

@@ -15,6 +15,7 @@ from ismstream.model.table_changes import (
     SCHEMA,
     TEXT,
     UNCHANGED,
+    UPDATE,
     chosen,
     info_of,
     key_changes,
@@ -26,11 +27,15 @@ from ismstream.model.table_changes import (
 _SERIAL, _OPERATION, _UNCHANGED = "_serial", "_operation", "_unchanged"
 
 
-def with_plain_keys(changes: pa.Table) -> pa.Table:
-    """Without changes of schema. An update of a key is a delete and an insert, which share its serial."""
+def with_plain_keys(changes: pa.Table, *, keeps_old_rows: bool = False) -> pa.Table:
+    """Without changes of schema. An update of a key is a delete and an insert, which share its serial.
+
+    So is any update of a table without a key, unless the reader is told each old row in another way.
+    """
     changes = chosen(changes, np.flatnonzero(operations_of(changes) != SCHEMA))
     operations = operations_of(changes)
-    if not (moves := key_changes(changes, operations)).any():
+    moves = key_changes(changes, operations) if info_of(changes).key or keeps_old_rows else operations == UPDATE
+    if not moves.any():
         return changes
     rows = np.repeat(np.arange(len(moves)), 1 + moves)
     is_old = np.append(rows[:-1] == rows[1:], False)

@@ -13,7 +13,7 @@ from ismstream.model.columns import match_name
 from ismstream.model.errors import WrongCall
 from ismstream.model.table_changes import loaded
 from ismstream.producers.sources.log.administration import stored_or_planned
-from ismstream.producers.sources.log.selection import Selection
+from ismstream.producers.sources.log.selection import Selection, refusals
 
 _BUDGET = 4 * 2**20
 
@@ -23,11 +23,12 @@ class LogTables:
         """All that the service's patterns match, or those of them with these names."""
         self.session = session
         self.known = known = stored_or_planned(project, service, session)
-        found = {known.info(table).label: table for table in Selection(project, service, known).matching(session)}
+        found = {known.info(table).label: table for table in Selection(project, service, known).tables(session)}
         labels = [match_name(name.removeprefix(f"{known.default_schema}."), found) for name in names]
         if None in labels:
             raise WrongCall(f"{service} follows no table {names[labels.index(None)]}", f"It has {', '.join(found)}.")
         self.tables = {label: table for label, table in found.items() if not names or label in labels}
+        self.refusals = {label: error for label, table in self.tables.items() for error in refusals([table])}
 
     def rows(self, table: LogTable, limit: int | None = None) -> Iterator[pa.Table]:
         """As the changes of a load, numbered from 1. There is always a first piece, which has no rows."""

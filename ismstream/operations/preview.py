@@ -16,7 +16,7 @@ from ismstream.jobs.sample import first_rows, period_now
 from ismstream.model.allowance import Allowance
 from ismstream.model.clock import wall_clock
 from ismstream.model.columns import RECORD, Operation, as_dicts
-from ismstream.model.errors import WrongCall
+from ismstream.model.errors import Misconfigured, WrongCall
 from ismstream.model.handlers import Period
 from ismstream.model.routed import Routed
 from ismstream.model.table_changes import own_names, serials_of, stacked
@@ -101,7 +101,10 @@ def _of_log(
     with source_database(context.project, context.name, context.databases).session() as session:
         tables, period = LogTables(context.project, context.name, session, names), Period(context.name, date.today(), 1)
         for label, table in tables.tables.items():
-            source = stacked(list(tables.rows(table, count)))
+            try:
+                source = stacked(list(tables.rows(table, count)))
+            except Misconfigured as unread:
+                raise tables.refusals.get(label, unread) from None
             for sink in sinks:
                 changes, refused = router.map_changes(sink, source, Allowance())
                 listed, place = [PreviewRow(serial, None, None, why) for serial, why in refused.items()], ""

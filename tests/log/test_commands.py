@@ -48,6 +48,7 @@ def test_a_dumped_schema_is_mirrored_by_a_config_that_names_no_table(origins, sc
         "update customers set boss = null",
         "delete from customers where id = 2",
     )
+    assert "start_after" not in rig.cli("check")
     assert "sales.orders: equal; 1 rows" in rig.cli("verify", "orders")
     assert [contents(target, table) for table in SHOP_TABLES] == [contents(origin, table) for table in SHOP_TABLES]
 
@@ -61,7 +62,7 @@ def test_a_dumped_schema_is_mirrored_by_a_config_that_names_no_table(origins, sc
         lines = rig.cli("tail", "orders", "--json", "--table", "customers", "-n", 99, *options).splitlines()
         assert [json.loads(line)["row"]["#operation"] for line in lines][-3:] == ["update", "update", "delete"]
     rig.cli("task", "pause", "orders")
-    assert "follows log" in rig.cli("task", "set-serial", "orders", 5, "--yes", status=2)
+    assert "follows a log" in rig.cli("task", "set-serial", "orders", 5, "--yes", status=2)
     rig.cli("task", "resume", "orders")
     origin.run("insert into customers (name) values ('di')")
     until(lambda: target.count("customers") == 2)

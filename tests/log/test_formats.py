@@ -91,6 +91,7 @@ def change_all(service):
         "update t set id = 3 where id = 1",
         "commit",
         "delete from t where id = 2",
+        "update sales.k set v = 'y'",
         "truncate sales.k",
         tables=(),
     )
@@ -129,7 +130,12 @@ def test_each_table_has_its_files_with_every_change_s_serial_and_operation(shop,
         assert [(row["no"], int(row["_serial"])) for row in csv.DictReader(lines)] == [
             (str(row["id"]), row["_serial"]) for row in rows
         ]
-    assert (lake.folder / "k.csv").read_text().splitlines()[1:] == ["x,5,insert,", ",9,truncate,"]
+    assert (lake.folder / "k.csv").read_text().splitlines()[1:] == [
+        "x,5,insert,",
+        "x,9,delete,",
+        "y,9,insert,",
+        ",10,truncate,",
+    ]
 
 
 @pytest.mark.parametrize("form", ["schemas", "plain", "avro"])
@@ -162,7 +168,11 @@ def test_a_topic_for_each_table_has_debezium_s_envelopes_and_tombstones(request,
         and deleted["after"] is None
         and deleted["source"]["txId"] == created["source"]["txId"]
     )
-    assert [(key, read(value)["op"]) for key, value in kafka.records(f"{shop.name}.k")] == [(None, "c"), (None, "t")]
+    assert [(key, read(value)["op"]) for key, value in kafka.records(f"{shop.name}.k")] == [
+        (None, "c"),
+        (None, "u"),
+        (None, "t"),
+    ]
 
 
 def test_debezium_s_types(origins, kafka, follow):

@@ -163,6 +163,17 @@ def test_a_rewrite_that_moves_rows_out_of_a_sink_s_where_removes_them(origins, s
     assert service.target.run("select * from t") == [(1, 5)]
 
 
+def test_a_table_that_is_excluded_and_taken_back_is_loaded_anew(origins, scratch, follow):
+    (origin := origins()).run("create table t (id int primary key)", "create table k (id int primary key)")
+    (service := follow(origin, scratch())).after("insert into t values (1)")
+    service.target.run("insert into t values (9)")
+    for exclude in (["t"], []):
+        service.rig.log_service(source={"exclude": exclude})
+        service.restart()
+        service.copy()
+    service.after()
+
+
 def test_an_enum_s_new_and_renamed_labels_are_followed(pair, follow):
     pair[0].run("create type mood as enum ('a', 'b')", "create table t (id int primary key, m mood)")
     (service := follow(*pair)).after("insert into t values (1, 'a')")
@@ -310,6 +321,7 @@ def test_a_replayed_dead_letter_brings_the_row_as_it_is_now(origin, scratch, fol
     assert [(one.table, one.reason.count("small")) for one in service.letters()] == [("t", 1)] * 4
     assert all('"#table": "t"' in row for row in target.column("select error_row from errors"))
     service.after("update t set n = 1 where id = 1", "delete from t where id = 2", tables=())
+    assert "t: target: new row" in service.rig.cli("dead-letters", "list", "orders")
     target.run("alter table t drop constraint small")
     service.rig.cli("dead-letters", "replay", "orders")
     service.after("update t set n = 23 where id = 3")

@@ -229,15 +229,20 @@ def test_check_names_what_is_missing_and_ddl_prints_what_mends_it(origin, scratc
     rig.log_service(source={"tables": ["t", "bare", "new"]})
     said = rig.cli("check", status=1)
     assert f"alter role {user} replication;" in said and "there is no publication" in said
+    assert f"alter table public.bare replica identity full; grant select on bare to {user}; alter publication" in said
     origin.run(*(line for line in rig.cli("ddl").splitlines() if not line.startswith("--")))
     assert "no table matches new" in rig.cli("check")
     rig.deliver()
     assert target.count("t") == 1
     origin.run("create table new (id int primary key)", f"grant select on new to {user}", "insert into t values (2)")
     assert "add table only public.new;" in rig.deliver(status=1) and target.count("t") == 2
+    origin.run("alter table bare replica identity default")
+    assert "the application's updates of it can fail" in rig.cli("check", status=1)
+    assert "cannot be followed; no difference in the others' 2 rows" in rig.cli("verify", "orders", status=1)
     said = rig.cli("service", "remove", "orders", "--yes")
     assert (
         "dropped the slot" in said
+        and "drop publication" in said
         and not origin.run(f"select {OWN_SLOT}")
         and origin.run("select 1 from pg_publication")
     )

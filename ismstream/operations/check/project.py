@@ -97,6 +97,7 @@ def _task(project: Project, task: Task) -> Notes:
     start = project.services[task.service].source.start_after
     if (
         task.last_block
+        and project.services[task.service].source.follow == "serial"
         and task.position
         and (task.origin or "").partition(" ")[0] not in (str(start), "None" * (not start))
     ):

@@ -85,7 +85,10 @@ class MirrorVerifier:
             is_level = self._wait_for(Slot(source, "", "").flushed()[0])
             with self._mirror.database.session() as target, target.snapshot():
                 for label, table in tables.tables.items():
-                    if outcome := self._compare(tables, table, target, folder / str(table.oid), turn):
+                    if label in tables.refusals:
+                        self._verdict.unfollowed.append(label)
+                        self._verdict.unseen.append(str(tables.refusals[label]))
+                    elif outcome := self._compare(tables, table, target, folder / str(table.oid), turn):
                         outcomes[label] = outcome
         return outcomes, is_level
 

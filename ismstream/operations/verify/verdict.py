@@ -31,6 +31,7 @@ class Verdict:
     columns_left_out: list[str] = field(default_factory=list)
     error: str | None = None  # on which the service has stopped
     tables: list[TableVerdict] = field(default_factory=list)  # of a log
+    unfollowed: list[str] = field(default_factory=list)  # tables that match, and cannot be followed
 
     @property
     def absent(self) -> int:
@@ -38,7 +39,7 @@ class Verdict:
 
     @property
     def has_failed(self) -> bool:
-        return self.differs or bool(self.absent or self.error)
+        return self.differs or bool(self.absent or self.error or self.unfollowed)
 
     @property
     def differs(self) -> bool:

@@ -16,7 +16,7 @@ from ismstream.model.change_rows import as_rows, with_plain_keys
 from ismstream.model.errors import Misconfigured
 from ismstream.model.findings import Notes
 from ismstream.model.routed_changes import RoutedChanges
-from ismstream.model.table_changes import info_of
+from ismstream.model.table_changes import info_of, own_names
 from ismstream.sinks.checkpoint import FORMAT, Checkpoint, Checkpoints
 from ismstream.sinks.delivery import Delivery
 from ismstream.sinks.target import Previewed, Sample, Target, TargetContext
@@ -67,9 +67,10 @@ class TopicTarget(Target):
     @classmethod
     def preview(cls, context: TargetContext, sink: str, sample: Sample) -> Previewed:
         config = context.service.sinks[sink]
-        if isinstance(config, LogSink):
+        if isinstance(config, LogSink) and sample.mapped is not None:
             own, rows = config.for_table(info := info_of(sample.mapped)), as_rows(sample.mapped)
             topic = topic_name(own, info)
+            rows = sample.mapped.select(own_names(sample.mapped)) if own.format.type == "debezium" else rows
             return f"the topic {topic}", rows, change_records(context.name, topic, own, sample.mapped, (None, None))[1]
         return f"the topic {config.topic}", *fit_records(sample.mapped, avro=config.format.type == "avro")
 
@@ -150,8 +151,9 @@ class TopicTarget(Target):
     def _render_changes(self, delivery: Delivery, routed: RoutedChanges) -> Rendered:
         assert isinstance(self._config, LogSink)
         found = []
-        for changes in map(with_plain_keys, routed.changes(self._sink)):
-            config = self._config.for_table(info := info_of(changes))
+        for given in routed.changes(self._sink):
+            config = self._config.for_table(info := info_of(given))
+            changes = with_plain_keys(given, keeps_old_rows=config.format.type == "debezium")
             self._limit(topic := topic_name(config, info))  # An empty table has its topic too.
             if changes.num_rows:
                 records, rejected = change_records(self._service, topic, config, changes, self._registers(topic))

@@ -49,3 +49,6 @@ def drop_made(project: Project, known: Known, databases: Databases) -> Iterator[
         if "publication" in known.made:
             slot.drop_publication()
             yield f"dropped the publication {slot.publication} in {known.system}"
+        else:
+            statement = f"drop publication {session.quote(slot.publication)};"
+            yield f"kept the publication, which it had not made. To drop it, run: {statement}"

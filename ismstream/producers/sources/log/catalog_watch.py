@@ -5,7 +5,7 @@ import time
 from ismstream.databases.postgresql.log.slot import Slot
 from ismstream.databases.postgresql.log.tables import LogTable, summary
 from ismstream.model.errors import Misconfigured, Superseded
-from ismstream.producers.sources.log.selection import Selection, followable, refusals
+from ismstream.producers.sources.log.selection import Selection, first_of, followable, refusals
 
 _SECONDS = 1.0
 _SHARE = 0.02  # of the time, at most
@@ -33,6 +33,6 @@ class CatalogWatch:
                 now, tables = None, self._selection.tables(slot.session)
             for collision in self._selection.collisions(tables):
                 raise collision
-            self.tables, self.refusal = followable(tables), next(refusals(tables), None)
+            self.tables, self.refusal = followable(tables), first_of(list(refusals(tables)))
             self._summary, self._read_at = now, started
         self.due = time.monotonic() + max(_SECONDS, min(30, (time.monotonic() - started) / _SHARE))

@@ -61,12 +61,19 @@ class Selection:
         grants = slot.reading_grants([one for table in tables for one in table.partitions])
 
         def judged(partition: Partition) -> Partition:
-            if partition.fault is None and partition.oid in grants:
-                return partition._replace(fault=("the system's user may not read it", grants[partition.oid]))
-            if partition.fault is None and partition.membership is None and not slot.may_publish(partition):
-                statement = slot.publishing([partition.sql])
-                return partition._replace(fault=("it is not published, and only its owner can do that", statement))
-            return partition
+            """With all that an administrator must do for it, so that one request will do."""
+            faults = [partition.fault] if partition.fault else []
+            if partition.fault and partition.membership and not slot.may_publish():
+                cause = (
+                    f"{partition.fault[0]}. While it is in {slot.publication}, the application's updates of it can fail"
+                )
+                faults = [(cause, partition.fault[1])]
+            if partition.oid in grants:
+                faults.append(("the system's user may not read it", grants[partition.oid]))
+            if partition.membership is None and not slot.may_publish(partition):
+                faults.append(("only an administrator can publish it", slot.publishing([partition.sql])))
+            causes, statements = zip(*faults, strict=True) if faults else ((), ())
+            return partition._replace(fault=(", and ".join(causes), " ".join(statements)) if faults else None)
 
         return [replace(table, partitions=tuple(map(judged, table.partitions))) for table in tables]
 
@@ -115,8 +122,14 @@ def refusals(tables: Sequence[LogTable]) -> Iterator[Misconfigured]:
             if partition.fault:
                 yield Misconfigured(
                     f"{partition.sql} cannot be followed: {partition.fault[0]}",
-                    f"Run: {partition.fault[1]} Or list {table.name} under source.exclude.",
+                    f"Run: {partition.fault[1]} Or list {table.name} under source.exclude"
+                    + (", and drop it from the publication." if partition.membership else "."),
                 )
+
+
+def first_of(errors: Sequence[Misconfigured]) -> Misconfigured | None:
+    more = f" `ismstream check` names {len(errors) - 1} more." * (len(errors) > 1)
+    return Misconfigured(errors[0].cause, errors[0].remedy + more) if errors else None
 
 
 def followable(tables: Sequence[LogTable]) -> list[LogTable]:

@@ -10,7 +10,7 @@ from ismstream.databases.session import Session
 from ismstream.model.errors import Diverged, IsmError, Misconfigured, Superseded
 from ismstream.producers.source import SourceContext
 from ismstream.producers.sources.log.position import Known
-from ismstream.producers.sources.log.selection import Selection, log_service, planned, refusals
+from ismstream.producers.sources.log.selection import Selection, first_of, log_service, planned, refusals
 
 
 def obstacles(context: SourceContext, known: Known, session: Session, *, is_new: bool) -> list[Misconfigured]:
@@ -28,7 +28,7 @@ def obstacles(context: SourceContext, known: Known, session: Session, *, is_new:
         return [*found, error]
     if not (has_publication or slot.may_publish()):
         cause = f"there is no publication {slot.publication}, and the system's user may not make one"
-        return [*found, Misconfigured(cause, "Have an administrator run what `ismstream ddl` prints.")]
+        found.append(Misconfigured(cause, "Have an administrator run what `ismstream ddl` prints."))
     if is_new and state and not has_publication:
         cause = f"the slot {slot.name} is there without its publication, so it may be another program's"
         found.append(Misconfigured(cause, f"Set source.slot, or run: select pg_drop_replication_slot('{slot.name}');"))
@@ -42,9 +42,8 @@ def obstacles(context: SourceContext, known: Known, session: Session, *, is_new:
 def plan(context: SourceContext, session: Session) -> Known:
     """What is to be made is noted first, so that `service remove` finds it after any crash."""
     known = planned(context.project, context.name, session)
-    if found := obstacles(context, known, session, is_new=True):
-        more = f" `ismstream check` names {len(found) - 1} more." * (len(found) > 1)
-        raise Misconfigured(found[0].cause, found[0].remedy + more)
+    if error := first_of(obstacles(context, known, session, is_new=True)):
+        raise error
     slot = Slot(session, known.slot, known.publication)
     made = ("slot",) * (slot.state() is None) + ("publication",) * (not slot.has_publication())
     return replace(known, timeline=slot.timeline()[0], made=made)
