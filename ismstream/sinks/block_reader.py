@@ -15,6 +15,10 @@ log = logging.getLogger("ismstream")
 _PAUSE_BYTES = 16 * 2**20
 
 
+class ConsumerLost(Misconfigured):
+    """Kafka has shut the consumer out for good, as when another has joined under its name."""
+
+
 @dataclass
 class _Partition:
     blocks: deque[tuple[Block, int]] = field(default_factory=deque)  # each with the offset after it
@@ -72,7 +76,7 @@ class BlockReader:
             if isinstance(translated, Misconfigured):
                 raise translated
             if failure.fatal() or failure.code() == KafkaError._FATAL:
-                raise Misconfigured(translated.cause, "Give each project on the cluster its own prefix.")
+                raise ConsumerLost(translated.cause, "Give each project on the cluster its own prefix.")
             if failure.code() != KafkaError._MAX_POLL_EXCEEDED:
                 raise Unavailable(translated.cause)
         elif partition is not None:

@@ -10,11 +10,11 @@ from functools import cached_property
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.model.block import Block
-from ismstream.model.errors import IsmError, Superseded
+from ismstream.model.errors import IsmError, Superseded, Unavailable
 from ismstream.model.faults import Point, reach
 from ismstream.model.hashing import short_hash
 from ismstream.sinks.bad_rows import DeadLetterStore
-from ismstream.sinks.block_reader import BlockReader
+from ismstream.sinks.block_reader import BlockReader, ConsumerLost
 from ismstream.sinks.checkpoint import tokens_in
 from ismstream.sinks.commit.coordinator import Coordinator
 from ismstream.sinks.commit.parallel import CommitSignal, ParallelCommit
@@ -36,6 +36,7 @@ from ismstream.worker.threads import Worker
 log = logging.getLogger("ismstream")
 _WAIT_SECONDS = 0.1
 _IDLE_WAIT_SECONDS = 0.5
+_LOST_AGAIN_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class Lane(Worker):
         self._admission = JobAdmission(self.state, task) if self.service.kind == "batch" else None
         self._coordinator: Coordinator | None = None
         self._rebalances = 0
+        self._lost_at: float | None = None
         self._catching_up = False
         role.idle.started(self._key)
 
@@ -106,6 +108,18 @@ class Lane(Worker):
                 self._reader.close()
 
     def step(self) -> None:
+        try:
+            self._step()
+        except ConsumerLost as error:
+            # A broker that has crashed can take a member for its own double. A real double comes back at once.
+            if self._lost_at is not None and time.monotonic() < self._lost_at + _LOST_AGAIN_SECONDS:
+                raise
+            self._lost_at, self._rebalances = time.monotonic(), 0
+            vars(self).pop("_reader").close()
+            vars(self).pop("_selector")
+            raise Unavailable(error.cause) from error
+
+    def _step(self) -> None:
         reader, selector = self._reader, self._selector
         is_idle = self._progress.is_reported and self.current.last_block <= min(self.current.applied(self._sinks))
         wait = _IDLE_WAIT_SECONDS if is_idle else _WAIT_SECONDS  # A message ends the wait at once.

@@ -125,7 +125,8 @@ def test_every_route_is_guarded_and_shows_no_secret(rig, scratch, place):
         for role in ("producer", "processor", "sink")
     )
     used = re.findall(r"ismstream_\w+", "".join(file.read_text() for file in MONITORING.iterdir()))
-    assert [name for name in used if f"\n{name}{{" not in metrics] == []
+    of_logs = [name for name in used if name.startswith("ismstream_log_")]  # No service here has samples of these.
+    assert [name for name in used if (f"# TYPE {name} " if name in of_logs else f"\n{name}{{") not in metrics] == []
     assert stranger.get("/healthz").json() == {"ok": False, "reasons": ["services that are stuck: 1"]}
 
 

@@ -4,9 +4,12 @@ import json
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
 import psutil
+from confluent_kafka.admin import AdminClient
 
+from ismstream.kafka.cluster import Cluster
 from ismstream.kafka.topics import Topics
 from tests.rig import Rig
 from tests.servers import is_alive, until
@@ -190,3 +193,20 @@ def test_a_foreign_message_on_a_topic_is_passed_over(rig, kafka, scratch):
     for group, topic in (("processor", "source"), ("orders.sink", "routed")):
         for place in ((f"{rig.prefix}.orders.{topic}", partition) for partition in range(3)):
             until(lambda g=group, p=place: topics.committed(f"{rig.prefix}.{g}", *p) == topics.bounds(*p)[1])
+
+
+def test_a_sink_whose_consumer_is_fenced_once_goes_on(rig, scratch, kafka):
+    source, target = scratch().make_orders(1), scratch().make_copy()
+    rig.systems(source=source, target=target)
+    rig.service()
+    run, group = rig.start(), Cluster(rig.prefix, {}).sink_group("orders", None)
+    rig.applied(1)
+    admin = AdminClient({"bootstrap.servers": kafka.address})
+    [member] = admin.describe_consumer_groups([group])[group].result().members
+    with closing(kafka.cluster.consumer(group, member.group_instance_id)) as double:
+        double.subscribe([f"{rig.prefix}.orders.routed"])
+        until(lambda: (double.poll(0.05), double.assignment())[1])
+    run.logged("fenced by other consumer")
+    source.add_orders(1)
+    rig.applied(2)
+    assert target.copied() == source.orders()
