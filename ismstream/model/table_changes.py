@@ -63,10 +63,6 @@ def info_of(changes: pa.Table) -> TableInfo:
     return _info(changes.schema.metadata[_KEY])
 
 
-def has_info(rows: pa.Table) -> bool:
-    return _KEY in (rows.schema.metadata or {})
-
-
 def with_info(rows: pa.Table, info: TableInfo) -> pa.Table:
     return rows.replace_schema_metadata({_KEY: json.dumps(asdict(info))})
 

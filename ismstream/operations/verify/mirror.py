@@ -64,16 +64,14 @@ class MirrorVerifier:
         for name in ("rows", "missing", "extra", "changed"):
             setattr(verdict, name, sum(getattr(table, name) for table in verdict.tables))
         task = self._state.tasks.get(self._context.name)
-        verdict.compared, verdict.serial = (
-            bool(outcomes),
-            task.sinks[verdict.sink].serial if verdict.sink in task.sinks else None,
-        )
+        verdict.compared = bool(outcomes)
+        verdict.serial = task.sinks[verdict.sink].serial if verdict.sink in task.sinks else None
         verdict.dead_letters = sum(verdict.sink in letter.sinks for letter in self._state.letters.pending(task))
         verdict.error = next((problem.message for problem in task.problems.values() if problem.failed), None)
         if verdict.differs and not is_level:
             verdict.unseen.append("the log has not been delivered up to now, so a difference may be a change under way")
         if verdict.dead_letters:
-            verdict.unseen.append(f"dead letters count as differences: {verdict.dead_letters}")
+            verdict.unseen.append(f"changes that are kept as dead letters, and so not applied: {verdict.dead_letters}")
         verdict.unseen = list(dict.fromkeys(verdict.unseen))
         return verdict
 
@@ -120,7 +118,7 @@ class MirrorVerifier:
         if first is None:
             verdict.unseen.append(f"the handler gives no row of {label}")
             return None
-        (sink, config), count = self._mirror.sink_of(info_of(first)), 0
+        sink, config = self._mirror.sink_of(info_of(first))
         with self._mirror.database.session() as catalog:
             found = catalog.find_table(str(sink.config.table))
             destination = sink.destination(catalog, found) if found else None

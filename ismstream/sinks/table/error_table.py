@@ -17,7 +17,6 @@ from ismstream.model.columns import TABLE, ColumnType, as_dicts, columns_of, mak
 from ismstream.model.dates import fill_date
 from ismstream.model.errors import BadRow, Misconfigured
 from ismstream.model.expressions import Evaluator
-from ismstream.model.table_changes import has_info
 from ismstream.sinks.bad_rows import DeadLetterNote
 from ismstream.sinks.delivery import Delivery
 from ismstream.state.dead_letter_rows import row_of
@@ -42,19 +41,21 @@ class ErrorTable:
         assert config is not None
         self._config = config
         self._service = service
+        self._is_log = project.services[service].source.is_log
         self._setting = f"sinks.{sink}.errors"
         self._database = database
         self._evaluator = Evaluator(project.services[service].source.timezone)
         self._table: Table | None = None
 
     def _rows(self, source: pa.Table, letters: Sequence[DeadLetter]) -> pa.Table:
-        """`source` has only the serials of a log's changes, so the whole rows come from the letters."""
+        # Of a log's changes `source` has only the serials, so their values come from the letters.
+        rows = [{TABLE: one.table} | as_dicts(row_of(one))[0] for one in letters] if self._is_log else as_dicts(source)
         facts = [
             (
                 *(self._service, letter.sink, letter.block, str(letter.serial), letter.reason),
                 *(json.dumps(row, ensure_ascii=False), datetime.fromtimestamp(letter.failed_at, UTC)),
             )
-            for letter, row in zip(letters, map(_shown_row, letters), strict=True)
+            for letter, row in zip(letters, rows, strict=True)
         ]
         own = [
             (name, type_, pa.array([fact[at] for fact in facts], type_.arrow))
@@ -116,8 +117,3 @@ class ErrorTable:
                 f"the error table {self._table.name} does not take a dead letter: {error.cause}",
                 f"Change the table or {self._setting}.columns.",
             ) from None
-
-
-def _shown_row(letter: DeadLetter) -> dict[str, object]:
-    row = row_of(letter)
-    return ({TABLE: letter.table} if has_info(row) else {}) | as_dicts(row)[0]

@@ -28,8 +28,9 @@ def log_service(project: Project, name: str) -> LogService:
 def planned(project: Project, name: str, session: Session) -> Known:
     """What a new task would begin with, apart from the timeline. It changes nothing."""
     source, whole = log_service(project, name).source, f"ismstream_{project.settings.prefix}_{name}"
-    plain = re.sub(r"[^a-z0-9_]", "_", whole.replace("ismstream_ismstream_", "ismstream_").lower())
-    is_exact = plain == whole.replace("ismstream_ismstream_", "ismstream_") and len(plain) <= _NAME_BYTES
+    short = whole.replace("ismstream_ismstream_", "ismstream_")  # The default prefix is not repeated.
+    plain = re.sub(r"[^a-z0-9_]", "_", short.lower())
+    is_exact = plain == short and len(plain) <= _NAME_BYTES
     slot = source.slot or (plain if is_exact else f"{plain[:54]}_{short_hash(whole)[:8]}")
     [(database, schema)] = session.rows("select current_database(), coalesce(current_schema, 'public')")
     return Known(source.system, slot, source.publication or slot, database, schema, Timeline("", 0), ())
@@ -80,14 +81,15 @@ class Selection:
     def publish(self, slot: Slot, tables: Sequence[LogTable]) -> bool:
         """Returns whether anything changed. A table without a replica identity is taken out before all else."""
         partitions = [one for table in tables for one in table.partitions]
-        sound, matching = ({one.oid for one in partitions if is_any or not one.fault} for is_any in (False, True))
+        matching = {one.oid for one in partitions}
+        sound = {one.oid for one in partitions if not one.fault}
         is_ours = "publication" in self._known.made
         gone = [sql for oid, sql in slot.published().items() if oid not in sound and (is_ours or oid in matching)]
-        if gone := gone if gone and slot.may_publish() else []:
+        if drops := bool(gone) and slot.may_publish():
             slot.session.execute(slot.publishing(gone, "drop"))
         if new := [one.sql for one in partitions if not (one.fault or one.membership)]:
             slot.session.execute(slot.publishing(new))
-        return bool(gone or new)
+        return drops or bool(new)
 
     def is_filtered(self, table: LogTable) -> bool:
         """Whether its values decide which rows a sink has, or under which key."""
