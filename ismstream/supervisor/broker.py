@@ -58,8 +58,25 @@ def free_port() -> int:
     """Below the range of outgoing connections, so that none takes the port while its server restarts."""
     while True:
         port = random.SystemRandom().randrange(20000, 32000)
-        if _is_free(port):
+        if reserve(port):
             return port
+
+
+def reserve(port: int) -> bool:
+    """Keep every process from choosing this port again in the minute that its server may take to listen.
+
+    A closed connection holds the port in TIME_WAIT, which only a socket with SO_REUSEADDR may bind, as servers do.
+    """
+    with socket.socket() as listener:
+        try:
+            listener.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.listen()
+        with socket.create_connection(("127.0.0.1", port)):
+            listener.accept()[0].close()
+    return True
 
 
 def _is_free(port: int) -> bool:
