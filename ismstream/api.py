@@ -1,5 +1,6 @@
 """The Python API: the command line's operations, for a scheduler or a test. This import path is public."""
 
+import datetime
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -94,6 +95,7 @@ class OpenProject:
         params: Mapping[str, object] | None = None,
         source_file: str | None = None,
         target_file: str | None = None,
+        date: datetime.date | str | None = None,
     ) -> JobStatus:
         """Request a job and wait for it, with workers of its own if none are up. Raises `JobFailed` unless it succeeds.
 
@@ -106,7 +108,9 @@ class OpenProject:
         project = self._read()
         with State(project.settings) as state:
             requests = JobRequests(project, state, local_caller())
-            requested = requests.request(service, id, Request(source_file, target_file, given))
+            requested = requests.request(
+                service, id, Request(source_file, target_file, given, date=str(date) if date else None)
+            )
             job = wait_for_job(project, state, requests, requested, lambda _: None)
         if job.state != "succeeded":
             raise JobFailed(job)

@@ -48,10 +48,15 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.service }} has dead letters"}
       - alert: IsmstreamJobFailed
-        expr: ismstream_last_job_failed == 1
+        expr: ismstream_last_job_failed == 1 or ismstream_failed_jobs > 0
         for: 1m
         labels: {severity: warning}
-        annotations: {summary: "The last job of {{ $labels.service }} has failed"}
+        annotations: {summary: "A job of {{ $labels.service }} has failed"}
+      - alert: IsmstreamFileOverdue
+        expr: ismstream_file_overdue == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "A file that {{ $labels.service }} expects has not come"}
       - alert: IsmstreamConfigBroken
         expr: ismstream_config_broken == 1
         for: 5m

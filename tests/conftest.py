@@ -12,7 +12,8 @@ from hypothesis import HealthCheck, settings
 
 from ismstream.model.clock import wall_clock
 from tests.direct import Direct
-from tests.file_servers import OpenSsh, Place, Pyftpdlib, Vsftpd
+from tests.file_servers import OpenSsh, Place, Pyftpdlib, SeaweedFs, Vsftpd
+from tests.gpg import Gpg
 from tests.proxy import Proxy
 from tests.registry import Registry
 from tests.rig import Rig
@@ -118,7 +119,7 @@ def kafka(request):
 @pytest.fixture(scope="session")
 def file_server():
     """Starts a kind of server with some settings, once."""
-    kinds = {"pyftpdlib": Pyftpdlib, "vsftpd": Vsftpd, "openssh": OpenSsh}
+    kinds = {"pyftpdlib": Pyftpdlib, "vsftpd": Vsftpd, "openssh": OpenSsh, "s3": SeaweedFs}
     with ExitStack() as stack:
         yield cache(lambda kind, **settings: stack.enter_context(kinds[kind](**settings)))
 
@@ -133,6 +134,12 @@ def place(file_server, tmp_path):
         return file_server(kind, **settings).place()
 
     return make
+
+
+@pytest.fixture(scope="session")
+def gpg():
+    with Gpg() as made:
+        yield made
 
 
 @pytest.fixture

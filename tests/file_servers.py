@@ -1,5 +1,6 @@
 """Places for files: a folder, and real FTP and SSH servers on loopback that serve one."""
 
+import json
 import os
 import pwd
 import shutil
@@ -8,12 +9,16 @@ import subprocess
 import sys
 import uuid
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+import botocore.config
+import botocore.exceptions
+import botocore.session
 import trustme
 
 from ismstream.supervisor.broker import free_port
-from tests.servers import Process, Server, program
+from tests.servers import Process, Server, from_conda_forge, program
 
 PASSWORD = "s3cret-word"
 
@@ -152,3 +157,74 @@ class OpenSsh(FileServer):
         self.host.command = [program("sshd"), "-D", "-e", "-f", str(folder / "sshd.conf")]
 
     remote = Vsftpd.remote
+
+
+class Bucket(Place):
+    def __init__(self, server, name):
+        self.server, self.name, self.client = server, name, server.client
+        self.system = {"url": f"s3://{server.bucket}/{name}", "options": dict(server.options), "attempt_pause": "10ms"}
+
+    def save(self, name, data):
+        self.client.put_object(Bucket=self.server.bucket, Key=f"{self.name}/{name}", Body=data)
+
+    def take(self, name):
+        self.client.delete_object(Bucket=self.server.bucket, Key=f"{self.name}/{name}")
+
+    def names(self):
+        listed = self.client.list_objects_v2(Bucket=self.server.bucket, Prefix=f"{self.name}/").get("Contents", ())
+        return sorted(one["Key"].removeprefix(f"{self.name}/") for one in listed)
+
+    def files(self):
+        get = partial(self.client.get_object, Bucket=self.server.bucket)
+        return {name: get(Key=f"{self.name}/{name}")["Body"].read() for name in self.names()}
+
+
+class SeaweedFs(Server):
+    bucket = "tests"
+
+    def __init__(self):
+        weed, self.host = from_conda_forge("seaweedfs-4") / "weed", Process(None)
+        ports = {
+            f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+        }
+        self.port = ports["s3.port"]
+        user = {"name": "ism", "credentials": [{"accessKey": "ism", "secretKey": PASSWORD}], "actions": ["Admin"]}
+        (self.host.folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+        self.host.command = [
+            *(weed, "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
+            *(
+                "-master.peers=none",
+                "-master.electionTimeout=200ms",
+                "-master.volumeSizeLimitMB=1024",
+                "-volume.max=20",
+            ),
+            *("-s3", "-s3.config=s3.json", "-s3.port.iceberg=0"),
+            *(f"-{name}={port}" for name, port in ports.items()),
+        ]
+        endpoint = f"http://127.0.0.1:{self.port}"
+        self.options = {
+            "endpoint": endpoint,
+            "region": "us-east-1",
+            "access_key_id": "ism",
+            "secret_access_key": PASSWORD,
+        }
+        once = botocore.config.Config(retries={"max_attempts": 0})
+        self.client = botocore.session.get_session().create_client(
+            "s3",
+            "us-east-1",
+            endpoint_url=endpoint,
+            aws_access_key_id="ism",
+            aws_secret_access_key=PASSWORD,
+            config=once,
+        )
+
+    def answers(self):
+        assert self.host.process.poll() is None, (self.host.folder / "log").read_text()
+        with suppress(botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
+            if not self.client.list_buckets()["Buckets"]:
+                self.client.create_bucket(Bucket=self.bucket)
+            return self.client.put_object(Bucket=self.bucket, Key="ready", Body=bytes(2**16))
+        return False
+
+    def place(self):
+        return Bucket(self, f"d{uuid.uuid4().hex[:8]}")

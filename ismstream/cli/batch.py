@@ -24,6 +24,9 @@ app = typer.Typer(help="Run, retry, cancel and list batch jobs.", no_args_is_hel
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
 SourceFile = Annotated[str | None, typer.Option(metavar="NAME", help="A job's source file. It may hold * and ?.")]
 Params = Annotated[list[str] | None, typer.Option(metavar="K=V", help="A job's parameter; repeatable, or a=1&b=2.")]
+BusinessDay = Annotated[
+    str | None, typer.Option("--date", metavar="DAY", help="The business day, for #PROC_DT# and date patterns.")
+]
 ConsoleUrl = Annotated[
     str | None,
     typer.Option(
@@ -91,6 +94,7 @@ def run(
     id_: Annotated[str | None, typer.Option("--id", help="Repeating an id retries that job.")] = None,
     source_file: SourceFile = None,
     target_file: Annotated[str | None, typer.Option(metavar="NAME", help="In place of the sink's.")] = None,
+    day: BusinessDay = None,
     param: Params = None,
     pre_param: Annotated[list[str] | None, typer.Option(metavar="K=V", help="For the pre tasks alone.")] = None,
     post_param: Annotated[list[str] | None, typer.Option(metavar="K=V", help="For the post tasks alone.")] = None,
@@ -103,7 +107,7 @@ def run(
     from ismstream.state.jobs import Request
 
     given = (pairs("--param", param), pairs("--pre-param", pre_param), pairs("--post-param", post_param))
-    request = Request(source_file, target_file, *given)
+    request = Request(source_file, target_file, *given, date=day)
     _follow(
         context,
         (console, ca_file),
@@ -144,7 +148,7 @@ def cancel(
     console: ConsoleUrl = None,
     ca_file: CaFile = None,
 ) -> None:
-    """Stop a job. What it has committed stays, and a retry goes on from there."""
+    """Stop a job, or give up a watched file's failed one. What it has committed stays."""
 
     def act(requests: "AnyJobRequests") -> str:
         requests.cancel(id_)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ismstream.operations.status import ServiceStatus
     from ismstream.state.records import LogReport
 
+_LISTED_JOBS = 3
 _LISTED_LOADS = 10
 _COLOURS = {
     "ok": "green",
@@ -97,6 +98,10 @@ def _overview(found: "list[ServiceStatus]") -> Group:
         remarks = [
             *dict.fromkeys([service.error, *(sink.error for sink in service.sinks)]),
             service.state == "failed" and f"once that is corrected: `ismstream task resume {service.name}`",
+            service.overdue_since and f"no file has come, and one was due by {service.overdue_since}",
+            *(f"the job {job.id} has failed: {job.error}" for job in service.failed_jobs[-_LISTED_JOBS:]),
+            service.failed_jobs[_LISTED_JOBS:]
+            and f"failed jobs: {len(service.failed_jobs)}. See `ismstream batch list {service.name}`",
             service.pausing and "is pausing, and waits for its sinks to settle",
             service.config_error and f"its file cannot be used: {service.config_error}",
             service.waiting and f"has waited {service.waiting_seconds or 0:g} s for {service.waiting}",

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ismstream.cli.batch import Params, SourceFile, pairs
+from ismstream.cli.batch import BusinessDay, Params, SourceFile, pairs
 from ismstream.cli.common import AsJson, ServiceName, print_json, print_table, printable, progress_bar, project_of
 
 if TYPE_CHECKING:
+    from ismstream.operations.preview import Preview
     from ismstream.operations.verify.verdict import Verdict
 
 Sinks = Annotated[list[str] | None, typer.Option("--sink", metavar="SINK", help="Only this one; repeatable.")]
@@ -25,11 +26,13 @@ def preview(
     count: Annotated[int, typer.Option("--rows", "-n", min=1, max=10_000, help="How many source rows.")] = 10,
     after: Annotated[int | None, typer.Option(metavar="SERIAL", help="Begin after this serial.")] = None,
     source_file: SourceFile = None,
+    day: BusinessDay = None,
     param: Params = None,
     tables: Tables = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the next rows as each sink would get them. Changes nothing."""
+    """Show the next rows as each sink would get them. Changes nothing. Exits with 1 if one would be refused."""
+    from ismstream.jobs.requests import with_read_date
     from ismstream.operations import preview
     from ismstream.state.jobs import Request
 
@@ -41,13 +44,15 @@ def preview(
             project.sinks(service, sinks),
             count,
             after,
-            Request(source_file, None, pairs("--param", param)),
+            with_read_date(Request(source_file, None, pairs("--param", param), date=day)),
             tables or (),
         )
     )
-    if as_json:
-        print_json("sinks", found)
-        return
+    print_json("sinks", found) if as_json else _print_previews(found)
+    raise typer.Exit(any(row.error for one in found for row in one.rows))
+
+
+def _print_previews(found: "list[Preview]") -> None:
     for one in found:
         if not one.source_rows:
             none = f"the source has no rows after serial {one.after}. --after shows earlier ones"

@@ -3,6 +3,7 @@
 import stat
 
 from ismstream.config.batch import BatchService, JobTask
+from ismstream.config.document import Place
 from ismstream.config.project import Settings
 from ismstream.config.rules import (
     Findings,
@@ -12,7 +13,8 @@ from ismstream.config.rules import (
     check_store,
     check_task_system,
 )
-from ismstream.model import sqltext
+from ismstream.config.values import Section
+from ismstream.model import row_parameters, sqltext
 from ismstream.model.errors import Misconfigured
 from ismstream.model.parameters import OF_JOB
 
@@ -39,6 +41,12 @@ def check_batch(service: BatchService, settings: Settings) -> Findings:
     if service.is_direct and (idle := service.given("topic", "commit") + service.source.given("fetch_count")):
         yield (), f"{idle[0]} has no effect while files are moved as they are. Remove it, or give the source a format"
     yield from _check_source(service, settings)
+    yield from _check_records(service)
+    yield from _check_row_parameters(service)
+    sections: dict[Place, Section] = {("sinks", name): sink for name, sink in service.sinks.items()}
+    for where, section in {("source",): service.source, **sections}.items() if service.agent else ():
+        for key in section.given("watch", "marker", "pgp"):
+            yield (*where, key), "an agent cannot do this. Remove it, or let the server reach the files itself"
     if not service.agent:
         yield from check_sinks(service, settings, [name for name in service.sinks if name not in service.file_sinks])
         for name in service.file_sinks:
@@ -56,6 +64,33 @@ def _check_source(service: BatchService, settings: Settings) -> Findings:
             sqltext.bind(source.query, dialect, dict.fromkeys(OF_JOB, "name"))
     except (ValueError, Misconfigured) as error:
         yield ("source", "query"), str(error)
+
+
+def _check_records(service: BatchService) -> Findings:
+    kinds = service.source.kinds
+    for name, sink in service.sinks.items():
+        if sink.tables is not None:
+            yield ("sinks", name, "tables"), "list a table for one or more kinds of record, or remove tables"
+        elif sink.record and sink.record not in kinds:
+            known = f"Its kinds are {', '.join(kinds)}" if kinds else "Give its format `records`"
+            yield ("sinks", name), f"the source has no kind of record {sink.record}. {known}"
+        elif kinds and not (sink.record or sink.writes_file):
+            remedy = "Give each its own under `tables`, or name one as `record`"
+            yield ("sinks", name), f"the source has the kinds of record {', '.join(kinds)}. {remedy}"
+
+
+def _check_row_parameters(service: BatchService) -> Findings:
+    layout, used = service.source.format, service.row_parameters
+    if both := sorted(used & (layout.header_names if layout else set()) & {*OF_JOB, *service.parameters}):
+        yield ("source", "format", "header"), f"#{both[0]}# is a parameter and a field of the header. Rename the field"
+    for name, sink in service.sinks.items():
+        for key, text in ((key, text) for key, texts in sink.expressions.items() for text in texts):
+            try:
+                row_parameters.as_columns(text, used)
+            except Misconfigured as error:
+                yield ("sinks", name, key), str(error)
+            if late := sorted(row_parameters.used_by(text, used) & set(row_parameters.KNOWN_LATER)):
+                yield ("sinks", name, key), f"#{late[0]}# is not known when a row is read. Use it in a post task"
 
 
 def _check_file(name: str, service: BatchService, settings: Settings) -> Findings:

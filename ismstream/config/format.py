@@ -5,14 +5,18 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
-from ismstream.config.values import AnyCase, Encoding, HandlerName, Section, Text, TimePattern
+from ismstream.config.fields import FileField, RecordKind, check_kinds
+from ismstream.config.values import AnyCase, Encoding, HandlerName, Name, Section, Text
+from ismstream.model.columns import match_name
 from ismstream.model.dates import Pattern
 from ismstream.model.parameters import used_in
+from ismstream.model.suffixes import compression_of, format_suffix, looks_encrypted
 
-_TEXT = ("encoding", "record_delimiter", "fields", "header", "trailer", "compression")
+_NUMBERS = ("decimal_separator", "thousands_separator")
+_TEXT = ("encoding", "record_delimiter", "fields", "records", "header", "trailer", "compression", *_NUMBERS)
 _SETTINGS = {
-    "csv": (*_TEXT, "delimiter", "null_text", "escape_formulas"),
-    "delimited": (*_TEXT, "delimiter", "null_text"),
+    "csv": (*_TEXT, "delimiter", "null_text", "escape", "escape_formulas"),
+    "delimited": (*_TEXT, "delimiter", "null_text", "escape"),
     "fixed": _TEXT,
     "jsonl": ("encoding", "compression"),
     "avro": ("compression",),
@@ -34,63 +38,6 @@ def _delimiter(text: str) -> str:
 Delimiter = Annotated[str, AfterValidator(_delimiter)]
 
 
-class FileField(Section):
-    """A field of a record: a column, a fixed `value`, or the `sum` of a column."""
-
-    name: Text | None = None
-    """The column that the field holds."""
-    value: str | None = None
-    """A fixed text. In a header or a trailer it may hold parameters."""
-    sum: Text | None = None
-    """In a header or a trailer: the column whose sum the field holds."""
-    length: int | None = Field(default=None, ge=1, le=2**20)  # in bytes
-    """The field's length in bytes. Outside `fixed` it is a limit."""
-    type: Annotated[Literal["text", "integer", "decimal", "date"], AnyCase] = "text"
-    """What the field holds. Any other value is a bad row."""
-    format: TimePattern | None = None
-    """The Java pattern of a date."""
-    scale: int | None = Field(default=None, ge=0, le=38)
-    """The digits after a decimal's point."""
-    point: bool = True
-    """`false` leaves a decimal's point out."""
-    align: Annotated[Literal["left", "right"], AnyCase] = "left"
-    """On which side of a fixed field the value stands."""
-    fill: str = Field(default=" ", min_length=1, max_length=1)
-    """The character that pads a fixed field."""
-    truncate: bool = False
-    """Cuts a text that is too long, and does not refuse its row."""
-
-    @classmethod
-    def from_short_form(cls, value: Any) -> Any:
-        return {"name": value}
-
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        if self.value is not None and self.sum:
-            raise ValueError("give value or sum, not both")
-        if self.format and self.given("type") and self.type != "date":
-            raise ValueError("format is a date pattern. Set type: date, or remove format")
-        if self.type != "decimal" and (idle := self.given("scale", "point")):
-            raise ValueError(f"{idle[0]} has no effect without type: decimal")
-        if not self.point and self.scale is None:
-            raise ValueError("point: false needs scale, the number of digits after the implied point")
-        if self.truncate and (self.type != "text" or self.format or self.sum or not self.length):
-            raise ValueError("truncate is for a text field with a length")
-        is_text = (self.given("type") and self.type in ("text", "date") and not self.sum) or self.format
-        if self.fill.isdigit() and self.align == "left" and not is_text:
-            raise ValueError(f"a {self.fill} after a number would change it. Add align: right, or type: text")
-        return self
-
-    @property
-    def is_column(self) -> bool:
-        return self.value is None and self.sum is None
-
-    @property
-    def is_total(self) -> bool:
-        """Whether it changes when rows are added to the file."""
-        return bool(self.sum or used_in(self.value or "") & {"DATA_COUNT", "END_SEQ"})
-
-
 def _header(value: Any) -> Any:
     """`true` is the columns' names, which is an empty group here."""
     if isinstance(value, list):
@@ -100,24 +47,33 @@ def _header(value: Any) -> Any:
 
 class Format(Section):
     settings: ClassVar[dict[str, tuple[str, ...]]] = _SETTINGS
+    suffixes: ClassVar[dict[str, dict[str, str]]] = _BY_SUFFIX
     reads: ClassVar[bool] = False
 
     type: Annotated[Literal["csv", "delimited", "fixed", "jsonl", "avro", "parquet", "json"], AnyCase]
     """The kind of file or record."""
     encoding: Encoding = "utf-8"
     """The text's encoding, by any name that Python knows."""
-    compression: Annotated[Literal["none", "gzip"], AnyCase] | None = None
-    """Compresses the file. A name that ends in `.gz` turns it on too."""
+    compression: Annotated[Literal["none", "gzip", "zip"], AnyCase] | None = None
+    """Compresses the file. A name that ends in `.gz` or `.zip` turns it on too."""
     delimiter: Annotated[Delimiter, Field(min_length=1)] = ","
     """What stands between two fields."""
     record_delimiter: Annotated[Delimiter, BeforeValidator(lambda value: value or "")] = "\n"
     """What stands after each record."""
     null_text: str = ""
     """The text that stands for NULL, if not an empty field."""
+    escape: str | None = Field(default=None, min_length=1, max_length=1)
+    """The character, usually a backslash, that makes the next one part of the value."""
+    decimal_separator: Literal[".", ","] = "."
+    """What stands before a number's fraction."""
+    thousands_separator: Literal[".", ",", " ", "'"] | None = None
+    """What stands between the groups of a number's digits."""
     escape_formulas: bool = False
     """Puts `'` before a CSV text that a spreadsheet would run as a formula."""
     fields: list[FileField] | None = Field(default=None, min_length=1)
     """The fields of a record, in order. Without it, every column."""
+    records: dict[Name, RecordKind] | None = Field(default=None, min_length=1, max_length=100)
+    """In place of `fields`: several kinds of record, each under a name of your choice."""
     header: Annotated[list[FileField] | None, BeforeValidator(_header)] = None
     """`true` for the columns' names, `false` for no header, or the fields of a first record."""
     trailer: list[FileField] | None = Field(default=None, min_length=1)
@@ -129,21 +85,25 @@ class Format(Section):
 
     @classmethod
     def by_suffix(cls, name: str) -> Self | None:
-        settings = _BY_SUFFIX.get(name.lower().removesuffix(".gz").rpartition(".")[2])
+        settings = cls.suffixes.get(format_suffix(name))
         return None if settings is None else cls.model_validate(settings)
 
     @classmethod
     def for_file(cls, name: str, given: Self | None) -> Self:
         """What the given format leaves open, the name's suffix decides."""
         layout = given or cls.by_suffix(name)
+        if layout is None and looks_encrypted(name):
+            raise ValueError("its name says that it is encrypted. Add pgp, with the keys")
         if layout is None:
             raise ValueError("give the file a format, such as format: csv")
-        if layout.type == "json":
+        if layout.type == "json" and not cls.reads:
             raise ValueError("a file holds JSON as one object a line. Write format: jsonl")
-        zipped = layout.compression is None and name.lower().endswith(".gz")
-        return layout.model_copy(update={"compression": "gzip"}) if zipped else layout
+        compression = layout.compression is None and compression_of(name)
+        return layout.model_copy(update={"compression": compression}) if compression else layout
 
     def check_writable(self) -> None:
+        if self.type not in _SETTINGS:
+            raise ValueError(f"the source's format, {self.type}, is not written. Give the sink a format")
         if any(field.is_column for field in self.groups["header"] + self.groups["trailer"]):
             raise ValueError("the source's header or trailer has a field without a value. Give the sink a format")
 
@@ -151,6 +111,8 @@ class Format(Section):
         remedy = "Give each file a name of its own"
         if self.type == "parquet":
             raise ValueError(f"nothing can be appended to a Parquet file. {remedy}")
+        if self.compression == "zip" or self.records:
+            raise ValueError(f"nothing can be appended to a zip file, or to one with `records`. {remedy}")
         if self.trailer or self.has_totals_first:
             raise ValueError(f"a trailer or a total would be wrong after the next append. {remedy}, or leave them out")
 
@@ -164,11 +126,40 @@ class Format(Section):
 
     @property
     def names_header(self) -> bool:
-        return self.header == [] if self.given("header") else self.type == "csv"
+        return self.header == [] if self.given("header") else self.type in ("csv", "xlsx") and not self.records
 
     @property
     def groups(self) -> dict[str, list[FileField]]:
-        return {"header": self.header or [], "fields": self.fields or [], "trailer": self.trailer or []}
+        """With `records`, the fields are those of all kinds."""
+        fields = self.fields or [field for kind in (self.records or {}).values() for field in kind.fields]
+        return {"header": self.header or [], "fields": fields, "trailer": self.trailer or []}
+
+    @property
+    def totals(self) -> list[FileField]:
+        """The fields that hold a sum, or the count of one kind of record."""
+        fields = self.groups["header"] + self.groups["trailer"]
+        return list({field.total_name: field for field in fields if field.total_name}.values())
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        """What a job's file must keep from its first record on. Totals are written at the end, and may change.
+
+        Its hash is stored, so a key that a release lacked counts only where it is given.
+        """
+
+        def dumped(section: Section, keys: set[str], later: set[str]) -> dict[str, Any]:
+            return section.model_dump(include=keys - (later - section.model_fields_set))
+
+        keys = set(Format.model_fields) - {"trailer", *["header"] * self.has_totals_first}
+        kept = dumped(self, keys, {"escape", "records", *_NUMBERS})
+        for group in (group for group in ("fields", "header") if kept.get(group)):
+            later = {"record", "signed", "null_text"}
+            kept[group] = [dumped(field, set(FileField.model_fields), later) for field in self.groups[group]]
+        return kept
+
+    @property
+    def has_packed(self) -> bool:
+        return any(field.type == "packed" for group in self.groups.values() for field in group)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -184,8 +175,14 @@ class Format(Section):
             raise ValueError('the record_delimiter is part of the delimiter. For none, write record_delimiter: ""')
         if set(self.null_text) & set(self.delimiter + self.record_delimiter + '"\r\n'):
             raise ValueError("null_text holds a quote, a line break or a part of a delimiter")
-        if self.type == "fixed" and (not self.fields or self.names_header):
-            group = "header" if self.fields else "fields"
+        if self.decimal_separator == self.thousands_separator:
+            raise ValueError("decimal_separator and thousands_separator are the same. Give both")
+        if self.escape and (self.escape.isalnum() or self.escape in self.delimiter + self.record_delimiter + '"'):
+            raise ValueError("escape is a letter, a digit, a quote or a part of a delimiter. Write escape: '\\'")
+        if self.records:
+            self._check_records(self.records)
+        if self.type == "fixed" and (not self.groups["fields"] or self.names_header):
+            group = "header" if self.groups["fields"] else "fields"
             raise ValueError(f"type: fixed needs {group} as a list, with a length for each field")
         for text in (self.delimiter, self.record_delimiter, self.null_text):
             self._size(text)
@@ -194,6 +191,13 @@ class Format(Section):
                 if why := self._fault(group, field):
                     raise ValueError(f"{group}, field {field.name or number}: {why}")
         return self
+
+    def _check_records(self, kinds: dict[str, RecordKind]) -> None:
+        if self.fields or self.names_header:
+            raise ValueError("each kind of record lists its own fields. Remove fields and header: true")
+        if self.type == "delimited" and not self.record_delimiter:
+            raise ValueError("delimited records of several kinds need a record_delimiter")
+        check_kinds(kinds)
 
     def _size(self, text: str) -> int:
         try:
@@ -208,6 +212,13 @@ class Format(Section):
             return "a sum or a parameter belongs in the header or the trailer"
         if field.is_column and not field.name:
             return "give it the name of a column, or a value"
+        if field.record and field.record not in (self.records or ()):
+            return f"records has no kind {field.record}"
+        summed = [kind.fields for name, kind in (self.records or {}).items() if field.record in (None, name)]
+        if field.sum and summed and not any(match_name(field.sum, [one.name or "" for one in own]) for own in summed):
+            return f"no such record has a field {field.sum}"
+        if field.is_coded and (self.type != "fixed" or self._size(" ") > 1):
+            return f"{field.type} is for type: fixed, in an encoding whose digits have one byte"
         if self.type != "fixed":
             return next((f"{idle} is for type: fixed" for idle in field.given("align", "fill")), None)
         if field.length is None:
@@ -217,19 +228,31 @@ class Format(Section):
         return f"no text in {self.encoding} has {field.length} bytes" if field.length % self._size(" ") else None
 
 
-_READING = ("skip_lines", "keep_empty_rows", "splitter")
+_READING = ("skip_lines", "keep_empty_rows", "splitter", "member")
 
 
 class SourceFormat(Format):
-    """A header's or a trailer's field with a name and no value is passed over."""
+    """A header's field with a name and no value is a parameter of the rows. A trailer's is passed over."""
 
     reads: ClassVar[bool] = True
     settings: ClassVar[dict[str, tuple[str, ...]]] = _SETTINGS | {
-        "csv": (*_TEXT, "delimiter", "null_text", *_READING),
+        "csv": (*_TEXT, "delimiter", "null_text", "escape", *_READING),
         "delimited": (*_SETTINGS["delimited"], *_READING),
         "fixed": (*_TEXT, *_READING),
-        "jsonl": (*_SETTINGS["jsonl"], "fields", "skip_lines", "splitter"),
+        **dict.fromkeys(("jsonl", "json"), (*_SETTINGS["jsonl"], "fields", "skip_lines", "splitter", "member")),
+        **dict.fromkeys(("avro", "parquet"), ("compression", "member")),
+        "xlsx": ("sheet", "fields", "header", "skip_lines", "keep_empty_rows", "compression", "member"),
     }
+    suffixes: ClassVar[dict[str, dict[str, str]]] = _BY_SUFFIX | {"json": {"type": "json"}, "xlsx": {"type": "xlsx"}}
+
+    type: Annotated[  # type: ignore[assignment]
+        Literal["csv", "delimited", "fixed", "jsonl", "avro", "parquet", "json", "xlsx"], AnyCase
+    ]
+    """The kind of file."""
+    sheet: Text | None = None
+    """The sheet of an Excel workbook that has several."""
+    member: Text | None = None
+    """Which files of a zip archive are read, with `*` and `?`. Without it, all."""
 
     skip_lines: int = Field(default=0, ge=0, le=10_000)
     """How many lines stand above the header or the first record."""
@@ -238,17 +261,24 @@ class SourceFormat(Format):
     splitter: HandlerName | None = None
     """A Python function that gets the open file and yields each record."""
 
+    @property
+    def header_names(self) -> set[str]:
+        return {str(field.name).upper() for field in self.groups["header"] if field.is_column}
+
     @model_validator(mode="after")
     def _can_be_read(self) -> Self:
         unbroken = not (self.record_delimiter or self.splitter)
-        if self.type in ("csv", "delimited") and not self.fields and (unbroken or not self.names_header):
+        is_separated = self.type in ("csv", "delimited", "xlsx")
+        if is_separated and not self.groups["fields"] and (unbroken or not self.names_header):
             raise ValueError("list the fields, or write header: true for a file whose first line names them")
-        if unbroken and self.skip_lines:
-            raise ValueError("without a record_delimiter there are no lines to skip. Remove skip_lines")
+        if (unbroken or self.has_packed) and self.skip_lines:
+            raise ValueError(
+                "with packed fields or without a record_delimiter there are no lines to skip. Remove skip_lines"
+            )
         names = [str(field.name).casefold() for field in self.groups["fields"] if field.is_column]
         if self.fields and (not names or len(set(names)) < len(names)):
             raise ValueError("fields needs at least one column, and each name once")
-        for field in self.groups["fields"]:
+        for field in self.groups["fields"] + [field for field in self.groups["header"] if field.is_column]:
             if field.format:
                 Pattern(field.format).regex  # noqa: B018
         return self

@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -15,10 +15,12 @@ class Kinds:
 
     group: str
     built_in: Mapping[str, str]
+    replaceable: Mapping[str, str] = field(default_factory=dict)  # ours too, unless a package has the name
 
     @property
     def paths(self) -> dict[str, str]:
-        return {point.name: point.value for point in entry_points(group=self.group)} | dict(self.built_in)
+        installed = {point.name: point.value for point in entry_points(group=self.group)}
+        return {**self.replaceable, **installed, **self.built_in}
 
     def path(self, name: str) -> str | None:
         return self.built_in.get(name) or self.paths.get(name)
@@ -63,5 +65,9 @@ STORES = Kinds(
         "file": "ismstream.files.stores.local:LocalStore",
         **dict.fromkeys(("ftp", "ftps"), "ismstream.files.stores.ftp:FtpStore"),
         **dict.fromkeys(("sftp", "ssh"), "ismstream.files.stores.sftp:SftpStore"),
+    },
+    {
+        "s3": "ismstream.files.stores.s3:S3Store",
+        **dict.fromkeys(("gs", "az"), "ismstream.files.stores.objects:ObjectStore"),
     },
 )

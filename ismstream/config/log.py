@@ -143,6 +143,7 @@ class TableKeys(Sink):
             check_known(used_in(self.file or "") | self.file_format.parameters, (*OF_BLOCK, *OF_TABLE))
             if self.if_exists == "append":
                 self.file_format.check_append()
+            self.check_append()
         else:
             self._refuse((*FILE_ONLY, "format"), "a table")
 

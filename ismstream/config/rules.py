@@ -56,7 +56,7 @@ def check_placeholders(service: Service, known: Collection[str]) -> Findings:
             ("where", sink.where),
             *((key, text) for key, one in groups.items() for text in (one or {}).values()),
         ]
-        for key, text in expressions:
+        for key, text in (one for one in expressions if not (of_job and one[0] in sink.expressions)):
             if used := [one for one in sorted(used_in(text or "")) if one in known or f"#{one}#" in str(text)]:
                 yield (
                     ("sinks", name, key),
@@ -138,7 +138,8 @@ def check_store(sink: Sink, layout: Format | None, settings: Settings) -> Findin
         yield ("transfer_mode",), "this is for FTP. Remove it"
     if layout is None:
         return
-    is_binary = layout.compression == "gzip" or layout.type in ("avro", "parquet")
+    is_wrapped = layout.compression in ("gzip", "zip") or sink.pgp
+    is_binary = is_wrapped or layout.has_packed or layout.type in ("avro", "parquet")
     if system.transfer_mode == "ascii" and (is_binary or not "a\n".encode(layout.encoding).endswith(b"a\n")):
         yield ("format",), "ascii mode would damage such a file. Set transfer_mode: binary on this sink"
 

@@ -124,6 +124,10 @@ class Service(Section):
         return False
 
     @property
+    def row_parameters(self) -> set[str]:
+        return set()
+
+    @property
     def needs_kafka(self) -> bool:
         return True
 

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, TypeAdap
 
 from ismstream.config.format import Format
 from ismstream.config.kinds import TARGETS
+from ismstream.config.pgp import Pgp
 from ismstream.config.stores import Permissions, StoreSystem, TransferMode
 from ismstream.config.values import (
     AnyCase,
@@ -13,6 +14,7 @@ from ismstream.config.values import (
     HandlerName,
     Listed,
     Section,
+    Suffix,
     TablePattern,
     Text,
     TimePattern,
@@ -21,6 +23,7 @@ from ismstream.config.values import (
 from ismstream.model.columns import Operation, match_name
 from ismstream.model.errors import Misconfigured
 from ismstream.model.parameters import OF_BLOCK, check_known, used_in
+from ismstream.model.suffixes import without_pgp
 
 # YAML reads a bare `null` as nothing; in SQL it is a value.
 Expression = Annotated[Text, BeforeValidator(lambda value: "NULL" if value is None else value)]
@@ -28,7 +31,7 @@ _LETTERS: dict[str, Operation] = {"I": "insert", "U": "update", "D": "delete"}
 TABLE_ONLY = (
     "table", "table_handler", "create", "new_columns", "functions", "statement", "statement_handler", "errors",
 )  # fmt: skip
-FILE_ONLY = ("file", "file_handler", "if_exists", "permissions", "transfer_mode")
+FILE_ONLY = ("file", "file_handler", "if_exists", "permissions", "transfer_mode", "marker", "pgp")
 
 
 class Operations(Section):
@@ -106,6 +109,10 @@ class Sink(Section):
     """The mode of new files, in place of the system's."""
     transfer_mode: TransferMode | None = None
     """FTP's transfer mode, in place of the system's."""
+    marker: Suffix | None = None
+    """Once a file is whole, an empty one is written under its name with this ending, such as `.done`."""
+    pgp: Pgp | None = None
+    """Encrypts each file, signs it, or both."""
     format: Format = Format(type="avro")
     """The layout of the file or of the topic's records. A word is short for `type`."""
     operation: Operations = Operations(name="insert")
@@ -158,6 +165,7 @@ class Sink(Section):
             if self.file and self.file_handler:
                 raise ValueError("give file or file_handler, not both")
             self.check_file()
+            self.check_append()
         elif self.has_statement:
             self._refuse(
                 (*FILE_ONLY, "format", "operation", "key", "create", "new_columns", "functions"), "a statement"
@@ -175,6 +183,10 @@ class Sink(Section):
         check_known(used_in(self.file or "") | layout.parameters, OF_BLOCK)
         if self.if_exists == "append":
             layout.check_append()
+
+    def check_append(self) -> None:
+        if self.if_exists == "append" and (idle := self.given("marker", "pgp")):
+            raise ValueError(f"{idle[0]} is for a file that is written once. Give each a name of its own, or remove it")
 
     @model_validator(mode="after")
     def _can_match(self) -> Self:
@@ -198,6 +210,7 @@ class Sink(Section):
             raise Misconfigured(
                 f"the key column {self.key[key.index('')]} is not among the sink's columns",
                 f"They are {', '.join(names)}.",
+                of_columns=True,
             )
         return key
 
@@ -233,11 +246,25 @@ class Sink(Section):
 
     @property
     def file_format(self) -> Format:
-        return Format.for_file(self.file or "", self.format if self.given("format") else None)
+        return Format.for_file(self.inner_name(self.file or ""), self.format if self.given("format") else None)
+
+    def inner_name(self, name: str) -> str:
+        """Of the file before it is encrypted."""
+        return without_pgp(name) if self.pgp else name
 
     @property
     def has_statement(self) -> bool:
         return bool(self.statement or self.statement_handler)
+
+    @property
+    def record_kind(self) -> str | None:
+        """The one kind of a file's records that it takes."""
+        return None
+
+    @property
+    def expressions(self) -> dict[str, list[str]]:
+        """Those over the source's columns, by their key."""
+        return {"where": [self.where] if self.where else [], "columns": list((self.columns or {}).values())}
 
     @property
     def mapping(self) -> list[object]:

@@ -86,7 +86,7 @@ TransferMode = Annotated[Literal["binary", "ascii"], AnyCase]
 
 class StoreSystem(Section):
     url: Url
-    """The directory, with the scheme `file`, `ftp`, `ftps`, `sftp` or `ssh`."""
+    """The directory, with the scheme `file`, `ftp`, `ftps`, `sftp`, `ssh`, `s3`, `gs` or `az`."""
     password: SecretStr | None = None
     """Replaces the password in the URL, and serves the fallbacks that have none."""
     fallback: Annotated[list[Url], Listed] = Field(default_factory=list)
@@ -130,7 +130,7 @@ class StoreSystem(Section):
     handler: HandlerName | None = None
     """A `Store` class of your own, as `module:Class`."""
     options: dict[Text, SecretStr] = Field(default_factory=dict)
-    """Settings for a store of your own."""
+    """Settings for an object store, or for a store of your own."""
 
     @classmethod
     def from_short_form(cls, value: Any) -> Any:

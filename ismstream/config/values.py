@@ -6,6 +6,7 @@ from datetime import date
 from typing import Annotated, Any
 from zoneinfo import available_timezones
 
+import ebcdic  # noqa: F401 - It adds the code pages that Python lacks.
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
 
 from ismstream.model.columns import match_name
@@ -93,6 +94,12 @@ def _identifier(name: str) -> str:
     return name
 
 
+def _name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,39}", name):
+        raise ValueError(f"'{name}' may hold only A-Z, a-z, 0-9 and _, 40 at most, and no digit first")
+    return name
+
+
 def _topic(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_.-]{1,249}", name) or not name.strip("."):
         raise ValueError(f"'{name}' is not a topic's name, which holds A-Z, a-z, 0-9, _, - and dots, 249 at most")
@@ -104,6 +111,12 @@ def target_pattern(name: str) -> str:
         raise ValueError("write the name of one file, without .., wildcards, backslashes or control characters")
     patterns_in(name)
     return name
+
+
+def _suffix(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,40}", text) or text.endswith("."):
+        raise ValueError("write what is added to the file's name, such as .done")
+    return text
 
 
 def _encoding(name: str) -> str:
@@ -135,6 +148,8 @@ HandlerName = Annotated[str, AfterValidator(_handler)]
 DatePattern = Annotated[Text, AfterValidator(_date_pattern)]
 TablePattern = Annotated[Text, AfterValidator(_table)]
 Identifier = Annotated[str, AfterValidator(_identifier)]
+Name = Annotated[str, AfterValidator(_name)]
+Suffix = Annotated[str, AfterValidator(_suffix)]
 TimePattern = Annotated[Text, AfterValidator(lambda text: Pattern(text).text)]
 FilePattern = Annotated[Text, AfterValidator(target_pattern)]
 TopicName = Annotated[str, AfterValidator(_topic)]

@@ -138,6 +138,7 @@ class NewJob(Arguments):
     id: str | None = None
     source_file: str | None = None
     target_file: str | None = None
+    date: str | None = None
     parameters: Pairs
     pre_parameters: Pairs
     post_parameters: Pairs

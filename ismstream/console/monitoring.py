@@ -36,6 +36,14 @@ _GAUGES: dict[str, tuple[str, Callable[[ServiceStatus], float | None]]] = {
         lambda one: one.log.margin_bytes if one.log else None,
     ),
     "log_tables_loading": ("Tables whose load is not finished.", lambda one: len(one.log.loading) if one.log else None),
+    "failed_jobs": (
+        "Failed jobs that nobody has dealt with.",
+        lambda one: len(one.failed_jobs) if one.kind == "batch" else None,
+    ),
+    "file_overdue": (
+        "1 if a file was due and has not come.",
+        lambda one: one.overdue_since is not None if one.kind == "batch" else None,
+    ),
     "config_broken": ("1 if the topic config cannot be used.", lambda one: one.config_error is not None),
 }
 

@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Callable
 from datetime import datetime
+from fnmatch import fnmatchcase
 
 from ismstream.files.stores.store import Store
 from ismstream.model.dates import Pattern, fill_moment
@@ -31,6 +32,10 @@ def fill_name(pattern: str, parameters: Parameters, moment: Callable[[Pattern], 
     return name if pattern.startswith("/") else name.lstrip("/")
 
 
+def is_usable(name: str) -> bool:
+    return not (_FORBIDDEN.search(name) or re.search(r"[\ud800-\udfff]", name))
+
+
 def locate(store: Store, name: str) -> str:
     """Below the system's directory, unless the name is absolute and the system allows that."""
     parts = name.split("/")
@@ -50,6 +55,16 @@ def temp_path(store: Store, path: str, tag: str) -> str:
     if store.system.temp_directory:
         return posixpath.join(store.address.directory, store.system.temp_directory, f"ismstream-{tag}.tmp")
     return posixpath.join(posixpath.dirname(path), f".ismstream-{tag}.tmp")
+
+
+def is_temporary(name: str) -> bool:
+    return re.fullmatch(r"\.?ismstream-.*\.tmp(\.link)?", name) is not None
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A wildcard takes no hidden file, and none that is being written."""
+    is_shown = pattern.startswith(".") or not name.startswith(".")
+    return is_shown and fnmatchcase(name, pattern.replace("[", "[[]")) and not is_temporary(name)
 
 
 def promised_form(name: str) -> tuple[str | None, bool]:

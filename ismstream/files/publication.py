@@ -76,8 +76,8 @@ def _waiver(file: Staged) -> str:
 def publish(store: Store, file: Staged, data: bytes | None, *, again: bool) -> None:
     """`data` is the staged file's bytes, if they are at hand. `again` means that an attempt may have been made."""
     if file.temp is None:
-        assert data is not None
-        store.put(file.path, data)
+        assert data is not None or not file.size
+        store.put(file.path, data or b"")
     elif is_staged(store, file):
         try:
             if not (file.offset and _append(store, file, data, again)):

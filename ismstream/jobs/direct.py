@@ -1,15 +1,29 @@
 """Direct transfer: each file streams from store to store, to a temporary name that a retry goes on with."""
 
+from collections.abc import Generator
 from contextlib import closing
+from functools import partial
 
+from ismstream.config.batch import BatchService
+from ismstream.files import pgp
 from ismstream.jobs.agent_client import transfer_for
 from ismstream.jobs.attempt import Attempt
-from ismstream.jobs.file_transfer import SourceFile
+from ismstream.jobs.file_transfer import Convert, SourceFile
 from ismstream.jobs.target_files import TargetFiles, planned_files, target_of
 
 
 def has_copied(attempt: Attempt) -> bool:
     return any(name.startswith("copy ") for name in attempt.steps)
+
+
+def _with_pgp(service: BatchService, sink: str, source: str, target: str) -> Convert | None:
+    reading, writing = service.source.pgp, service.sinks[sink].pgp
+
+    def convert(chunks: Generator[bytes]) -> Generator[bytes]:
+        with closing(pgp.decrypted(chunks, reading, source) if reading else chunks) as plain:
+            yield from pgp.encrypted(plain, writing, target) if writing else plain
+
+    return convert if reading or writing else None
 
 
 def copy_files(attempt: Attempt, files: list[SourceFile]) -> None:
@@ -40,7 +54,10 @@ def copy_files(attempt: Attempt, files: list[SourceFile]) -> None:
                 progress.doing = f"copying {file.name}"
                 if not is_same:  # It is noted with its first bytes, and then replaces those of any other version.
                     attempt.note({step: None})
-                size = transfer.copy(file, target_of(planned), is_same)
+                convert = _with_pgp(attempt.service, planned["sink"], file.name, planned["name"])
+                size = (partial(transfer.copy_through, convert) if convert else transfer.copy)(
+                    file, target_of(planned), is_same
+                )
                 attempt.note({step: {"stamp": file.stamp, "size": size}})
             progress.bytes = before = before + file.size
 
@@ -48,3 +65,4 @@ def copy_files(attempt: Attempt, files: list[SourceFile]) -> None:
 def publish_copies(attempt: Attempt, targets: TargetFiles) -> None:
     for planned in planned_files(attempt.steps):
         targets.publish(target_of(planned), attempt.steps[f"copy {planned['tag']}"]["size"])
+        targets.mark(planned)

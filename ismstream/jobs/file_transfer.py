@@ -4,9 +4,8 @@ import posixpath
 import re
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -15,13 +14,14 @@ from pydantic import Field
 from ismstream.config.project import Settings
 from ismstream.files import publication
 from ismstream.files.connection import StoreConnection
-from ismstream.files.names import locate, temp_path
+from ismstream.files.names import locate, matches, temp_path
 from ismstream.files.publication import Staged
-from ismstream.files.stores.store import Store
-from ismstream.model.errors import Misconfigured, Unavailable
+from ismstream.files.stores.store import Stamp, Store
+from ismstream.model.errors import BadRow, Misconfigured, Unavailable
 from ismstream.model.faults import Point, reach
 
 OPERATIONS = ("probe", "find", "look", "remove", "aim", "copy", "place", "publish", "discard")
+Convert = Callable[[Generator[bytes]], Generator[bytes]]
 MAX_FILES = 10_000
 LEAVE_ALONE = "Have the receiver leave .ismstream-*.tmp alone, or set the system's temp_directory. Then run a new job."
 _CLOCK_DOUBT = 86400  # Some servers give local time for UTC.
@@ -110,10 +110,9 @@ class FileTransfer:
             return store.address.key
 
     def _described(self, store: Store, system: str, name: str) -> SourceFile | None:
-        path = locate(store, name)
-        if (size := store.size(path)) is None:
+        if (stamp := store.stamp(path := locate(store, name))) is None:
             return None
-        modified, doubt = store.modified(path), 0 if store.address.scheme == "file" else _CLOCK_DOUBT
+        (size, modified), doubt = stamp, 0 if store.address.scheme == "file" else _CLOCK_DOUBT
         age = max(0, time.time() - modified - doubt) if modified else 0
         return SourceFile(system, name, store.address.key, path, _url(store, path), size, modified, age)
 
@@ -124,9 +123,7 @@ class FileTransfer:
             path, names = locate(store, pattern), [last]
             if re.search("[*?]", last):
                 listed = store.names(posixpath.dirname(path)) if store.has_directory(posixpath.dirname(path)) else []
-                shown = {name for name in listed if last.startswith(".") or not name.startswith(".")}
-                wanted = {name for name in shown if fnmatchcase(name, last.replace("[", "[[]"))}
-                names = sorted(name for name in wanted if not re.fullmatch(r"\.?ismstream-.*\.tmp(\.link)?", name))
+                names = sorted({name for name in listed if matches(name, last)})
             if len(names) > MAX_FILES:
                 raise Misconfigured(
                     f"{len(names):,} files match {path}", f"A job takes {MAX_FILES:,}. Narrow the name."
@@ -135,6 +132,45 @@ class FileTransfer:
                 name.encode()
             found = (self._described(store, system, posixpath.join(directory, name)) for name in names)
             return [file for file in found if file], path
+
+    def listing(self, system: str, pattern: str, marker: str | None) -> tuple[dict[str, Stamp], dict[str, Stamp]]:
+        """The files that match, and the markers by the names of their files."""
+        directory, last = posixpath.split(pattern)
+        with self.connection(system).use() as store:
+            if not store.has_directory(path := posixpath.dirname(locate(store, pattern))):
+                raise FileNotFoundError(f"the directory {path} is not there")
+            listed = store.listing(path, lambda name: matches(name.removesuffix(marker or ""), last))
+        files, markers = dict[str, Stamp](), dict[str, Stamp]()
+        for name, stamp in listed.items():
+            own = name.removesuffix(marker or "")
+            (files if own == name else markers)[posixpath.join(directory, own)] = stamp
+        return files, markers
+
+    def named(self, system: str, name: str) -> SourceFile | None:
+        with self.connection(system).use() as store:
+            return self._described(store, system, name)
+
+    def put(self, file: SourceFile, data: bytes) -> None:
+        with self.connection(file.system).use(file.server) as store:
+            store.put(locate(store, file.name), data)
+
+    def has_moved(self, file: SourceFile, new: str) -> bool:
+        """Where a rename is a copy, the file may be under both names."""
+        with self.connection(file.system).use(file.server) as store:
+            is_there = store.exists(locate(store, new))
+            return is_there and (store.keeps_times or store.stamp(locate(store, file.name)) != file.stamp)
+
+    def move(self, file: SourceFile, new: str) -> SourceFile | None:
+        """If another file has just taken its place, that one is moved back, and returned."""
+        with self.connection(file.system).use(file.server) as store:
+            path, new = locate(store, file.name), locate(store, new)
+            store.ensure_directory(posixpath.dirname(new))
+            store.rename(path, new)
+            moved = store.stamp(new) or file.stamp
+            if (moved == file.stamp if store.keeps_times else moved[0] == file.size) or store.exists(path):
+                return None
+            store.rename(new, path)
+            return self._described(store, file.system, file.name)
 
     def look(self, file: SourceFile) -> SourceFile | None:
         with self.connection(file.system).use(file.server) as store:
@@ -168,7 +204,7 @@ class FileTransfer:
             if "rename" in lacking and store.system.rename:
                 remedy = "Allow renames on the server, or accept that with rename: false on the system."
                 raise Misconfigured(f"{target.system} cannot rename, so a receiver could see half a file", remedy)
-            if (in_pieces or target.if_exists == "append") and ("append" in lacking or temp == path):
+            if (in_pieces and temp == path) or (target.if_exists == "append" and ("append" in lacking or temp == path)):
                 remedy = "Write to a folder, and send the file on with a direct transfer."
                 raise Misconfigured(f"{target.system} cannot append to a file", remedy)
             if target.if_exists == "fail" and store.exists(path):
@@ -178,16 +214,27 @@ class FileTransfer:
             found = {"server": store.address.key, "volume": store.volume(), "url": _url(store, path)}
             return replace(target, path=path, temp=temp, **found)  # type: ignore[arg-type]
 
+    def can_append(self, target: TargetFile) -> bool:
+        with self.writing(target) as store:
+            return "append" not in store.lacks()
+
+    def stage_empty(self, target: TargetFile) -> None:
+        with self.writing(target) as store:
+            store.put(self._paths(store, target)[1], b"")
+
     def _paths(self, store: Store, target: TargetFile) -> tuple[str, str]:
         path = locate(store, target.name)
         return path, temp_path(store, path, target.tag) if store.system.rename else path
 
     def copy(self, file: SourceFile, target: TargetFile, resume: bool) -> int:
         """To the target's temporary name. Returns the size that it has there."""
+        return self.copy_through(None, file, target, resume)
+
+    def copy_through(self, convert: Convert | None, file: SourceFile, target: TargetFile, resume: bool) -> int:
         with self.writing(target) as store:
             path, temp = self._paths(store, target)
             is_exact, as_text = len(store.forms) == 1, self.connection(file.system).system.transfer_mode == "ascii"
-            can_resume = resume and is_exact and not as_text and temp != path and store.system.check_size
+            can_resume = resume and is_exact and not (as_text or convert) and temp != path and store.system.check_size
             offset = (store.size(temp) or 0) if can_resume and "append" not in store.lacks() else 0
             offset, breaks, pairs = offset if offset <= file.size else 0, 0, 0
 
@@ -205,9 +252,13 @@ class FileTransfer:
                         breaks, pairs = breaks + chunk.count(b"\n"), pairs + (before + chunk).count(b"\r\n")
                         before = chunk[-1:]
 
-            with closing(self.read(file, offset)) as chunks:
+            with closing(self.read(file, offset)) as read, closing(convert(read) if convert else read) as chunks:
                 try:
                     store.write_from(temp, offset, counted(chunks)) if offset else store.write(temp, counted(chunks))
+                except BadRow:  # What was decrypted so far is not to be trusted.
+                    with suppress(OSError):
+                        store.remove(temp)
+                    raise
                 except PermissionError:
                     if not offset:
                         raise

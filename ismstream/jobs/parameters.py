@@ -12,7 +12,7 @@ from ismstream.model import sqltext
 from ismstream.model.dates import Pattern
 from ismstream.model.errors import Misconfigured
 from ismstream.model.handlers import Period, load_handler
-from ismstream.model.parameters import OF_JOB, Parameters, Value, as_one_text, check_own_name, used_in
+from ismstream.model.parameters import OF_JOB, Parameters, Value, as_one_text, check_own_name, start_of, used_in
 from ismstream.sinks.block_parameters import time_text
 from ismstream.state.jobs import Job, Request
 
@@ -44,6 +44,7 @@ def needed(service: BatchService, request: Request, settings: Settings, stage: S
     tables = [source.table, *(sink.table for sink in service.sinks.values())]
     names |= used_in(" ".join(filter(None, tables))) - {"TABLE_NAME"}
     names |= source.format.parameters if source.format else set()
+    names |= service.row_parameters - (source.format.header_names if source.format else set())
     if source.query:
         names |= sqltext.placeholders(source.query, settings.database(source.system).dialect) - {"TABLE_NAME"}
     return names
@@ -62,7 +63,9 @@ def of_stage(attempt: Attempt, stage: Stage) -> dict[str, Value]:
     service, job, request = attempt.service, attempt.job, attempt.job.request
     fixed = attempt.once(
         "parameters",
-        lambda: built_in(job.service, service, job.id, job.started_at or 0, attempt.state.jobs.last_success(job.task)),
+        lambda: built_in(
+            job.service, service, job.id, job.started_at or 0, attempt.state.jobs.last_success(job.task), request.date
+        ),
     )
     own: dict[str, Value] = {**given(service, request, stage)}
     if service.parameter_handler:
@@ -71,14 +74,16 @@ def of_stage(attempt: Attempt, stage: Stage) -> dict[str, Value]:
     return own | fixed
 
 
-def built_in(name: str, service: BatchService, id_: str, start: float, previous: Job | None) -> dict[str, Value]:
+def built_in(
+    name: str, service: BatchService, id_: str, start: float, previous: Job | None, day: str | None
+) -> dict[str, Value]:
     started = time_text(service, start)
     return {
         **dict.fromkeys(OF_JOB),
         "RULE_ID": name,
         "SERVICE_ID": name,
         "JOB_ID": id_,
-        "PROC_DT": started[:10].replace("-", ""),
+        "PROC_DT": day or started[:10].replace("-", ""),
         "PROC_START_TIME": started,
         "PREV_PROC_START_TIME": time_text(service, previous.started_at or 0) if previous else _NEVER,
         "PREV_PROC_END_TIME": time_text(service, previous.ended_at or 0) if previous else _NEVER,
@@ -101,14 +106,10 @@ def _handled(name: str, attempt: Attempt, stage: Stage, own: Parameters, fixed: 
         raise Misconfigured(f"the answer of the handler {name}: {error}", "Correct the handler.") from None
 
 
-def of_source(name: str, path: str) -> dict[str, Value]:
+def of_source(service: BatchService, name: str, path: str) -> dict[str, Value]:
     last = posixpath.basename(name)
-    stem = posixpath.splitext(last.removesuffix(".gz"))[0]
+    stem = posixpath.splitext(service.source.inner_name(last).removesuffix(".gz"))[0]
     return {"SRC_FILE_NAME": last, "SRC_FILE_STEM": stem, "SRC_FILE_PATH": path}
-
-
-def start_of(parameters: Parameters) -> datetime:
-    return datetime.fromisoformat(str(parameters["PROC_START_TIME"]))
 
 
 def period_of(parameters: Parameters, job: int) -> Period:

@@ -62,3 +62,11 @@ def final_counts(state: State, job: Job, counts: dict[str, Any]) -> dict[str, An
         if name in counts
     }
     return {**kept, "rows": rows, "dead_letters": letters, "unmatched_rows": unmatched, "sinks": sinks}
+
+
+def has_rows(state: State, job: Job) -> bool:
+    """Whether a target has, or may be about to get, anything of the job."""
+    if job.expired:
+        return bool(job.counts.get("rows"))
+    has_blocks = any(count for _, count, *_ in state.job_blocks.committed(job.task, job.number))
+    return has_blocks or any(step.startswith("placed ") for step in state.jobs.steps(job.number))

@@ -6,7 +6,7 @@ from ismstream.jobs.attempt import Attempt
 from ismstream.jobs.file_transfer import SourceFile
 from ismstream.jobs.source_files import SOURCE_FILES
 from ismstream.jobs.target_files import planned_files
-from ismstream.model.errors import Diverged
+from ismstream.model.errors import BadRow, Diverged
 
 
 class Repeats:
@@ -37,9 +37,17 @@ class Repeats:
             self.check(file.name, file.stamp)
 
     def check(self, name: str | None, mark: object) -> None:
-        if (other := self._known.get((name, mark))) and not self._has_warned:
+        request = self._attempt.job.request
+        if request.arrived:  # Its corrected copy may have any name. Only its rows tell.
+            found = (id_ for (_, own), id_ in self._known.items() if mark and isinstance(mark, str) and own == mark)
+            if other := next(found, None):
+                raise BadRow(
+                    f"{name} begins with the rows that the job {other} has delivered, and would repeat them",
+                    "Send it under the name that it had then, and that job goes on.",
+                )
+        elif (other := self._known.get((name, mark))) and not self._has_warned:
             cause = f"the job {other} has delivered rows of {name}, and this one would repeat them"
-            if self._attempt.job.request.scheduled:
+            if request.scheduled:
                 raise Diverged(cause, f"Finish that job with `ismstream batch retry {other}`, or move the file.")
             self._attempt.tell(f"warning: {cause}")
             self._has_warned = True

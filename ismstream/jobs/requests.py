@@ -3,7 +3,7 @@
 import re
 import socket
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import get_args
 
@@ -15,10 +15,11 @@ from ismstream.config.values import target_pattern
 from ismstream.jobs.parameters import Stage, check_given, given, needed
 from ismstream.jobs.progress import final_counts
 from ismstream.model.clock import iso_time, wall_clock
+from ismstream.model.dates import format_date, read_date
 from ismstream.model.errors import Misconfigured, WrongCall
 from ismstream.state.audit import AuditEvent
 from ismstream.state.jobs import Job, Request
-from ismstream.state.records import ACTIVE, CONFIG, OPEN, SOURCE, Task
+from ismstream.state.records import ACTIVE, CONFIG, OPEN, RETRYABLE, SOURCE, Task
 from ismstream.state.store import State
 
 
@@ -64,6 +65,13 @@ class JobStatus:
 
 def new_id(service: str) -> str:
     return f"{service}-{datetime.fromtimestamp(wall_clock()):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
+
+
+def with_read_date(request: Request) -> Request:
+    try:
+        return replace(request, date=request.date and format_date(read_date(request.date), "yyyyMMdd"))
+    except ValueError as error:
+        raise WrongCall(f"--date: {error}") from None
 
 
 def has_producer(task: Task) -> bool:
@@ -129,7 +137,7 @@ class JobRequests:
 
     def request(self, name: str, id_: str | None, request: Request) -> str:
         """An id that is taken by the same request retries that job."""
-        service = self._enabled(name)
+        service, request = self._enabled(name), with_read_date(request)
         id_ = id_ or new_id(name)
         if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.:+-]{0,199}", id_):
             raise WrongCall(f"{id_[:60]!r} is not a job's id", "Use up to 200 of A-Z, a-z, 0-9 and _ . : + -")
@@ -170,6 +178,11 @@ class JobRequests:
                     check(name.replace("{", "_"))  # A requested name is taken as it is.
             except ValueError as error:
                 raise WrongCall(f"{flag}: {error}") from None
+        if source.watch and not request.source_file:
+            raise WrongCall(
+                "this service watches its directory, and makes a job of each file while `ismstream run` is up",
+                "To load a file whether or not it has been loaded, give --source-file.",
+            )
         if source.reads_files and not (source.file or request.source_file):
             raise WrongCall("no source file is named", "Give --source-file, or add source.file.")
         if nameless and not (source.reads_files or request.target_file):
@@ -206,6 +219,9 @@ class JobRequests:
     def cancel(self, id_: str) -> None:
         job = self.job(id_)
         task = self._state.tasks.get(job.service)
+        if job.request.arrived and job.state in RETRYABLE:
+            self._state.arrivals.change([job.number], is_dismissed=True)
+            self._state.jobs.give_up(job, self._caller)
         self._state.jobs.halt(job, task, "cancelled", None, f"cancelled by {self._caller}")
         self._state.audit.record(AuditEvent(self._caller, job.service, "batch cancel", id_))
         job, task = self.job(id_), self._state.tasks.get(job.service)

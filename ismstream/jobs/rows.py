@@ -1,27 +1,30 @@
 """The rows of a job's source, numbered, and read the same way on every attempt."""
 
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import cache
 from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 
 from ismstream.config.project import Project
-from ismstream.databases.pool import Database, Databases
+from ismstream.databases.pool import Database
 from ismstream.databases.schema import Query, Relation
 from ismstream.databases.session import Session, UnreadableRow
-from ismstream.files.readers.choice import file_reader
+from ismstream.files import pgp
+from ismstream.files.readers.choice import reader_for_name
 from ismstream.files.readers.reader import ReadSettings
+from ismstream.files.readers.zip_archive import ZipReader
 from ismstream.jobs.file_transfer import FileTransfer, SourceFile
+from ismstream.jobs.known_names import KnownNames
 from ismstream.jobs.parameters import of_source
 from ismstream.model import sqltext
 from ismstream.model.columns import numbered
 from ismstream.model.errors import BadRow, IsmError, Misconfigured
 from ismstream.model.handlers import Period, table_namer
 from ismstream.model.parameters import Parameters
+from ismstream.model.row_parameters import constants, with_constants
 
 _CHUNK = 2**20  # Fixed, so that every attempt sees the same pieces.
 _COUNT_AFTER = 2.0
@@ -31,44 +34,44 @@ class FileRows:
     """One pass over a file."""
 
     def __init__(
-        self, project: Project, period: Period, transfer: FileTransfer, databases: Databases, file: SourceFile
+        self, project: Project, period: Period, transfer: FileTransfer, names: KnownNames, file: SourceFile
     ) -> None:
-        source = project.batch(period.service).source
+        service = project.batch(period.service)
+        source, parameters = service.source, {**period.parameters, **of_source(service, file.name, file.path)}
+        of_header = service.row_parameters & (source.format.header_names if source.format else set())
+        zone, known = ZoneInfo(source.timezone or "UTC"), names.wanted + names.spelled
+        settings = ReadSettings(source.max_row_size, zone, project.folder, known, parameters, of_header)
         try:
-            layout = source.format_of(file.name)
+            self.reader = reader_for_name(source.format, source.inner_name(file.name), settings)
         except ValueError as error:
-            raise Misconfigured(f"{file.name} cannot be read: {error}") from None
-        names = cache(lambda: _known_names(project, period, databases))
-        zone, parameters = ZoneInfo(source.timezone or "UTC"), {**period.parameters, **of_source(file.name, file.path)}
-        settings = ReadSettings(source.max_row_size, zone, project.folder, names, parameters)
-        self.reader = file_reader(layout, file.name, settings)
+            raise Misconfigured(f"{file.name} cannot be read: {error}", of_columns=True) from None
+        self.name = file.name
         self.position = 0  # in bytes
+        self._names = names
+        self._pgp = source.pgp
+        self._constants = constants(parameters, service.row_parameters - of_header)
         self._chunks = transfer.read(file)
 
-    def _counted(self) -> Iterator[bytes]:
+    @property
+    def needs_check(self) -> bool:
+        """Whether only its end shows that it is whole and genuine."""
+        if self._pgp or isinstance(self.reader, ZipReader):
+            return True
+        layout = self.reader.layout
+        return bool(layout.trailer or layout.parameters or layout.has_totals_first or layout.type == "json")
+
+    def _counted(self) -> Generator[bytes]:
         for chunk in self._chunks:
             self.position += len(chunk)
             yield chunk
 
     def tables(self) -> Generator[pa.Table]:
-        with closing(self._chunks):
-            yield from self.reader.read(self._counted())
-            for _ in self._chunks:  # A format may end before its file does, and only that end is checked.
+        chunks = pgp.decrypted(self._counted(), self._pgp, self.name) if self._pgp else self._counted()
+        with closing(self._chunks), closing(chunks):
+            for rows in self.reader.read(chunks):
+                yield with_constants(self._names.renamed(rows), self._constants)
+            for _ in chunks:  # A format may end before its file does, and only that end is checked.
                 pass
-
-
-def _known_names(project: Project, period: Period, databases: Databases) -> list[str]:
-    """By which a header is told from a title."""
-    names: list[str] = []
-    for sink in project.services[period.service].sinks.values():
-        names += [*(sink.columns or {}).values(), *sink.key]
-        if sink.table and not sink.columns:
-            with (
-                suppress(IsmError),
-                databases.get(str(sink.system), project.settings.database(sink.system)).session() as session,
-            ):
-                names += session.table(period.fill(sink.table)).columns
-    return names
 
 
 def source_table(project: Project, period: Period) -> str | None:
@@ -86,6 +89,7 @@ class QueryRows:
         self._database = Database(config.source.system, patient, source=True)
         self._query = config.source.query
         self._parameters = parameters
+        self._constants = constants(parameters, config.row_parameters)
         self._session: Session | None = None
         self._counting: Session | None = None
 
@@ -125,7 +129,7 @@ class QueryRows:
                     counter.start()
                 with closing(session.chunks(relation, rest, (), limit, _CHUNK)) as chunks:
                     for rows, _ in chunks:
-                        yield numbered(rows, count)
+                        yield with_constants(numbered(rows, count), self._constants)
                         count += rows.num_rows
         except UnreadableRow as error:
             raise BadRow(f"record {error.before + 1} cannot be read: {error.cause}", error.remedy) from None

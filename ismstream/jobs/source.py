@@ -7,10 +7,11 @@ from datetime import date
 
 import pyarrow as pa
 
-from ismstream.jobs.block_splitter import BlockSplitter
-from ismstream.model.block import ENVELOPE_SIZE, digest
+from ismstream.jobs.block_splitter import BlockSplitter, row_limit
+from ismstream.model.block import digest
 from ismstream.model.columns import RECORD, row_label, tighten
 from ismstream.model.errors import BadRow, Diverged, Superseded
+from ismstream.model.row_parameters import without_constants
 from ismstream.producers.row_set import RowSet
 from ismstream.producers.source import Fetch, NewBlock, Source, SourceContext, SourceTable
 from ismstream.state.records import Entry, Position
@@ -36,6 +37,16 @@ class JobInput:
     first_block: Callable[[str | None, str], None] = lambda *_: None  # is told its part and digest
 
 
+class _JobRows(RowSet):
+    def digest(self) -> str:
+        return _digest(self.rows)
+
+
+def _digest(rows: pa.Table) -> str:
+    """Without the job's parameters, of which a corrected mapping may use others."""
+    return digest(tighten(without_constants(rows)))
+
+
 class JobSource(Source):
     """Reads each part once. To go on at a position it reads from the start, and compares what was committed.
 
@@ -44,6 +55,7 @@ class JobSource(Source):
 
     def __init__(self, context: SourceContext) -> None:
         super().__init__(context)
+        self._service = context.project.batch(context.name)
         self.input = JobInput(0, date.fromtimestamp(context.clock()))
         self._blocks: Generator[Fetch] | None = None
         self._answered: Position | None = None
@@ -77,14 +89,14 @@ class JobSource(Source):
                     yield Fetch(Position(position.period, position.date, upto, at), block, again=True)
 
     def _blocks_of(self, part: Part, tables: Iterator[pa.Table], after: int) -> Iterator[RowSet]:
-        splitter, what, sent = BlockSplitter(lambda: next(tables, None)), part.name or "the query", 0
+        splitter, what, sent = BlockSplitter(lambda: next(tables, None), self._service), part.name or "the query", 0
 
         def take(count: int, budget: float = float("inf"), *, compares: bool = False) -> pa.Table | None:
             with self.input.reading(what, compares):
                 return splitter.take(count, budget)
 
         for count, hashed in (committed := self.input.committed.get(part.name, ())):
-            if count and ((rows := take(count, compares=True)) is None or digest(tighten(rows)) != hashed):
+            if count and ((rows := take(count, compares=True)) is None or _digest(rows) != hashed):
                 raise Diverged(
                     f"{what} has changed: records {sent + 1} to {sent + count} are not those that were delivered",
                     "Put them back in their order (a query needs ORDER BY), or clear the targets for a new job.",
@@ -95,14 +107,13 @@ class JobSource(Source):
         # A part's first block always has the same size, since a repeated job is known by its digest.
         first = self.context.service.source.fetch_count
         while (rows := take(self.limit if sent else first, self.context.budget)) is not None:
-            yield RowSet(rows, RECORD, range(sent + 1, sent + 1 + rows.num_rows))
+            yield _JobRows(rows, RECORD, range(sent + 1, sent + 1 + rows.num_rows))
             sent += rows.num_rows
         if not (sent or committed) and splitter.empty is not None:  # The sinks still learn its columns.
             yield RowSet(splitter.empty, RECORD, [])
 
     def _check(self, part: Part, rows: RowSet) -> None:
-        service = self.context.service
-        limit = min(service.source.max_row_size, service.message_limit - 8 * ENVELOPE_SIZE)
+        limit = row_limit(self._service)
         if large := rows.first_larger_than(limit):
             raise BadRow(
                 f"{row_label(RECORD, large[0], part.name)} has {large[1]:,} bytes, and the limit is {limit:,}",

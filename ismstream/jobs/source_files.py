@@ -7,9 +7,10 @@ from ismstream.files.names import fill_name
 from ismstream.jobs.attempt import Attempt
 from ismstream.jobs.file_transfer import FileTransfer, SourceFile
 from ismstream.jobs.parameters import moment_of
-from ismstream.model.errors import Diverged, Misconfigured
+from ismstream.model.errors import Diverged, Misconfigured, Unavailable
 from ismstream.model.faults import Point, reach
 from ismstream.model.parameters import Parameters
+from ismstream.state.jobs import ARRIVED
 
 SOURCE_FILES = "source files"
 
@@ -33,14 +34,24 @@ class SourceFiles:
     def choose(self, parameters: Parameters, *, has_begun: bool) -> list[SourceFile]:
         """Once something is delivered, a job keeps to the files that it began with."""
         attempt = self._attempt
-        files = self._again() if has_begun else self._find(self.pattern(parameters))
+        if attempt.job.request.arrived:
+            files = self._arrived(has_begun=has_begun)
+        else:
+            files = self._again() if has_begun else self._find(self.pattern(parameters))
         attempt.note({SOURCE_FILES: {"attempt": attempt.job.attempts, "files": [asdict(file) for file in files]}})
         attempt.progress.files, attempt.progress.total_bytes = len(files), sum(file.size for file in files)
         return files
 
+    def _arrived(self, *, has_begun: bool) -> list[SourceFile]:
+        checked = SourceFile(**self._attempt.steps[ARRIVED])
+        files = self._again() if has_begun else self._look([checked])
+        if [file.stamp for file in files] != [checked.stamp]:
+            raise Unavailable(f"{checked.path} has changed since it was checked")
+        return files
+
     def _find(self, pattern: str) -> list[SourceFile]:
         found, path = self._transfer.find(self._config.system, pattern)
-        if not (found := self._settled(found)) and not self._config.allow_missing:
+        if not (found := self.settled(found)) and not self._config.allow_missing:
             remedy = "Correct the name. If there need not be one, set source.allow_missing: true."
             raise Misconfigured(f"no file matches {path} in {self._config.system}", remedy)
         return found
@@ -49,7 +60,7 @@ class SourceFiles:
         attempt, before = self._attempt, self.noted
         looked = self._look(before)
         same = [file.stamp for file in looked] == [file.stamp for file in before]
-        now = {file.name: file for file in (looked if same else self._settled(looked))}
+        now = {file.name: file for file in (looked if same else self.settled(looked))}
         # A file that grows under the same attempt was not complete. Its earlier rows are compared anyway.
         may_change = attempt.job.accepts_changes or attempt.steps[SOURCE_FILES]["attempt"] == attempt.job.attempts
         for file in before:
@@ -65,7 +76,7 @@ class SourceFiles:
     def _look(self, files: list[SourceFile]) -> list[SourceFile]:
         return list(filter(None, map(self._transfer.look, files)))
 
-    def _settled(self, files: list[SourceFile]) -> list[SourceFile]:
+    def settled(self, files: list[SourceFile]) -> list[SourceFile]:
         """One that is taken away meanwhile is dropped."""
         while young := [file for file in files if file.age < self._config.settle]:
             self._attempt.progress.doing = (

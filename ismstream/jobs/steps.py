@@ -6,13 +6,15 @@ from functools import partial
 
 import pyarrow as pa
 
-from ismstream.config.format import Format
 from ismstream.databases.pool import Databases
 from ismstream.jobs.agent_client import transfer_for
+from ismstream.jobs.arrived_file import ArrivedFile
 from ismstream.jobs.attempt import Attempt
+from ismstream.jobs.block_splitter import BlockSplitter
 from ismstream.jobs.direct import copy_files, has_copied, publish_copies
 from ismstream.jobs.file_transfer import SourceFile
-from ismstream.jobs.parameters import needed, of_source, of_stage, period_of, start_of
+from ismstream.jobs.known_names import KnownNames, known_names
+from ismstream.jobs.parameters import needed, of_source, of_stage, period_of
 from ismstream.jobs.progress import final_counts
 from ismstream.jobs.repeats import Repeats
 from ismstream.jobs.rows import FileRows, QueryRows, source_table
@@ -24,14 +26,16 @@ from ismstream.jobs.tasks import PRE_TASKS, run_tasks
 from ismstream.jobs.work_files import publish_work_files
 from ismstream.kafka.cluster import Cluster
 from ismstream.model.clock import wall_clock
-from ismstream.model.errors import BadRow, Diverged, Misconfigured
+from ismstream.model.errors import BadRow, Diverged, Misconfigured, Unavailable
 from ismstream.model.faults import Point, reach
-from ismstream.model.handlers import table_namer
+from ismstream.model.handlers import Period, table_namer
 from ismstream.model.hashing import short_hash
-from ismstream.model.parameters import Parameters, Value
+from ismstream.model.parameters import Parameters, Value, start_of
 from ismstream.sinks.block_parameters import time_text
-from ismstream.state.jobs import MAIN_PARAMETERS
+from ismstream.state.jobs import DELIVERED, MAIN_PARAMETERS
 from ismstream.tasks.runner import TaskRunner
+
+_CHECKED_ROWS, _CHECKED_BYTES = 50_000, 4 * 2**20
 
 
 class JobSteps:
@@ -54,17 +58,47 @@ class JobSteps:
         attempt = self._attempt
         with closing(self._transfer), closing(self._runner):
             self._check_shape()
-            if "delivered" not in attempt.steps:
-                self._pre_tasks()
-                attempt.note({PRE_TASKS: True})
-            ended = {"PROC_END_TIME": attempt.once("delivered", self._deliver)}
-            reach(Point.JOB_DELIVERED)
-            if self._service.is_direct:
-                publish_copies(attempt, self._targets)
-            else:
-                publish_work_files(attempt, self._transfer, self._targets, ended)
-            self._post_tasks(ended)
-            self._sources.delete()
+            if not attempt.job.request.arrived:
+                self._load()
+                self._sources.delete()
+                return
+            arrived = ArrivedFile(attempt, self._transfer)
+            if DELIVERED not in attempt.steps:
+                arrived.admit(self._try_file)
+            if not arrived.is_repeat:
+                self._load()
+            arrived.put_away()
+
+    def _load(self) -> None:
+        attempt = self._attempt
+        if DELIVERED not in attempt.steps:
+            self._pre_tasks()
+            attempt.note({PRE_TASKS: True})
+        ended = {"PROC_END_TIME": attempt.once(DELIVERED, self._deliver)}
+        reach(Point.JOB_DELIVERED)
+        if self._service.is_direct:
+            publish_copies(attempt, self._targets)
+        else:
+            publish_work_files(attempt, self._transfer, self._targets, ended)
+        self._post_tasks(ended)
+
+    def _try_file(self, file: SourceFile) -> None:
+        if self._service.is_direct:
+            return
+        from ismstream.jobs.trial import Trial  # Slow to load.
+
+        parameters = of_stage(attempt := self._attempt, "main")
+        period = period_of(parameters | self._tables(parameters, None), attempt.job.number)
+        rows = FileRows(attempt.project, period, self._transfer, self._known_names(period), file)
+        self._read_whole(rows, Trial(attempt.project, period, self._databases, file.name).check)
+
+    def _known_names(self, period: Period) -> KnownNames:
+        while True:
+            try:
+                return known_names(self._attempt.project, period, self._databases)
+            except Unavailable as error:
+                self._attempt.progress.doing = f"waiting for the sinks; {error}"
+                self._attempt.pause(1)
 
     def _tables(self, parameters: Parameters, sink: str | None) -> dict[str, Value]:
         project, period = self._attempt.project, period_of(parameters, self._attempt.job.number)
@@ -85,7 +119,7 @@ class JobSteps:
         used = needed(self._service, attempt.job.request, attempt.project.settings, "pre")
         if self._service.source.reads_files:
             with suppress(KeyError):  # The name holds a parameter of a later stage.
-                common |= of_source(pattern := self._sources.pattern(common), pattern)
+                common |= of_source(self._service, pattern := self._sources.pattern(common), pattern)
         for sink in {task.sink for task in tasks}:
             own: dict[str, Value] = {}
             with suppress(*[] if used & {"SRC_TABLE_NAME", "TGT_TABLE_NAME"} else [Misconfigured]):
@@ -98,21 +132,18 @@ class JobSteps:
         run_tasks(attempt, self._runner, "pre", common, outputs)
 
     def _shape(self) -> list[object]:
-        """What the rest of a job must share with its beginning. Totals are written at the end, and may change."""
+        """What the rest of a job must share with its beginning."""
         service, layouts = self._service, set[str]()
         for planned in () if service.is_direct else planned_files(self._attempt.steps):
             with suppress(KeyError, ValueError):
                 layout = service.target_format(planned["sink"], planned["name"])
-                kept = layout.model_dump(
-                    include=set(Format.model_fields) - {"trailer", *["header"] * layout.has_totals_first}
-                )
-                layouts.add(short_hash(planned["sink"], kept, layout.names_header, layout.has_totals_first))
+                layouts.add(short_hash(planned["sink"], layout.shape, layout.names_header, layout.has_totals_first))
         return [service.is_direct, sorted(service.sinks), sorted(layouts)]
 
     def _check_shape(self) -> None:
         attempt, job = self._attempt, self._attempt.job
         has_begun = (
-            "delivered" in attempt.steps
+            DELIVERED in attempt.steps
             or has_copied(attempt)
             or any(attempt.state.job_blocks.committed(job.task, job.number))
         )
@@ -173,15 +204,10 @@ class JobSteps:
 
     def _send_files(self, sender: JobSender, parameters: Parameters, files: list[SourceFile]) -> None:
         attempt, period, before = self._attempt, period_of(parameters, self._attempt.job.number), 0
-        opened = partial(FileRows, attempt.project, period, self._transfer, self._databases)
+        opened = partial(FileRows, attempt.project, period, self._transfer, self._known_names(period))
         for file in files:
-            # A file that was cut short shows that only at its end, and none of it should be loaded.
-            if (
-                (layout := (current := opened(file)).reader.layout).trailer
-                or layout.parameters
-                or layout.has_totals_first
-            ):
-                attempt.once(f"checked {file.name} {file.stamp}", partial(self._check_whole, current))
+            if (current := opened(file)).needs_check and not attempt.job.request.arrived:
+                attempt.once(f"checked {file.name} {file.stamp}", partial(self._read_whole, current))
         attempt.progress.empty_rows = 0
 
         def tables(file: SourceFile) -> Generator[pa.Table]:
@@ -195,13 +221,15 @@ class JobSteps:
         parts = [Part(file.name, partial(tables, file)) for file in files]
         sender.send(period.date, parts, self._repeats, lambda: current.position)
 
-    def _check_whole(self, rows: FileRows) -> None:
-        self._attempt.progress.doing = f"checking the totals of {rows.reader.name}"
+    def _read_whole(self, rows: FileRows, check: Callable[[pa.Table], None] = lambda _: None) -> None:
+        self._attempt.progress.doing = f"checking {rows.name}"
         with closing(rows.tables()) as tables:
+            splitter = BlockSplitter(lambda: next(tables, None), self._service)
             while True:
-                with self._attempt.timed_read(rows.reader.name):
-                    if next(tables, None) is None:
+                with self._attempt.timed_read(rows.name):
+                    if (some := splitter.take(_CHECKED_ROWS, _CHECKED_BYTES)) is None:
                         return
+                check(some)
 
     def _post_tasks(self, ended: Parameters) -> None:
         attempt = self._attempt
@@ -220,7 +248,7 @@ class JobSteps:
     def _files_of(self, sink: str | None) -> list[dict[str, Value]]:
         steps, sources = (
             self._attempt.steps,
-            {file.name: of_source(file.name, file.path) for file in self._sources.noted},
+            {file.name: of_source(self._service, file.name, file.path) for file in self._sources.noted},
         )
         return [
             {

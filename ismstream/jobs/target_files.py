@@ -1,8 +1,9 @@
 """A job's target files: their names, and their publication once all is delivered."""
 
 import posixpath
+import secrets
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,8 @@ class TargetFiles:
         config, requested = self._service.sinks[sink], self._attempt.job.request.target_file
         if requested or not config.file_handler:
             name = requested or fill_name(config.file or "#SRC_FILE_NAME#", parameters, moment_of(parameters))
+            if not (requested or config.file):
+                name = self._service.source.inner_name(name) + ".pgp" * bool(config.pgp)
         else:
             name = load_handler(config.file_handler, self._attempt.project.folder)(dict(parameters))
         if not isinstance(name, str) or not name:
@@ -63,10 +66,13 @@ class TargetFiles:
                 }
             )
         sources: dict[Any, Parameters] = {parameters["SRC_TABLE_NAME"]: {}}
-        sources = sources if files is None else {file.name: of_source(file.name, file.path) for file in files}
+        sources = (
+            sources if files is None else {file.name: of_source(self._service, file.name, file.path) for file in files}
+        )
         plans: dict[str, dict[str, Any]] = {}
         for sink in self._service.file_sinks:
             known: dict[str, TargetFile] = {}
+            work_key = secrets.token_hex(64) if self._service.sinks[sink].pgp else None
             for source, about in sources.items():
                 if file_step(sink, source) in attempt.steps:
                     continue
@@ -77,6 +83,8 @@ class TargetFiles:
                 name = self.name(sink, own)
                 known[name] = target = self._target(sink, name, source, known.get(name), own)
                 more = {"sink": sink, "source": source, "order": len(plans)}
+                if not self._service.is_direct:
+                    more |= {"work_key": work_key, "in_parts": not self._transfer.can_append(target)}
                 plans[file_step(sink, source)] = {
                     **asdict(target),
                     **more,
@@ -94,7 +102,9 @@ class TargetFiles:
                 f"several source files would all become {name}",
                 "Leave the target's name out, put #SRC_FILE_NAME# into it, or set if_exists: append.",
             )
-        (has, is_zipped), (says, says_zipped) = promised_form(source or ""), promised_form(name)
+        (has, is_zipped), (says, says_zipped) = map(
+            promised_form, (self._service.source.inner_name(source or ""), config.inner_name(name))
+        )
         if is_direct and ((has and says and has != says) or (is_zipped != says_zipped and (has or says))):
             raise Misconfigured(
                 f"{source} would be copied as it is, and {name} is the name of another format",
@@ -133,6 +143,14 @@ class TargetFiles:
             return offset + size - head if offset else size
 
         attempt.once(f"published {target.tag.removesuffix('-whole')}", land)
+
+    def mark(self, planned: dict[str, Any]) -> None:
+        if marker := self._service.sinks[planned["sink"]].marker:
+            file = target_of(planned)
+            file = replace(file, name=file.name + marker, tag=f"{file.tag}-marker", if_exists="overwrite")
+            if f"placed {file.tag}" not in self._attempt.steps:
+                self._transfer.stage_empty(file)
+            self.publish(file, 0)
 
 
 def _check_distinct(plans: list[dict[str, Any]], files: list[SourceFile]) -> None:

@@ -11,17 +11,20 @@ from ismstream.config.loader import read_project
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.jobs.agent_client import transfer_for
+from ismstream.jobs.arrived_file import DAMAGED, ArrivedFile, Replaced
 from ismstream.jobs.attempt import Attempt
 from ismstream.jobs.progress import final_counts
 from ismstream.jobs.schedule import due_id
 from ismstream.jobs.sending import Admission, JobLoop
 from ismstream.jobs.steps import JobSteps
 from ismstream.jobs.target_files import planned_files, target_of
+from ismstream.jobs.watch import Watch
+from ismstream.jobs.work_files import discard_parts, parts_of
 from ismstream.model.clock import wall_clock
-from ismstream.model.errors import IsmError, Superseded, Unavailable
+from ismstream.model.errors import IsmError, Misconfigured, Superseded, Unavailable
 from ismstream.producers.role import ProducerRole
 from ismstream.state.jobs import Job, Request
-from ismstream.state.records import SOURCE, Backlog, Task
+from ismstream.state.records import SOURCE, Backlog, JobState, Task
 from ismstream.worker.context import Context
 from ismstream.worker.threads import SIGN_OF_LIFE, TICK, Worker
 
@@ -31,7 +34,7 @@ _PRUNE_SECONDS = 600
 
 
 @dataclass
-class _Watch:
+class _Tries:
     """What holds across the attempts that one request gets."""
 
     key: tuple[int, int]
@@ -53,10 +56,12 @@ class JobWorker(Worker):
         self._producer = role.producer if task.service in context.partitions else None
         self._databases = Databases(writing=True)
         self._running: tuple[Attempt, Future[None]] | None = None
-        self._watch = _Watch((0, 0), 0)
+        self._tries = _Tries((0, 0), 0)
         self._fired: str | None = None
         self._reported_at = self._prune_due = self._schedule_due = 0.0
         self._is_tidy = False
+        is_watching = self._config.source.watch and not context.passing
+        self._watch = Watch(project, self.state, task, self._owner) if is_watching else None
 
     def drop_after_error(self) -> None:
         running, self._running, self._is_tidy = self._running, None, False
@@ -68,6 +73,8 @@ class JobWorker(Worker):
     def close(self) -> None:
         self.drop_after_error()
         self._databases.close()
+        if self._watch:
+            self._watch.close()
 
     def _open_loop(self, guard: Admission = nullcontext) -> JobLoop:
         if self._producer is None:
@@ -78,7 +85,7 @@ class JobWorker(Worker):
         if self.task.mode != "running":
             self.stop.wait(TICK)
             return
-        self._fire_schedule()
+        self._look(self._watch) if self._watch else self._fire_schedule()
         if self._running:
             self._look_after(*self._running)
         elif not self.current.due.jobs or (job := self.state.jobs.due(self.task.id)) is None:
@@ -100,6 +107,14 @@ class JobWorker(Worker):
             return (service, now.settings.systems) != (self.service, self.project.settings.systems)
         return False
 
+    def _look(self, watch: Watch) -> None:
+        had_trouble = watch.trouble is not None
+        watch.look_if_due()
+        if watch.trouble:
+            self.reporter.retrying(watch.trouble)
+        elif had_trouble:
+            self.reporter.fine()
+
     def _fire_schedule(self) -> None:
         if self.context.passing or time.monotonic() < self._schedule_due:
             return
@@ -115,8 +130,8 @@ class JobWorker(Worker):
             self._fired = id_
 
     def _start(self, job: Job) -> None:
-        if self._watch.key != (job.number, job.attempts):
-            self._watch = _Watch((job.number, job.attempts), time.monotonic() + self._config.timeouts.job)
+        if self._tries.key != (job.number, job.attempts):
+            self._tries = _Tries((job.number, job.attempts), time.monotonic() + self._config.timeouts.job)
         attempt, outcome = Attempt(self, self._owner, job), Future[None]()
 
         def run() -> None:
@@ -139,8 +154,8 @@ class JobWorker(Worker):
             return
         self.state.jobs.count(job, counts)
         if failure := next((problem for problem in task.problems.values() if problem.failed), None):
-            self._fail(job, failure.message.removeprefix(f"block {failure.block}: "))
-        elif now > self._watch.deadline:
+            self._fail(job, failure.message.removeprefix(f"block {failure.block}: "), is_damaged=failure.blames_rows)
+        elif now > self._tries.deadline:
             trouble = "".join(f"; {problem.message}" for problem in task.problems.values())
             self._fail(
                 job, f"it has taken more than {timeouts.job:g} s (timeouts.job), and was {counts['doing']}{trouble}"
@@ -149,27 +164,33 @@ class JobWorker(Worker):
             self._fail(job, f"{reading[1]} has given no block in {timeouts.read:g} s (timeouts.read)")
         elif has_ended:
             self._react(attempt, outcome.exception())
-        elif self._watch.failures and self._watch.reached != _reached(attempt):
+        elif self._tries.failures and self._tries.reached != _reached(attempt):
             self.reporter.fine()
 
     def _react(self, attempt: Attempt, error: BaseException | None) -> None:
-        watch = self._watch
+        tries = self._tries
         if isinstance(error, Unavailable):
-            watch.failures, watch.reached = 1 + watch.failures * (watch.reached == _reached(attempt)), _reached(attempt)
-        if isinstance(error, Superseded) or (isinstance(error, Unavailable) and watch.failures < _TRIES):
+            tries.failures, tries.reached = 1 + tries.failures * (tries.reached == _reached(attempt)), _reached(attempt)
+        # Nobody waits for a watched file's job, to ask for it again.
+        is_patient = tries.failures < _TRIES or attempt.job.request.arrived
+        if isinstance(error, Superseded) or (isinstance(error, Unavailable) and is_patient):
             self.drop_after_error()
             self.reporter.retrying(error)
-            self.stop.wait(0.5 * watch.failures**2 + TICK)
+            self.stop.wait(0.5 * min(tries.failures, 4) ** 2 + TICK)
+        elif isinstance(error, Replaced):
+            self._fail(attempt.job, str(error), outcome="cancelled")
         elif isinstance(error, IsmError):
-            self._fail(attempt.job, str(error))
+            self._fail(attempt.job, str(error), is_damaged=error.blames_rows)
         else:
             log.error("%s: unexpected error", self.task.service, exc_info=error)
             self._fail(attempt.job, f"unexpected {type(error).__name__}: {error}. The log has the traceback.")
 
-    def _fail(self, job: Job, cause: str) -> None:
+    def _fail(self, job: Job, cause: str, *, is_damaged: bool = False, outcome: JobState = "failed") -> None:
         if (task := self.state.tasks.get(job.service)).lease.owner != self._owner:
             raise Superseded("another producer has taken the service")
-        self.state.jobs.halt(job, task, "failed", cause, f"stopped: {cause}")
+        if is_damaged and job.request.arrived:
+            self.state.jobs.note(job, self._owner, {DAMAGED: cause.replace("\0", "\\0")})
+        self.state.jobs.halt(job, task, outcome, cause, f"stopped: {cause}")
         self.drop_after_error()
 
     def _finish(self, job: Job) -> None:
@@ -180,7 +201,17 @@ class JobWorker(Worker):
                 if passed > loop.settled(fresh=True):
                     self.stop.wait(0.1)
                     return
+        if job.request.arrived and job.outcome == "failed":
+            self._reject(job)
         self._end(job, job.counts, succeeded=False)
+
+    def _reject(self, job: Job) -> None:
+        attempt = Attempt(self, self._owner, job)
+        with closing(transfer_for(self.project, None)) as transfer:
+            try:
+                ArrivedFile(attempt, transfer).reject()
+            except Misconfigured as error:
+                attempt.tell(f"the file is not moved to {self._config.source.reject}: {error}")
 
     def _end(self, job: Job, counts: dict[str, object], *, succeeded: bool) -> None:
         outcome = "succeeded" if succeeded else job.outcome or "failed"
@@ -199,22 +230,27 @@ class JobWorker(Worker):
                     loop.produce(loop.task, replay=True)
                     loop.flush()
             self._is_tidy, self._reported_at = True, 0.0
+        watch = self._watch
         if now > self._reported_at + SIGN_OF_LIFE:
-            self.state.tasks.report_source(task.id, self._owner, idle=True, backlog=Backlog(0), waiting=None)
+            is_idle = watch is None or watch.is_idle
+            self.state.tasks.report_source(task.id, self._owner, idle=is_idle, backlog=Backlog(0), waiting=None)
             self._reported_at = now
-        self.reporter.fine()
+        if not (watch and watch.trouble):
+            self.reporter.fine()
         if now > self._prune_due:
             self._prune_due = now + _PRUNE_SECONDS
             self._prune(task)
-        self.sleep(1 if self._config.schedule else SIGN_OF_LIFE)
+        self.sleep(min(1 if self._config.schedule else SIGN_OF_LIFE, watch.pause if watch else SIGN_OF_LIFE))
 
     def _prune(self, task: Task) -> None:
         for job in self.state.jobs.overdue(task.id, wall_clock() - self.project.settings.ledger_retention):
             plans = [] if job.state == "succeeded" else planned_files(self.state.jobs.steps(job.number))
+            parts = parts_of(self.state, job) if plans else {}
             if self.state.jobs.expire(job, min(task.applied(self.service.sinks))) and plans:
                 with suppress(IsmError), closing(transfer_for(self.project, self._config.agent)) as transfer:
                     for target in map(target_of, plans):
                         transfer.discard(target)
+                        discard_parts(transfer, target, parts.pop(target.temp, ()))
                         transfer.discard(replace(target, tag=f"{target.tag}-whole"))
 
 

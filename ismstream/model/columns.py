@@ -7,6 +7,7 @@ of several storage classes travels as `MIXED`.
 
 import json
 import math
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from decimal import Decimal, InvalidOperation
@@ -29,6 +30,8 @@ Operation = Literal["insert", "update", "delete", "upsert", "insert_ignore", "up
 MIXED = pa.large_binary()
 # The columns that a batch job adds to its rows: each record's number, and why it cannot be read.
 RECORD, PROBLEM = "#record", "#problem"
+# In a file of several kinds of record: each one's kind. Its other columns are named KIND.FIELD.
+KIND = "#kind"
 # The columns that a block of changes adds: each change's place in the source's order, its table, and what it does.
 SERIAL, TABLE, OPERATION = "#serial", "#table", "#operation"
 FILE = "file"  # the dialect of values that come from a file
@@ -243,3 +246,8 @@ def match_name(wanted: str, names: Collection[str]) -> str | None:
     if len(alike) > 1:
         raise Misconfigured(f"the name {wanted} could mean {' or '.join(alike)}", "Spell it exactly.")
     return alike[0] if alike else None
+
+
+def plain_name(name: str) -> str:
+    """What is left of a name however people head a column: `Paid On`, `paid_on` and `PaidOn` are the same."""
+    return re.sub(r"[\s_-]+", "", name).casefold()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 _PIECE = re.compile(r"'((?:[^']|'')*)'|(([A-Za-z])\3*)|(.)", re.DOTALL)
 _IN_BRACES = re.compile(r"\{([yMdDE][^{}]*)\}")
 _ANY_IN_BRACES = re.compile(r"\{([^{}]+)\}")
-_MONTHS = "January February March April May June July August September October November December"
+MONTHS = "January February March April May June July August September October November December"
 _WEEKDAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 
 
@@ -54,8 +54,8 @@ def _offset(colon: str, zero: str) -> _Field:
 _DATE_FIELDS = {
     "yyyy": _number("year", 4),
     "yy": _number("short_year", 2, lambda at: at.year % 100),
-    "MMMM": _named("month", _MONTHS, 9, lambda at: at.month),
-    "MMM": _named("month", _MONTHS, 3, lambda at: at.month),
+    "MMMM": _named("month", MONTHS, 9, lambda at: at.month),
+    "MMM": _named("month", MONTHS, 3, lambda at: at.month),
     "MM": _number("month", 2),
     "M": _number("month", 1),
     "dd": _number("day", 2),

@@ -4,11 +4,18 @@
 class IsmError(Exception):
     """A failure that is shown as its cause and its remedy, never as a traceback."""
 
-    def __init__(self, cause: str, remedy: str = "", *, block: int | None = None) -> None:
+    def __init__(self, cause: str, remedy: str = "", *, block: int | None = None, of_columns: bool = False) -> None:
+        """`of_columns`: the rows lack a column that the configuration needs, or have one that the target lacks."""
         super().__init__(cause)
+        self.of_columns = of_columns
         self.cause = cause
         self.remedy = remedy
         self.block = block
+
+    @property
+    def blames_rows(self) -> bool:
+        """Whether other rows could pass with the same configuration and servers."""
+        return self.of_columns or isinstance(self, BadRow)
 
     def __str__(self) -> str:
         where = "" if self.block is None else f"block {self.block}: "

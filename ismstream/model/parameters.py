@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from datetime import date, datetime
 
 from ismstream.model.errors import Misconfigured
 
@@ -25,6 +26,12 @@ _PLACEHOLDER = re.compile(rf"#({_NAME})(?::(\d\d?))?#")
 
 class NoValue(Misconfigured):
     """Only a job's request can give this parameter."""
+
+
+def start_of(parameters: Parameters) -> datetime:
+    """What a job's date patterns show: its business day, at the time of day of its first start."""
+    day = date.fromisoformat(str(parameters["PROC_DT"]))
+    return datetime.combine(day, datetime.fromisoformat(str(parameters["PROC_START_TIME"])).time())
 
 
 def used_in(text: str) -> set[str]:

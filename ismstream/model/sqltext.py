@@ -1,7 +1,7 @@
 """Users' SQL: its #NAME# placeholders, and the tail that a fetch replaces."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from ismstream.model.dialects import traits_of
 from ismstream.model.errors import Misconfigured
@@ -34,7 +34,9 @@ def placeholders(text: str, dialect: str) -> set[str]:
     }
 
 
-def bind(text: str, dialect: str, values: Mapping[str, object], *, lists: bool = False) -> tuple[str, list[object]]:
+def bind(
+    text: str, dialect: str, values: Mapping[str, object], *, lists: bool = False, spliced: Collection[str] = SPLICED
+) -> tuple[str, list[object]]:
     """Replace each placeholder by a parameter, or by a checked table name.
 
     With `lists`, a user's own parameter that stands alone in `in (...)` gives one for each of its items.
@@ -44,7 +46,7 @@ def bind(text: str, dialect: str, values: Mapping[str, object], *, lists: bool =
 
     def splice(found: re.Match[str]) -> str:
         name = found[1].upper()
-        if name in SPLICED and name in values:
+        if name in spliced and name in values:
             return checked_name(str(values[name]))
         if found[1] in values:
             raise Misconfigured(
@@ -59,7 +61,7 @@ def bind(text: str, dialect: str, values: Mapping[str, object], *, lists: bool =
     alone = {at for (_, a), (_, b), (at, _), (_, c) in fours if lists and (a, b, c) == ("in", "(", ")")}
     for at, token in enumerate(tokens):
         whole = _PLACEHOLDER.fullmatch(token.strip("'"))
-        if whole and (name := whole[1].upper()) in values and name not in SPLICED:
+        if whole and (name := whole[1].upper()) in values and name not in spliced:
             value = values[name]
             items: Sequence[object] = (
                 items_of(value) if at in alone and isinstance(value, str) and name not in OF_JOB else [value]

@@ -63,7 +63,9 @@ def preview(
 ) -> Iterator[Preview]:
     router, config = Router(project.services[service], project.folder), project.services[service]
     if config.kind != "batch" and request not in (None, Request()):
-        raise WrongCall(f"{service} follows a serial, so it takes neither --source-file nor --param", "Leave that out.")
+        raise WrongCall(
+            f"{service} follows a serial, so it takes no --source-file, --date or --param", "Leave that out."
+        )
     config.source.refuse_tables(tables)
     with closing(Databases()) as databases:
         context = TargetContext(project, service, databases)

@@ -1,10 +1,14 @@
 """The status of a service, which the command line, the console and the metrics all show."""
 
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from ismstream.config.batch import BatchService
 from ismstream.config.project import Project
+from ismstream.jobs.due import overdue_since
+from ismstream.model.clock import iso_time, wall_clock
 from ismstream.state.records import PAUSE, SOURCE, LogReport, Problem, Progress, Task, sinks_of
 from ismstream.state.store import State
 
@@ -19,6 +23,12 @@ class SinkStatus:
     error: str | None = None
     block: int = 0
     rows: int = 0
+
+
+@dataclass(frozen=True)
+class FailedJob:
+    id: str
+    error: str
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,8 @@ class ServiceStatus:
     error_seconds: float | None = None
     config_error: str | None = None
     log: LogReport | None = None  # as the producer last measured it
+    failed_jobs: list[FailedJob] = field(default_factory=list)  # that nobody has dealt with, the oldest first
+    overdue_since: str | None = None  # when a file was due that has not come
 
 
 def project_status(project: Project, state: State | None = None) -> list[ServiceStatus]:
@@ -54,6 +66,11 @@ def project_status(project: Project, state: State | None = None) -> list[Service
             return project_status(project, opened)
     tasks = state.existing_tasks()
     backlogs, letters = (state.ledger.backlogs(), state.letters.counts()) if tasks else ({}, {})
+    failed = defaultdict(list)
+    for job in (
+        state.arrivals.failures() if any(one.kind == "batch" for one in project.services.values()) and tasks else ()
+    ):
+        failed[job.task].append(FailedJob(job.id, job.error or ""))
     found = []
     for name in sorted({*project.services, *project.broken}):
         task, service = tasks.get(name), project.services.get(name)
@@ -61,6 +78,9 @@ def project_status(project: Project, state: State | None = None) -> list[Service
         status = ServiceStatus(name, sinks=[SinkStatus(sink) for sink in sinks])
         if task is not None:
             status = replace(_status(task, sinks, backlogs.get(task.id)), dead_letters=letters.get(task.id, 0))
+        if task is not None and isinstance(service, BatchService) and service.enabled:
+            due = overdue_since(service.source, state.arrivals, task.id, wall_clock())
+            status = replace(status, failed_jobs=failed[task.id], overdue_since=iso_time(due) if due else None)
         if service and not service.enabled:
             status = replace(status, state="disabled")
         workers = service.workers if service else 1  # Each reports its own share.

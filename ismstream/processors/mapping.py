@@ -27,6 +27,7 @@ from ismstream.model.dates import Pattern
 from ismstream.model.errors import Misconfigured
 from ismstream.model.expressions import Evaluator, Expression
 from ismstream.model.routed import Route
+from ismstream.model.row_parameters import as_columns
 from ismstream.model.table_changes import ABOUT
 from ismstream.processors.handler import MappingHandler
 
@@ -37,11 +38,21 @@ Columns = dict[str, tuple[ColumnType, pa.Array]]
 class Mapping:
     """Computes which rows and columns of a block one sink gets. It keeps nothing between blocks."""
 
-    def __init__(self, name: str, sink: Sink, evaluator: Evaluator, zone: str | None, folder: Path) -> None:
+    def __init__(
+        self,
+        name: str,
+        sink: Sink,
+        evaluator: Evaluator,
+        zone: str | None,
+        folder: Path,
+        parameters: Collection[str] = (),
+    ) -> None:
+        """`parameters` are those of a job that the rows bring along."""
+        self._parameter_columns = [f"#{name}#" for name in parameters]
         self._setting = f"sinks.{name}"
         self._sink = sink
         self._evaluator = evaluator
-        self._parse = cache(evaluator.parse)
+        self._parse = cache(lambda setting, text: evaluator.parse(setting, as_columns(text, parameters)))
         self._zone = ZoneInfo(zone or "UTC")
         self._handler = MappingHandler(sink.handler, folder) if sink.handler else None
 
@@ -99,7 +110,8 @@ class Mapping:
         columns: dict[str, str | None] = {}
         outputs: dict[str, Expression] = {}
         for target, text in (
-            sink.columns or {name: name for name in names if name not in (marker, *_OUR_COLUMNS)}
+            sink.columns
+            or {name: name for name in names if name not in (marker, *_OUR_COLUMNS, *self._parameter_columns)}
         ).items():
             columns[target] = match_name(text, names)
             if columns[target] is None:
@@ -119,13 +131,15 @@ class Mapping:
             return self._evaluator.run(rows, where, outputs)
         except Misconfigured as error:
             if "Referenced column" in error.cause:
+                error.of_columns = True
                 error.remedy = f"The {owner}'s columns are {', '.join(rows.column_names)}; text takes single quotes."
             raise
 
     def _find(self, name: str, names: Collection[str], setting: str) -> str:
         if found := match_name(name, names):
             return found
-        raise Misconfigured(f"{self._setting}.{setting}: there is no column {name}", f"Use one of {', '.join(names)}.")
+        cause = f"{self._setting}.{setting}: there is no column {name}"
+        raise Misconfigured(cause, f"Use one of {', '.join(names)}.", of_columns=True)
 
     def _operations(self, rows: pa.Table, picked: pa.Array | None, reasons: dict[int, str]) -> pa.Array:
         name = self._find(str(self._sink.operation.column), rows.column_names, "operation.column")

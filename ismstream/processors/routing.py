@@ -23,6 +23,7 @@ from ismstream.model.routed_changes import MappedChanges, pack_changes
 from ismstream.model.table_changes import info_of
 from ismstream.processors.changes import ChangeMapping
 from ismstream.processors.mapping import Mapping
+from ismstream.processors.record_kinds import route_kind
 
 
 class Router:
@@ -37,7 +38,9 @@ class Router:
         self._routing = service.routing
         zone = service.source.timezone
         self._evaluator = evaluator = Evaluator(zone)
-        self._mapping = partial(Mapping, evaluator=evaluator, zone=zone, folder=folder)
+        self._mapping = partial(
+            Mapping, evaluator=evaluator, zone=zone, folder=folder, parameters=service.row_parameters
+        )
         self._mappings = {name: self._mapping(name, sink) for name, sink in service.sinks.items()}
         self._of_tables: dict[tuple[str, str], Mapping] = {}  # by sink and what it does
         self._parse = cache(partial(evaluator.parse, "an expression"))
@@ -108,7 +111,9 @@ class Router:
         self, sink: str, rows: pa.Table, serial: str, allowance: Allowance | None = None, table: str | None = None
     ) -> Route:
         """Rows that cannot be read or mapped are rejected as far as they are allowed. More raise BadRow."""
-        return self._route_by(self._mappings[sink], sink, rows, serial, allowance, table)
+        route = partial(self._route_by, self._mappings[sink], sink, serial=serial, allowance=allowance, table=table)
+        kind = self.service.sinks[sink].record_kind
+        return route_kind(rows, kind, route) if kind else route(rows)
 
     def _route_by(
         self, mapping: Mapping, sink: str, rows: pa.Table, serial: str, allowance: Allowance | None, table: str | None

@@ -7,6 +7,7 @@ from typing import Any
 
 from ismstream.model.faults import Point, reach
 from ismstream.model.handlers import Period
+from ismstream.model.parameters import start_of
 from ismstream.sinks.checkpoint import Checkpoints
 from ismstream.sinks.delivery import Delivery
 from ismstream.sinks.target import Target, staged_outputs
@@ -33,7 +34,7 @@ class JobAdmission:
         if self._period is None or self._period.number != entry.period:
             parameters = self._state.jobs.step(entry.period, MAIN_PARAMETERS) or {}
             # Dead letters can outlive the steps of their job.
-            started = datetime.fromisoformat(parameters.get("PROC_START_TIME", entry.date.isoformat()))
+            started = start_of(parameters) if parameters else datetime.fromisoformat(entry.date.isoformat())
             self._period = Period(self._task.service, entry.date, entry.period, started, parameters)
         return replace(delivery, job=self._period)
 

@@ -16,6 +16,8 @@ from ismstream.state.tasks import change_owned
 
 _HISTORY = 200
 MAIN_PARAMETERS = "parameters main"  # a step that the sinks read
+DELIVERED = "delivered"  # the step that has the time at which all rows had arrived
+ARRIVED = "arrived"  # the step that describes a watched file
 
 
 def file_step(sink: str, source: str | None) -> str:
@@ -31,6 +33,8 @@ class Request:
     pre_parameters: dict[str, str] = field(default_factory=dict)
     post_parameters: dict[str, str] = field(default_factory=dict)
     scheduled: bool = False
+    date: str | None = None  # the business day, as 20240131
+    arrived: bool = False  # `source_file` has come to a watched directory.
 
 
 @dataclass(frozen=True)
@@ -72,13 +76,20 @@ class Jobs:
     def get(self, id_: str) -> Job | None:
         return next(iter(self._find(jobs.c.id == id_)), None)
 
+    def numbered(self, number: int) -> Job:
+        return self._find(jobs.c.number == number)[0]
+
+    def failed(self, condition: ColumnElement[bool]) -> list[Job]:
+        """By way of the tasks, whose index spares a look at all jobs."""
+        return self._find(jobs.c.task.in_(select(tasks.c.id)), jobs.c.state == "failed", condition, limit=None)
+
     def newest(self, services: Collection[str], limit: int) -> list[Job]:
         return self._find(jobs.c.service.in_(services), order=jobs.c.number.desc(), limit=limit)
 
     def due(self, task: str) -> Job | None:
         """The one that is under way, else the oldest that waits."""
-        found = self._find(jobs.c.task == task, jobs.c.state.in_(OPEN), limit=None)
-        return min(found, key=lambda job: job.state == "queued", default=None)
+        among = (self._find(jobs.c.task == task, jobs.c.state.in_(states)) for states in (ACTIVE, ["queued"]))
+        return next((found[0] for found in among if found), None)
 
     def unfinished(self, task: str) -> list[Job]:
         return self._find(jobs.c.task == task, jobs.c.state.in_(RETRYABLE), ~jobs.c.expired, limit=None)
@@ -90,14 +101,16 @@ class Jobs:
 
     def add(self, task: Task, id_: str, request: Request, caller: str) -> bool:
         """False if the id is taken."""
-        names = {"project": task.project, "id": id_, "service": task.service, "task": task.id}
         with self._database.writing() as connection:
-            now = connection.scalar(select(self._database.now))
-            values = {"request": asdict(request), "counts": {}, "history": [(now, f"requested by {caller}")]}
-            statement = self._database.insert(jobs).values(
-                state="queued", attempts=1, requested_at=now, **names, **values
-            )
-            return connection.scalar(statement.on_conflict_do_nothing().returning(jobs.c.number)) is not None
+            return self.insert(connection, task, id_, request, caller) is not None
+
+    def insert(self, connection: Connection, task: Task, id_: str, request: Request, caller: str) -> int | None:
+        names = {"project": task.project, "id": id_, "service": task.service, "task": task.id}
+        now = connection.scalar(select(self._database.now))
+        values = {"request": asdict(request), "counts": {}, "history": [(now, f"requested by {caller}")]}
+        statement = self._database.insert(jobs).values(state="queued", attempts=1, requested_at=now, **names, **values)
+        number: int | None = connection.scalar(statement.on_conflict_do_nothing().returning(jobs.c.number))
+        return number
 
     def _move(self, connection: Connection, job: Job, among: Collection[str], event: str, **values: Any) -> bool:
         """Change a job, if it is in one of these states."""
@@ -111,12 +124,21 @@ class Jobs:
 
     def retry(self, job: Job, caller: str, *, accept: bool, interrupted: bool) -> None:
         """`interrupted`: no worker has it, although it is running."""
+        with self._database.writing() as connection:
+            self.queue_again(connection, job, caller, accept=accept, interrupted=interrupted)
+
+    def queue_again(
+        self, connection: Connection, job: Job, caller: str, *, accept: bool, interrupted: bool = False
+    ) -> None:
         again = {"attempts": jobs.c.attempts + 1, "accepts_changes": accept}
         fresh = {"state": "queued", "outcome": None, "error": None, "ended_at": None}
+        event = f"retried by {caller}" + ", accepting changes" * accept
+        if not self._move(connection, job, RETRYABLE, event, **again, **fresh) and interrupted:
+            self._move(connection, job, ["running"], event, **again)
+
+    def give_up(self, job: Job, caller: str) -> None:
         with self._database.writing() as connection:
-            event = f"retried by {caller}" + ", accepting changes" * accept
-            if not self._move(connection, job, RETRYABLE, event, **again, **fresh) and interrupted:
-                self._move(connection, job, ["running"], event, **again)
+            self._move(connection, job, RETRYABLE, f"given up by {caller}", state="cancelled")
 
     def begin(self, job: Job, task: Task, owner: str, now: float, *, afresh: bool) -> None:
         """`afresh` has every worker read the configuration again, and lifts their failures."""

@@ -132,6 +132,7 @@ class Problem:
     message: str
     block: int | None
     since: float
+    blames_rows: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The state database, with one object for each group of tables."""
 
 from ismstream.config.project import Settings
+from ismstream.state.arrivals import Arrivals
 from ismstream.state.audit import Audit
 from ismstream.state.control import Control
 from ismstream.state.database import StateDatabase
@@ -26,6 +27,7 @@ class State:
         self.letters = DeadLetterTable(self.database)
         self.outbox = Outbox(self.database)
         self.jobs = Jobs(self.database)
+        self.arrivals = Arrivals(self.database, self.jobs)
         self.job_blocks = JobBlocks(self.database)
         self.audit = Audit(self.database)
         self.pausing = Pausing(self.database, self.audit)

@@ -20,7 +20,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-VERSION = "6"
+VERSION = "7"
 VERSION_TABLE = "ismstream_version"
 
 
@@ -149,6 +149,7 @@ problems = Table(
     Column("message", Text, nullable=False),
     Column("block", BigInteger),
     Column("since", Double, nullable=False),
+    Column("blames_rows", Boolean),
 )
 
 letters = Table(
@@ -228,6 +229,21 @@ jobs = Table(
     Column("ended_at", Double),
     UniqueConstraint("project", "id"),
     Index("ismstream_jobs_state", "task", "state", "number"),
+)
+
+arrivals = Table(
+    "ismstream_arrivals",
+    metadata,
+    Column("job", BigInteger, primary_key=True),
+    Column("task", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("modified", Double),
+    Column("marked", Double),
+    Column("digest", Text),
+    *(Column(name, Boolean, nullable=False) for name in ("is_present", "is_repeat", "is_dismissed")),
+    Column("arrived_at", Double, nullable=False),
+    *(Index(f"ismstream_arrivals_{column}", "task", column) for column in ("name", "is_present", "arrived_at")),
 )
 
 job_steps = Table(

@@ -36,4 +36,6 @@ def is_settled(task: Task, service: Service, started: float, since: float) -> bo
         return False
     read = task.has_failed(SOURCE, MAPPING) or ((task.source.idle_at or 0) >= since and not task.due.replay)
     seen = all(sink in task.sinks and (task.sinks[sink].seen_at or 0) >= started for sink in sinks)
+    if service.is_direct and service.source.given("watch"):
+        return read or task.has_failed(CONFIG)
     return not sinks or (read and seen and is_delivered(task, service))

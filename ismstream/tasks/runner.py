@@ -10,10 +10,10 @@ from confluent_kafka import Producer
 from ismstream.config.project import Project
 from ismstream.config.task import PostTask
 from ismstream.databases.pool import Databases
+from ismstream.files.charset import Charset
 from ismstream.files.connection import StoreConnection
 from ismstream.files.names import fill_name, locate, temp_path
 from ismstream.files.stores.store import Store
-from ismstream.files.writers.charset import Charset
 from ismstream.kafka.cluster import Cluster
 from ismstream.kafka.topics import Topics
 from ismstream.model.dates import Pattern

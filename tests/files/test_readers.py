@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ismstream.config.format import Format, SourceFormat
+from ismstream.databases.values.file_text import SEPARATOR_ADVICE
 from ismstream.databases.values.fit import converted
 from ismstream.files.readers import splitting
 from ismstream.files.readers.choice import file_reader
@@ -25,7 +26,7 @@ from tests.files.test_formats import table, write
 
 def tables(data, known=(), limit=2**24, folder=None, **layout):
     chunks = [data.encode()] if isinstance(data, str) else [data] if isinstance(data, bytes) else data
-    around = ReadSettings(limit, folder=folder, known_names=lambda: known)
+    around = ReadSettings(limit, folder=folder, known_names=known)
     return file_reader(SourceFormat.model_validate({"type": "csv", **layout}), "in.dat", around).read(chunks)
 
 
@@ -128,7 +129,7 @@ def test_typed_fields_are_read_exactly_and_a_bad_value_is_named():
         {"day": date(2024, 1, 31), "n": -7, "amount": Decimal("-0.05"), "more": "x"},
         {"day": None, "n": None, "amount": None, "more": "y"},
         "field day: the value '1.2.2024' is not a date in the form dd.MM.yyyy",
-        "field n: the value '1,5' is not a number",
+        "field n: the value '1,5' is not a number. " + SEPARATOR_ADVICE,
         "field amount: the value '1.5' is not a number with an implied point",
     ]
 
@@ -180,7 +181,7 @@ def test_the_header_and_the_trailer_are_checked(data, expected):
         (gzip.compress(b"a,b\n1,2\n", mtime=0)[:-5], {"compression": "gzip"}, "not a whole gzip file"),
         (",".join(f"c{n}" for n in range(5000)), {}, "the limit is 4,096"),
         ('{"a":1}\n\n{"a":\n', {"type": "jsonl"}, "record 2:"),
-        ('[{"a":1}]', {"type": "jsonl"}, "it is no object"),
+        ('"a"', {"type": "jsonl"}, "it is no object"),
         ('{"a":1,"A":2}', {"type": "jsonl"}, "given twice"),
         ('{"a":"\\ud800"}', {"type": "jsonl"}, "record 1"),
         ('{"a":' + "[" * 5000 + "]" * 5000 + "}", {"type": "jsonl"}, "nests deeper"),
@@ -264,7 +265,7 @@ def test_pieces_make_one_file(layout):
         {"amount": Decimal("-2.25")},
     )
     piece = writer.piece(TYPED, writer.encode(TYPED).records, {})
-    data = b"".join(writer.whole(io.BytesIO(piece.head + 3 * piece.body), counted, sums))
+    data = b"".join(writer.whole(lambda: io.BytesIO(piece.head + 3 * piece.body), counted, sums))
     assert read(data, **layout) == 3 * read(write(TYPED, **layout)[0], **layout)
 
 

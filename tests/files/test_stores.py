@@ -1,10 +1,14 @@
 """What every kind of store must do, and what is particular to each."""
 
 import hashlib
+import os
+import posixpath
 import random
 import socket
 import stat
 from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -32,7 +36,7 @@ KINDS = {
 
 
 def site_at(place):
-    return StoreConnection("partner", StoreSystem.model_validate(place.system), place.folder)
+    return StoreConnection("partner", StoreSystem.model_validate(place.system), Path())
 
 
 @contextmanager
@@ -265,3 +269,23 @@ def test_a_connection_that_the_server_ended_in_a_pause_is_replaced(monkeypatch):
             server.start()
         assert where.names() == ["a", "b"]
         assert PASSWORD not in repr(site.system.addresses)
+
+
+def test_a_listing_has_the_stamp_of_each_wanted_file(where, store):
+    for name in ("a.csv", "x a.csv", "b.txt", "sub.csv/c.csv"):
+        store.put(store.at(name), name.encode())
+    listing = partial(store.listing, posixpath.dirname(store.at("a")), lambda name: name.endswith(".csv"))
+    assert listing() == {name: (len(name), store.modified(store.at(name))) for name in ("a.csv", "x a.csv")}
+    os.utime(where.folder / "a.csv", (time := listing()["a.csv"][1] + 1, time))
+    assert listing()["a.csv"][1] == pytest.approx(time, abs=0.001)
+
+
+@pytest.mark.parametrize("kind", ["openssh", "vsftpd"])
+def test_files_that_stay_as_they_are_cost_no_request_of_their_own(place, kind, monkeypatch):
+    (where := place(kind)).folder.joinpath("a").touch()
+    with store_at(where) as store:
+        listing = partial(store.listing, posixpath.dirname(store.at("a")), bool)
+        monkeypatch.setattr("ismstream.files.stores.ftp._SAME_MINUTE", 0)
+        first = [listing(), listing()][0]
+        store.size = store.modified = None
+        assert listing() == first != {}

@@ -10,6 +10,7 @@ import pytest
 from ismstream.config.kinds import SOURCES
 from ismstream.databases.pool import Databases
 from ismstream.jobs.file_transfer import FileTransfer
+from ismstream.jobs.known_names import KnownNames
 from ismstream.jobs.rows import FileRows, QueryRows
 from ismstream.jobs.sample import period_now
 from ismstream.jobs.source import JobInput, JobSource, Part
@@ -61,9 +62,7 @@ class JobCase(Case):
         if context.service.source.reads_files:
             self.opened.append(transfer := FileTransfer(self.project.settings, self.project.folder))
             parts = [
-                Part(
-                    file.name, lambda file=file: FileRows(self.project, period, transfer, self.databases, file).tables()
-                )
+                Part(file.name, lambda file=file: FileRows(self.project, period, transfer, KnownNames(), file).tables())
                 for file in transfer.find("source", "*.csv")[0]
             ]
         else:

@@ -17,6 +17,7 @@ from ismstream.databases.values import arrays
 from ismstream.databases.values.families import converts, family, is_bit_field
 from ismstream.databases.values.spelling import read_json
 from ismstream.model.columns import FILE, ColumnType
+from ismstream.model.date_spellings import AmbiguousDate, as_iso
 
 _NUMBER = re.compile(r"\s*[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,6})?|nan|inf|infinity)\s*", re.IGNORECASE | re.ASCII)
 _TIME = re.compile(r"(-?)(\d{1,10}):([0-5]\d)(?::([0-5]\d)(?:\.(\d+))?)?")
@@ -162,15 +163,19 @@ def _moment(value: Any, source: ColumnType, target: ColumnType) -> str:
     text = plain_text(value).strip()
     _check_fraction(_fraction_in(text), target)
     try:
+        text = as_iso(text) if source.dialect == FILE else text
         if not isinstance(value, date) and not re.match(r"\d{4}-\d\d-\d\d|\d{8}$", text):
             raise ValueError
         moment = datetime.fromisoformat(text)
         moment = moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+    except AmbiguousDate:
+        advice = "Give the field a `format` in source.format.fields, such as dd/MM/yyyy"
+        raise ValueError(f"could have its day or its month first. {advice}") from None
     except (ValueError, OverflowError):
         # Such as `infinity`, a year BC or a zero date: values that only their own kind of database has.
         if source.kind == target.kind and target.dialect in (source.dialect, "sqlite"):
             return text
-        advice = ". For a spelling other than 2024-01-31, give the field a format" * (source.dialect == FILE)
+        advice = ". For such a spelling, give the field a `format` in source.format.fields" * (source.dialect == FILE)
         raise ValueError(f"is not a date that {target} can hold{advice}") from None
     if target.kind == "date":
         if moment.time() != time():

@@ -1,19 +1,56 @@
 """A file's text as a column of another type, where that needs no call for each value."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.model.columns import ColumnType, within_calendar
+from ismstream.model.columns import ColumnType, positions_of, shown, within_calendar
 
 _EXACT_DIGITS = {32: 6, 64: 15}  # A float prints every number of so many digits as it was read.
 _DIGITS = b"0123456789"
+_SPELLED = "text with numbers like "
+_GROUPS = {" ": "[ \u00a0\u202f]", "'": "['\u2019]"}
+SEPARATOR_ADVICE = "Set source.format.decimal_separator and thousands_separator as the file has them"
 
 
 def blanks_as_null(texts: pa.Array) -> pa.Array:
     blank = pc.or_(pc.equal(texts, ""), pc.ascii_is_space(texts))
     return pc.if_else(blank, None, texts) if blank.true_count else texts
+
+
+def empty_as_null(texts: pa.Array, kind: str) -> pa.Array:
+    """For a column that is not text. Older systems write zeros for no date."""
+    texts = blanks_as_null(texts)
+    if kind not in ("date", "timestamp", "timestamptz") or not pc.starts_with(texts, "00").true_count:
+        return texts
+    return pc.if_else(pc.match_substring_regex(texts, r"^00[-0/.:T ]*$"), None, texts)
+
+
+def with_separators(text: ColumnType, decimal: str, thousands: str | None) -> ColumnType:
+    """Only a target tells which of a file's columns are numbers, so their type says how numbers are spelled."""
+    is_plain = decimal == "." and not thousands
+    return text if is_plain else replace(text, native=f"{_SPELLED}1{thousands or ''}234{decimal}5")
+
+
+def has_separators(text: ColumnType) -> bool:
+    return text.native.startswith(_SPELLED)
+
+
+def with_point(texts: pa.Array, text: ColumnType, reasons: dict[int, str]) -> pa.Array:
+    """Numbers in the plain spelling. A value that is spelled otherwise becomes NULL, and its reason is added."""
+    if not has_separators(text):
+        return texts
+    example = text.native.removeprefix(_SPELLED)
+    thousands, decimal = example[1:-5], example[-2]
+    group = _GROUPS.get(thousands, f"[{thousands}]") if thousands else ""
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+" if group else r"\d+"
+    fits = pc.match_substring_regex(texts, rf"^\s*[+-]?(?:{whole})?(?:[{decimal}]\d*)?(?:[eE][+-]?\d+)?\s*$")
+    for row in positions_of(pc.invert(fits)):
+        reasons[row] = f"the value {shown(texts[row].as_py())} is not a number like {example}. {SEPARATOR_ADVICE}"
+    texts = pc.if_else(fits, texts, None)
+    return pc.replace_substring(pc.replace_substring_regex(texts, group, "") if group else texts, decimal, ".")
 
 
 def parsed(texts: pa.Array, target: ColumnType) -> pa.Array | None:

@@ -11,8 +11,8 @@ from ismstream.databases.schema import Column, Table
 from ismstream.databases.session import Session
 from ismstream.databases.values import arrays
 from ismstream.databases.values.convert import converter, integer_range, is_padded, plain_text
-from ismstream.databases.values.families import converts
-from ismstream.databases.values.file_text import blanks_as_null, parsed
+from ismstream.databases.values.families import converts, family
+from ismstream.databases.values.file_text import SEPARATOR_ADVICE, empty_as_null, has_separators, parsed, with_point
 from ismstream.databases.values.text import as_text
 from ismstream.model.bisect_rows import failing_rows
 from ismstream.model.columns import (
@@ -28,6 +28,8 @@ from ismstream.model.columns import (
 )
 from ismstream.model.errors import Misconfigured
 
+_NUMBERS = ("integer", "decimal", "float", "money")
+_GROUPED = re.compile(r"\s*[+-]?(\d+[,'\u2019\s]\d[\d.,'\u2019\s]*|\d{1,3}(\.\d{3})+(,\d*)?\s*)")
 _TEXTS = ("text", "binary", "enum", "any")  # In any other type, a file's empty field is NULL.
 _ASKED_AT_ONCE = 500
 Connect = Callable[[], Session]
@@ -50,7 +52,8 @@ def target_columns(names: list[str], table: Table) -> list[Column | None]:
         if column is None:
             raise Misconfigured(
                 f"the table {table.name} has no column {name}; it has {', '.join(table.columns)}",
-                "Add the column, list the sink's `columns`, or set its `new_columns` to add or ignore.",
+                "Add the column, list the sink's `columns`, or set `new_columns: ignore` or `new_columns: add` on it.",
+                of_columns=True,
             )
         if column.name in columns:
             raise Misconfigured(f"two columns are written to {table.name}.{column.name}", "Rename one in `columns`.")
@@ -84,7 +87,7 @@ def fit(
             continue
         reasons = {}
         if source.dialect == FILE and column.type.kind not in _TEXTS:
-            array = blanks_as_null(array)
+            array = empty_as_null(array, column.type.kind)
         if not column.nullable and array.null_count:
             reasons = dict.fromkeys(positions_of(array.is_null()), "the value is NULL, and the column is NOT NULL")
         values = _Fitter(kind, connect).fitted(array, source, column, reasons)
@@ -223,7 +226,9 @@ def _has_offset_text(array: pa.Array, target: ColumnType) -> bool:
 def converted(array: pa.Array, source: ColumnType, target: ColumnType, reasons: dict[int, str]) -> pa.Array:
     """A value that the target cannot hold becomes NULL, and its reason is added."""
     if source.dialect == FILE and array.type == pa.string() and target.kind not in _TEXTS:
-        array = blanks_as_null(array)
+        array = empty_as_null(array, target.kind)
+        if family(target) in _NUMBERS:
+            array = with_point(array, source, reasons)
         # SQLite keeps a date or a decimal as text, whose spelling must not depend on the other rows.
         is_native = target.kind == "integer" or target.dialect in ("", "postgresql", "mysql")
         if (
@@ -232,9 +237,9 @@ def converted(array: pa.Array, source: ColumnType, target: ColumnType, reasons: 
             and _fits(whole, replace(target, native=""), target)
         ):
             return whole
-        if target.kind == "integer":
+        if target.kind == "integer" and not has_separators(source):
             grouped = pc.match_substring_regex(array, r"^\s*[-+]?[1-9]\d{0,2}\.000\s*$").fill_null(False)
-            why = "may be thousands or a fraction. Write it without the point"
+            why = f"may be thousands or a fraction. {SEPARATOR_ADVICE}"
             reasons |= {row: f"the value {shown(array[row].as_py())} {why}" for row in positions_of(grouped)}
     convert = converter(source, target)
     values = to_values(array)
@@ -245,6 +250,8 @@ def converted(array: pa.Array, source: ColumnType, target: ColumnType, reasons: 
             except ValueError as error:
                 values[row] = None
                 reasons[row] = f"the value {shown(value)} {error}"
+                if source.dialect == FILE and family(target) in _NUMBERS and _GROUPED.fullmatch(value):
+                    reasons[row] += f". {SEPARATOR_ADVICE}" * (not has_separators(source))
     if target.kind in ("integer", "float", "binary"):
         return pa.array(values, target.arrow)
     return pa.array(values, pa.int64() if target.kind == "boolean" else pa.string())

@@ -1,7 +1,5 @@
 """Avro containers and Parquet, which bring their own types."""
 
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -12,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ismstream.files.readers.reader import Damaged, FileReader, check_names
+from ismstream.files.readers.seekable import seekable_copy
 from ismstream.model.arrow_types import json_texts, typed_array
 from ismstream.model.columns import ColumnType, from_values, make_table
 from ismstream.model.errors import IsmError
@@ -29,7 +28,7 @@ _MIXABLE = ("int", "long", "float", "double", "string", "bytes")
 
 
 @contextmanager
-def _parsing(kind: str) -> Iterator[None]:
+def parsing(kind: str) -> Iterator[None]:
     """A library's parser meets damage with errors of any type."""
     try:
         yield
@@ -70,7 +69,7 @@ class AvroReader(FileReader):
     unzips = False
 
     def tables(self, file: IO[bytes]) -> Iterator[pa.Table]:
-        with _parsing("Avro"):
+        with parsing("Avro"):
             reader = fastavro.reader(cast(IO[bytes], _Bounded(file)))
             fields, size = cast(dict[str, Any], reader.writer_schema)["fields"], 1
             check_names([field["name"] for field in fields] or [""], "the schema")
@@ -91,25 +90,22 @@ class ParquetReader(FileReader):
     def tables(self, file: IO[bytes]) -> Iterator[pa.Table]:
         import pyarrow.parquet as pq  # Slow to load.
 
-        # Its index is at its end, so it cannot be read as a stream.
-        with tempfile.TemporaryFile() as copy:
-            shutil.copyfileobj(file, copy)
-            with _parsing("Parquet"):
-                options = {"buffer_size": 2**16, "pre_buffer": False, "page_checksum_verification": True}
-                parquet = pq.ParquetFile(copy, coerce_int96_timestamp_unit="us", **options)
-                schema, about = parquet.schema_arrow, parquet.metadata
-                check_names(schema.names or [""], "the schema")
-                size = sum(about.row_group(at).total_byte_size for at in range(about.num_row_groups))
-                count = max(1, min(10 * _ROWS, _BYTES * about.num_rows // max(1, size)))
-                batches = parquet.iter_batches(count, use_threads=False)
-                # INT96 in nanoseconds wraps around after 2262, and in microseconds it is cut. Both together are exact.
-                wide = [one.name for one in parquet.schema if one.physical_type == "INT96" and one.path == one.name]
-                finer = pq.ParquetFile(copy, **options).iter_batches(count, columns=wide, use_threads=False)
-                for batch in batches if about.num_rows else [pa.RecordBatch.from_pylist([], schema)]:
-                    batch.validate(full=True)
-                    if wide and batch.num_rows:
-                        _check_nanoseconds(batch, next(finer))
-                    yield make_table(map(_named, schema.names, batch.columns))
+        with seekable_copy(file) as copy, parsing("Parquet"):
+            options = {"buffer_size": 2**16, "pre_buffer": False, "page_checksum_verification": True}
+            parquet = pq.ParquetFile(copy, coerce_int96_timestamp_unit="us", **options)
+            schema, about = parquet.schema_arrow, parquet.metadata
+            check_names(schema.names or [""], "the schema")
+            size = sum(about.row_group(at).total_byte_size for at in range(about.num_row_groups))
+            count = max(1, min(10 * _ROWS, _BYTES * about.num_rows // max(1, size)))
+            batches = parquet.iter_batches(count, use_threads=False)
+            # INT96 in nanoseconds wraps around after 2262, and in microseconds it is cut. Both together are exact.
+            wide = [one.name for one in parquet.schema if one.physical_type == "INT96" and one.path == one.name]
+            finer = pq.ParquetFile(copy, **options).iter_batches(count, columns=wide, use_threads=False)
+            for batch in batches if about.num_rows else [pa.RecordBatch.from_pylist([], schema)]:
+                batch.validate(full=True)
+                if wide and batch.num_rows:
+                    _check_nanoseconds(batch, next(finer))
+                yield make_table(map(_named, schema.names, batch.columns))
 
 
 def _check_nanoseconds(batch: pa.RecordBatch, finer: pa.RecordBatch) -> None:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from ismstream.config.format import SourceFormat
 from ismstream.files.readers.reader import Damaged, too_large
 from ismstream.files.readers.splitting import LINE_ENDS
-from ismstream.model.columns import shown
+from ismstream.model.columns import plain_name, shown
 
 SEPARATORS = ",;\t|"
+TITLE = " If it is a title, set skip_lines."
 _ROWS = 20  # in which a header is looked for
 _LINE = re.compile(r"[^\r\n]*+(?:\r\n|\n|\r|\Z)")
 _EMPTY = re.compile(r'[\s,;|"]*')
@@ -54,7 +55,7 @@ def from_header(texts: Iterator[str], layout: SourceFormat, known: Collection[st
 
 def _rows(lines: list[str], first: int, sign: str, layout: SourceFormat) -> list[_Row]:
     found: list[_Row] = []
-    quoted = csv.reader(lines[first:], delimiter=sign) if layout.type == "csv" else None
+    quoted = csv.reader(lines[first:], delimiter=sign) if layout.type != "delimited" else None
     line = first
     with suppress(csv.Error):  # A field beyond the module's limit. The rows before it are enough.
         for cells in quoted or (text.split(sign) for text in lines[first:]):
@@ -67,11 +68,11 @@ def _rows(lines: list[str], first: int, sign: str, layout: SourceFormat) -> list
 
 def _by_names(readings: dict[str, list[_Row]], known: Collection[str]) -> tuple[int, str] | None:
     """The first row that is mostly names which the format or a target knows."""
-    names = {name.casefold() for name in known}
+    names = set(map(plain_name, known))
     for line, at, sign, cells in sorted(
         (row.line, at, sign, row.cells) for at, (sign, rows) in enumerate(readings.items()) for row in rows
     ):
-        hits = len(names.intersection(cell.casefold() for cell in cells))
+        hits = len(names.intersection(map(plain_name, cells)))
         is_first = line == readings[sign][0].line
         # A title can hold one such name too.
         is_alone = is_first and hits == 1 and not at and len(cells) >= len(readings[sign][-1].cells)

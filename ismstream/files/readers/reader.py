@@ -1,21 +1,22 @@
 """The bytes of a file as rows: the contract that every format fills."""
 
 import gzip
-import io
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, cast
 from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 
 from ismstream.config.format import SourceFormat
+from ismstream.files.streams import as_file
 from ismstream.model.columns import PROBLEM, RECORD, numbered, shown
 from ismstream.model.errors import BadRow
 from ismstream.model.parameters import Parameters
+from ismstream.model.row_parameters import Constant, with_constants
 
 MAX_COLUMNS = 4096
 _CORRECT = "Correct the file, or the source's format."
@@ -35,27 +36,9 @@ class ReadSettings:
     record_limit: int = 16 * 2**20
     zone: ZoneInfo = ZoneInfo("UTC")  # noqa: RUF009
     folder: Path = Path()
-    known_names: Callable[[], Collection[str]] = tuple  # that a header is likely to hold
+    known_names: Collection[str] = ()  # that a header is likely to hold
     parameters: Parameters = field(default_factory=dict)  # that a header or a trailer must show
-
-
-class _Stream(io.RawIOBase):
-    def __init__(self, chunks: Iterable[bytes]) -> None:
-        self._chunks = filter(None, chunks)
-        self._rest = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        rest = self._rest or memoryview(next(self._chunks, b""))
-        count = min(len(buffer), len(rest))
-        buffer[:count], self._rest = rest[:count], rest[count:]
-        return count
-
-
-def as_file(chunks: Iterable[bytes]) -> IO[bytes]:
-    return io.BufferedReader(_Stream(chunks))
+    header_names: Collection[str] = ()  # of the header's fields that each row gets as parameters
 
 
 class FileReader(ABC):
@@ -69,6 +52,7 @@ class FileReader(ABC):
         self.settings = settings
         self.count = 0
         self.empty_rows = 0
+        self.header_values: dict[str, Constant] = {}
 
     @abstractmethod
     def tables(self, file: IO[bytes]) -> Iterator[pa.Table]:
@@ -81,7 +65,7 @@ class FileReader(ABC):
             file = cast(IO[bytes], gzip.GzipFile(fileobj=file))
         try:
             for rows in self.tables(file):
-                yield numbered(rows, self.count)
+                yield numbered(with_constants(rows, self.header_values), self.count)
                 self.count += rows.num_rows
         except Damaged as error:
             place = error.place or f"record {self.count + error.row + 1}"
@@ -90,7 +74,7 @@ class FileReader(ABC):
             raise BadRow(f"{self.name} is not a whole gzip file: {error}", "Have it sent again.") from None
 
 
-def too_large(limit: int, start: str, row: int = 0) -> Damaged:
+def too_large(limit: int, start: str | bytes, row: int = 0) -> Damaged:
     return Damaged(
         f"the record that begins {shown(start[:100])} is larger than max_row_size, {limit:,} bytes",
         "Look for a quote that is not closed, and check the record_delimiter. Else raise source.max_row_size.",

@@ -16,6 +16,7 @@ from ismstream.model.handlers import load_handler
 
 Units = TypeVar("Units", bytes, list[str])
 LINE_ENDS = ("\n", "\r\n")  # Either stands for any kind of line end.
+ESCAPE = "If the backslash escapes it, set source.format.escape: '\\'."
 _CHUNK = 2**20
 _SPLIT_RECORDS = 1000
 _ENCODING = "Set source.format.encoding to the file's, such as cp1252, cp949 or utf-16."
@@ -90,7 +91,9 @@ def outside_quotes(texts: Iterable[str], delimiter: str, limit: int) -> Iterator
             raise Damaged(
                 f"field {len(re.findall(field + sign, wrong[1])) + 1}: text follows the closing quote in "
                 f"{shown(wrong[2][:100])}",
-                "Close each quote where its field ends, and double a quote inside a field.",
+                ESCAPE
+                if '\\"' in wrong[2]
+                else "Close each quote where its field ends, and double one inside a field.",
             )
         if len(rest) > limit:
             raise too_large(limit, rest)
@@ -126,21 +129,26 @@ def by_count(
     yield records(count) + [rest[count * body :]] * bool(tail and rest)
 
 
-def by_handler(file: IO[bytes], name: str, encoding: str, settings: ReadSettings) -> Iterator[pa.Array]:
+def by_handler(
+    file: IO[bytes], name: str, encoding: str, settings: ReadSettings, record_type: pa.DataType
+) -> Iterator[pa.Array]:
     split: Callable[[IO[bytes]], Any] = load_handler(name, settings.folder)
 
-    def texts() -> Iterator[str]:
+    def texts() -> Iterator[str | bytes]:
         for record in split(file):
             if not isinstance(record, str | bytes):
                 raise Misconfigured(f"the splitter {name} gave {shown(record)}", "It must yield bytes or text.")
             if len(record) > settings.record_limit:
                 raise too_large(settings.record_limit, str(record[:100]))
-            yield record if isinstance(record, str) else record.decode(encoding)
+            if record_type == pa.binary():
+                yield record.encode(encoding) if isinstance(record, str) else record
+            else:
+                yield record if isinstance(record, str) else record.decode(encoding)
 
     records = texts()
     try:
         while some := list(islice(records, _SPLIT_RECORDS)):
-            yield pa.array(some, pa.string())
+            yield pa.array(some, record_type)
     except IsmError:
         raise
     except (Exception, SystemExit) as error:

@@ -2,29 +2,24 @@
 
 import re
 from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from decimal import Decimal, InvalidOperation
 from typing import IO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.config.format import FileField, SourceFormat
+from ismstream.config.fields import FileField
+from ismstream.config.format import SourceFormat
+from ismstream.files.charset import Charset
+from ismstream.files.readers.control_records import HEADER, SEND_AGAIN, TRAILER, ControlRecords, is_same
 from ismstream.files.readers.reader import Damaged, FileReader, ReadSettings, check_names, too_large
-from ismstream.files.readers.splitting import by_handler, decoded
-from ismstream.files.readers.values import TEXT, table_of
-from ismstream.files.writers.cells import added, cells, column_named, total
-from ismstream.model.columns import positions_of, shown
-from ismstream.model.errors import Misconfigured
-from ismstream.model.parameters import fill, used_in
+from ismstream.files.readers.record_kinds import RecordKinds
+from ismstream.files.readers.splitting import LINE_ENDS, by_handler, decoded
+from ismstream.files.readers.values import table_of
+from ismstream.model.columns import plain_name, positions_of, shown
 
-_HEADER, _TRAILER = "the header", "the trailer"
-# The file's writer cannot have known these.
-_OF_THIS_JOB = ("JOB_ID", "PROC_START_TIME", "PREV_PROC_START_TIME", "PREV_PROC_END_TIME", "TGT_TABLE_NAME")
 _XML = re.compile(r"\s*<(\?xml|!--|!DOCTYPE|[A-Za-z_][\w:.-]*(\s+[\w:.-]+=|>\s*(<|$)))")
-_SEND_AGAIN = "The file may be cut short or damaged. Have it sent again, or correct the source's format."
 
 
 def check_sizes(records: pa.Array, limit: int) -> None:
@@ -33,11 +28,14 @@ def check_sizes(records: pa.Array, limit: int) -> None:
 
 
 class FieldReader(FileReader):
+    record_type = pa.string()
+
     def __init__(self, layout: SourceFormat, name: str, settings: ReadSettings) -> None:
         super().__init__(layout, name, settings)
         self.delimiter = "" if layout.type == "fixed" else layout.delimiter
-        self._fields = layout.groups["fields"]  # as they stand in a record
-        self._sums: dict[str, Decimal] = defaultdict(Decimal)
+        self._fields = layout.fields or []  # as they stand in a record
+        self._control = ControlRecords(layout, settings, self.cells, self._is_row)
+        self._kinds = layout.records and RecordKinds(layout.records, self.matches, self._table, self._control.add)
 
     @abstractmethod
     def records(self, texts: Iterator[str]) -> Iterator[pa.Array]:
@@ -47,70 +45,84 @@ class FieldReader(FileReader):
     def cells(self, records: pa.Array, fields: Sequence[FileField]) -> list[pa.Array]:
         """Raises Damaged for a record that does not have these fields."""
 
+    @abstractmethod
+    def matches(self, records: pa.Array, fields: Sequence[FileField]) -> pa.Array:
+        """Which records have the `value` of each of these fields, whatever else they have."""
+
     def names_in(self, header: str) -> list[str]:
         return header.split(self.delimiter)
 
+    def batches(self, file: IO[bytes]) -> Iterator[pa.Array]:
+        if self.layout.splitter:
+            return by_handler(file, self.layout.splitter, self.layout.encoding, self.settings, self.record_type)
+        texts = decoded(file, self.layout.encoding)
+        if self.layout.record_delimiter in LINE_ENDS and Charset(self.layout.encoding).is_ebcdic:
+            texts = (text.replace("\x85", "\n") for text in texts)  # EBCDIC's own line end
+        return self.records(texts)
+
     def tables(self, file: IO[bytes]) -> Iterator[pa.Table]:
-        layout, held = self.layout, pa.array([], pa.string())
-        header: str | None = None if layout.names_header or layout.header else ""
-        if layout.splitter:
-            batches = by_handler(file, layout.splitter, layout.encoding, self.settings)
-        else:
-            batches = self.records(decoded(file, layout.encoding))
+        layout, batches = self.layout, self.batches(file)
+        header = held = pa.array([], self.record_type)
+        awaits_header = bool(layout.names_header or layout.header)
         while (records := _next(batches, len(held))) is not None:
             check_sizes(records, self.settings.record_limit)
-            if header is None and len(records) and _XML.match(records[0].as_py()):
-                raise Damaged("it is XML, which cannot be read as rows", "Convert it in a pre task.", place="line 1")
-            if header is None and (first := pc.index(self._are_empty(records), False).as_py()) >= 0:
-                header, records = records[first].as_py(), records[first + 1 :]
-                self._begin(str(header))
-            if header is None:
-                continue
+            if awaits_header:
+                if len(records) and _XML.match(str(records[0].as_py())):
+                    remedy = "Convert it in a pre task."
+                    raise Damaged("it is XML, which cannot be read as rows", remedy, place="line 1")
+                if (first := pc.index(self.are_empty(records), False).as_py()) < 0:
+                    continue
+                header, records, awaits_header = records[first : first + 1], records[first + 1 :], False
+                self._begin(header)
             records = self._filled(records)
             if layout.trailer:  # Which record is the last shows only at the end.
                 records = pa.concat_arrays([held, records])
                 records, held = records[:-1], records[-1:]
             if len(records):
                 yield self._rows(records)
-        if not self.count and self._fields:
+        groups = ((HEADER, layout.header, header), (TRAILER, layout.trailer, held))
+        for place, group, record in groups:
+            if group and not len(record):
+                raise Damaged("it is missing", SEND_AGAIN, place=place)
+        if not self.count and (self._fields or self._kinds):
             yield self._rows(held[:0])
-        for place, group, record in ((_HEADER, layout.header, header), (_TRAILER, layout.trailer, held.to_pylist())):
-            if group and not record:
-                raise Damaged("it is missing", _SEND_AGAIN, place=place)
-        if layout.trailer:
-            self._check_group(_TRAILER, held[0].as_py(), layout.trailer, ended=True)
-        if layout.header:
-            self._check_group(_HEADER, str(header), layout.header, ended=True)
+        for place, group, record in reversed(groups):
+            if group:
+                self._control.check(place, record, ended=True)
 
-    def _are_empty(self, records: pa.Array) -> pa.Array:
-        delimiter = "".join(f"\\x{{{ord(sign):x}}}" for sign in self.delimiter)
-        return pc.match_substring_regex(records, rf"^(?:[\s\x1a]|{delimiter or ' '})*$")
+    def are_empty(self, records: pa.Array) -> pa.Array:
+        return pc.match_substring_regex(records, rf"^(?:[\s\x1a]|{literal(self.delimiter) or ' '})*$")
 
     def _filled(self, records: pa.Array) -> pa.Array:
         if not self.layout.keep_empty_rows:
-            empty = self._are_empty(records)
-        elif len(self._fields) > 1 or not self.delimiter:
-            empty = pc.equal(records, "")
+            empty = self.are_empty(records)
+        elif len(self._fields) != 1 or not self.delimiter:
+            empty = pc.equal(pc.binary_length(records), 0)
         else:
             return records
         self.empty_rows += empty.true_count
         return records.filter(pc.invert(empty)) if empty.true_count else records
 
-    def _begin(self, header: str) -> None:
+    def _begin(self, record: pa.Array) -> None:
         if self.layout.header:
-            self._check_group(_HEADER, header, self.layout.header, ended=False)
+            self._control.check(HEADER, record, ended=False)
+            self.header_values = self._control.values(record)
             return
+        header = record[0].as_py()
         names = [name.strip() for name in self.names_in(header)]
         used = names[: max((at + 1 for at, name in enumerate(names) if name), default=1)]
         declared = {(field.name or "").casefold(): field for field in self._fields}
         found = {name.casefold() for name in used}
+        alike = {plain_name(key): key for key in declared.keys() - found}
+        used = [name if name.casefold() in declared else alike.get(plain_name(name), name) for name in used]
+        found = {name.casefold() for name in used}
         if lacking := [field.name for key, field in declared.items() if field.is_column and key not in found]:
             cause = f"it has no field {lacking[0]}, but {shown(self.delimiter.join(used))}"
-            raise Damaged(cause, "Correct the format's fields, or set header: false.", place=_HEADER)
+            raise Damaged(cause, "Correct the format's fields, or set header: false.", place=HEADER)
         if re.fullmatch(r"[-+]?\d[\d.:/ -]*", used[0]) and used[0] not in declared:
             remedy = "If the file has none, set header: false. In either case list the format's fields."
-            raise Damaged(f"{shown(header)} looks like a record", remedy, place=_HEADER)
-        check_names([name for name in used if name or "" not in declared], _HEADER)
+            raise Damaged(f"{shown(header)} looks like a record", remedy, place=HEADER)
+        check_names([name for name in used if name or "" not in declared], HEADER)
         # A spreadsheet saves columns that were once used, without a name and without values.
         unnamed = FileField(value="")
         self._fields = [
@@ -118,58 +130,39 @@ class FieldReader(FileReader):
         ] + [unnamed] * (len(names) - len(used))
 
     def _rows(self, records: pa.Array) -> pa.Table:
-        fields, columns = self._fields, {}
-        split = self.cells(records, fields) if len(records) else [records] * len(fields)
+        if self._kinds:
+            return self._kinds.rows(records)
+        self._control.add(rows := self._table(records, self._fields))
+        return rows
+
+    def _table(self, records: pa.Array, fields: Sequence[FileField]) -> pa.Table:
+        columns = {}
+        split = self.cells(records, fields) if len(records) else [pa.array([], pa.string())] * len(fields)
         for number, (field, texts) in enumerate(zip(fields, split, strict=True), 1):
             if field.is_column:
                 columns[str(field.name)] = texts
                 continue
             for text in pc.unique(texts).to_pylist():
-                if not _is_same(field, text, str(field.value)):
+                if not is_same(field, text, str(field.value)):
                     row = texts.to_pylist().index(text)
                     cause = f"field {field.name or number} is {shown(text)} and not {shown(field.value)}"
                     raise Damaged(cause, row=row)
         if not (self.count or self.layout.names_header) and len(records) and len(columns) > 1 and _are_names(columns):
             raise Damaged("it holds the fields' names", "Set header: true, or skip_lines: 1.")
-        rows = table_of(columns, fields, self.settings.zone)
-        for name in {field.sum for group in self.layout.groups.values() for field in group if field.sum}:
-            try:
-                self._sums[name] = added(self._sums[name], total(*column_named(rows, name), self.settings.zone))
-            except Misconfigured:
-                raise Misconfigured(f"the format has a sum of {name}, and no such field", "Correct it.") from None
-        return rows
+        return table_of(columns, fields, self.layout, self.settings.zone)
 
-    def _check_group(self, place: str, record: str, fields: Sequence[FileField], *, ended: bool) -> None:
-        def wrong(cause: str, *, of_form: bool) -> Damaged:
-            if of_form and place == _TRAILER and self._is_record(record):
-                cause = f"it is missing, and the file ends with the record {shown(record)}"
-            return Damaged(cause, _SEND_AGAIN, place=place)
-
-        try:
-            texts = [one[0].as_py() for one in self.cells(pa.array([record]), fields)]
-        except Damaged as error:
-            raise wrong(error.cause, of_form=True) from None
-        given = {name: value for name, value in self.settings.parameters.items() if value is not None}
-        known = {name: value for name, value in given.items() if name not in _OF_THIS_JOB} | {"DATA_COUNT": self.count}
-        for number, (field, text) in enumerate(zip(fields, texts, strict=True), 1):
-            used = used_in(field.value or "")
-            if field.is_column or used - known.keys() or (field.is_total and not ended):
-                continue
-            expected = f"{self._sums[field.sum]:f}" if field.sum else fill(str(field.value), known)
-            if field.format and used:
-                spelled = cells(field, TEXT, pa.array([expected]), self.settings.zone, {})
-                expected = spelled[0].as_py() or expected
-            if not _is_same(field, text, expected):
-                meaning = f"the sum of {field.sum} is" if field.sum else f"{field.value} is" if used else "not"
-                meaning = "the records make it" if "DATA_COUNT" in used else meaning
-                cause = f"field {field.name or number} is {shown(text)}, and {meaning} {shown(expected)}"
-                raise wrong(cause, of_form=not (used or field.sum))
-
-    def _is_record(self, record: str) -> bool:
-        with suppress(Damaged):
-            pairs = zip(self._fields, self.cells(pa.array([record]), self._fields), strict=True)
-            return all(field.is_column or _is_same(field, texts[0].as_py(), str(field.value)) for field, texts in pairs)
+    def _is_row(self, record: pa.Array) -> bool:
+        for fields in [kind.fields for kind in self.layout.records.values()] if self.layout.records else [self._fields]:
+            with suppress(Damaged):
+                pairs = zip(fields, self.cells(record, fields), strict=True)
+                if all(field.is_column or is_same(field, texts[0].as_py(), str(field.value)) for field, texts in pairs):
+                    return True
         return False
+
+
+def literal(text: str) -> str:
+    """For a regular expression of Arrow's."""
+    return "".join(f"\\x{{{ord(sign):x}}}" for sign in text)
 
 
 def _next(batches: Iterator[pa.Array], held: int) -> pa.Array | None:
@@ -181,14 +174,4 @@ def _next(batches: Iterator[pa.Array], held: int) -> pa.Array | None:
 
 
 def _are_names(columns: dict[str, pa.Array]) -> bool:
-    return all(str(texts[0].as_py()).strip().casefold() == name.casefold() for name, texts in columns.items())
-
-
-def _is_same(field: FileField, text: str | None, expected: str) -> bool:
-    text, expected = (text or "").strip(), expected.strip()
-    if text in (expected, expected.lstrip(field.fill), expected.rstrip(field.fill)) and field.point:
-        return True
-    with suppress(InvalidOperation):
-        point = "" if field.point else f"e-{field.scale}"
-        return (field.is_total or field.type != "text") and Decimal(text + point) == Decimal(expected)
-    return False
+    return all(plain_name(str(texts[0].as_py())) == plain_name(name) for name, texts in columns.items())

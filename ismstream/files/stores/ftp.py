@@ -5,15 +5,17 @@ import posixpath
 import re
 import socket
 import ssl
-from collections.abc import Generator, Iterable, Iterator
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 from ismstream.config.stores import Address, StoreSystem
 from ismstream.files.stores.ftp_client import Client, is_denial, replies
-from ismstream.files.stores.store import CHUNK, Ability, Form, Store
+from ismstream.files.stores.store import CHUNK, Ability, Form, Stamp, Store
 from ismstream.model.errors import Misconfigured
 
+_SAME_MINUTE = 61
 _NOWHERE = "ismstream-no-such-directory/file"
 
 
@@ -58,6 +60,8 @@ class FtpStore(Store):
         super().__init__(system, address)
         self._client: Client | None = None
         self._has_size = True
+        # For each file of the last listing: its line, since when it has that, its stamp, and when that was asked for.
+        self._listed: dict[tuple[str, str], tuple[str | None, float, Stamp | None, float]] = {}
         with replies():
             self._home = self._ftp.pwd()
 
@@ -226,6 +230,24 @@ class FtpStore(Store):
                 raise
         names = [posixpath.basename(line) for line in re.split("\r?\n", text) if line]
         return [name for name in names if self._has_size or not self.has_directory(posixpath.join(directory, name))]
+
+    def listing(self, directory: str, wanted: Callable[[str], bool]) -> dict[str, Stamp]:
+        """LIST gives times to the minute. So a file is asked about until its line has been the same for longer."""
+        names, lines, now = set(filter(wanted, self.names(directory))), dict[str, str](), time.monotonic()
+        with replies(), suppress(ftplib.error_perm):
+            text = b"".join(self._receive("LIST")).decode(self.system.name_encoding, "surrogateescape") if names else ""
+            for line in re.split("\r?\n", text):
+                endings = (line[space.end() :] for space in re.finditer(" ", line))
+                lines[next((ending for ending in endings if ending in names), "")] = line
+        listed = {}
+        for name in names:
+            line, since, stamp, asked = self._listed.get((directory, name), (None, now, None, now))
+            since = since if line and line == lines.get(name) else now
+            if asked <= since + _SAME_MINUTE:
+                stamp, asked = self.stamp(posixpath.join(directory, name)), now
+            listed[directory, name] = (lines.get(name), since, stamp, asked)
+        self._listed = listed
+        return {name: stamp for (_, name), (_, _, stamp, _) in listed.items() if stamp}
 
     def modified(self, path: str) -> float | None:
         with replies(), suppress(ftplib.error_perm, ValueError):

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ismstream.files.stores.store import CHUNK, Store
+from ismstream.files.stores.store import CHUNK, Stamp, Store
 
 
 def _sync(directory: Path) -> None:
@@ -66,6 +66,11 @@ class LocalStore(Store):
 
     def names(self, directory: str) -> list[str]:
         return [path.name for path in Path(directory).iterdir() if path.is_file()]
+
+    def stamp(self, path: str) -> Stamp | None:
+        with suppress(FileNotFoundError):
+            return (about := Path(path).stat()).st_size, about.st_mtime
+        return None
 
     def modified(self, path: str) -> float | None:
         return Path(path).stat().st_mtime

@@ -1,7 +1,8 @@
 """An SSH server: its files, and the connection on which a task runs a command."""
 
+import posixpath
 import stat
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 from paramiko.sftp import CMD_CLOSE, CMD_EXTENDED, CMD_OPENDIR, CMD_READDIR
 
 from ismstream.config.stores import Address, StoreSystem
-from ismstream.files.stores.store import CHUNK, Store
+from ismstream.files.stores.store import CHUNK, Stamp, Store
 from ismstream.model.errors import Misconfigured
 
 _WINDOW = 16 * CHUNK
@@ -162,9 +163,9 @@ class SftpStore(Store):
                 raise
             raise PermissionError("the server cannot write into a file, as an object store cannot") from error
 
-    def names(self, directory: str) -> list[str]:
+    def _entries(self, directory: str) -> dict[str, paramiko.SFTPAttributes]:
         """paramiko's own listing ends at a name that is not UTF-8."""
-        request, names = self._sftp._request, []  # type: ignore[attr-defined]
+        request, entries = self._sftp._request, {}  # type: ignore[attr-defined]
         with ssh_errors():
             handle = request(CMD_OPENDIR, directory or ".")[1].get_binary()
             with suppress(EOFError):
@@ -172,10 +173,25 @@ class SftpStore(Store):
                     page = request(CMD_READDIR, handle)[1]
                     for _ in range(page.get_int()):
                         name, _ = page.get_binary(), page.get_binary()
-                        if not stat.S_ISDIR(paramiko.SFTPAttributes._from_msg(page).st_mode or 0):  # type: ignore[attr-defined]
-                            names.append(name.decode(errors="surrogateescape"))
+                        about = paramiko.SFTPAttributes._from_msg(page)  # type: ignore[attr-defined]
+                        if not stat.S_ISDIR(about.st_mode or 0):
+                            entries[name.decode(errors="surrogateescape")] = about
             request(CMD_CLOSE, handle)
-        return names
+        return entries
+
+    def names(self, directory: str) -> list[str]:
+        return list(self._entries(directory))
+
+    def listing(self, directory: str, wanted: Callable[[str], bool]) -> dict[str, Stamp]:
+        """A link is listed with its own size, and not with its file's."""
+        stamps = {
+            name: self.stamp(posixpath.join(directory, name))
+            if stat.S_ISLNK(about.st_mode or 0)
+            else (about.st_size or 0, about.st_mtime)
+            for name, about in self._entries(directory).items()
+            if wanted(name)
+        }
+        return {name: stamp for name, stamp in stamps.items() if stamp}
 
     def modified(self, path: str) -> float | None:
         with ssh_errors():

@@ -3,13 +3,14 @@
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import ClassVar, Literal
 
 from ismstream.config.stores import Address, StoreSystem
 
 CHUNK = 2**18
 Form = Callable[[bytes], bytes]
+Stamp = tuple[int, float | None]  # a file's size, and when it was last changed
 Ability = Literal["rename", "append", "offset"]
 
 
@@ -21,6 +22,7 @@ class Store(ABC):
     """
 
     has_links: ClassVar[bool] = False
+    keeps_times: ClassVar[bool] = True  # A rename leaves `modified` as it is.
 
     def __init__(self, system: StoreSystem, address: Address) -> None:
         self.system = system
@@ -67,6 +69,16 @@ class Store(ABC):
     def names(self, directory: str) -> list[str]:
         """Of the files in a directory. Only wildcards need it."""
         raise PermissionError("this store cannot list a directory")
+
+    def listing(self, directory: str, wanted: Callable[[str], bool]) -> dict[str, Stamp]:
+        """Of the wanted files in a directory, for `watch`. Worth replacing if one request can tell it all."""
+        stamps = {name: self.stamp(posixpath.join(directory, name)) for name in filter(wanted, self.names(directory))}
+        return {name: stamp for name, stamp in stamps.items() if stamp}
+
+    def stamp(self, path: str) -> Stamp | None:
+        with suppress(FileNotFoundError):
+            return None if (size := self.size(path)) is None else (size, self.modified(path))
+        return None
 
     def modified(self, path: str) -> float | None:
         """In seconds since 1970 by the server's clock, or None if it does not say."""

@@ -5,13 +5,14 @@ import io
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import IO
+from itertools import chain
 
 import fastavro
 import pyarrow as pa
 
 from ismstream.files.records import avro_rows, avro_schema, fit_records
-from ismstream.files.writers.writer import Content, Encoded, FileWriter, Sums
+from ismstream.files.streams import Outlet, framed, frames
+from ismstream.files.writers.writer import Content, Encoded, FileWriter, Pieces, Sums
 from ismstream.model.block import pack, unpack
 from ismstream.model.columns import ColumnType, columns_of, make_table
 from ismstream.model.errors import Misconfigured
@@ -57,16 +58,14 @@ class ParquetWriter(FileWriter):
         return True
 
     def piece(self, rows: pa.Table, records: pa.Table, parameters: Parameters) -> Content:
-        data = pack([records])
-        return Content(b"", len(data).to_bytes(8) + data)
+        return Content(b"", framed(pack([records])))
 
-    def whole(self, pieces: IO[bytes], parameters: Parameters, sums: Sums) -> Iterator[bytes]:
+    def whole(self, pieces: Pieces, parameters: Parameters, sums: Sums) -> Iterator[bytes]:
         import pyarrow.parquet as pq
 
-        file, writer, group = _Outlet(), None, list[pa.Table]()
-        while True:
-            size = int.from_bytes(pieces.read(8))
-            group += unpack(pieces.read(size))
+        file, writer, group = Outlet(), None, list[pa.Table]()
+        for frame in chain(frames(pieces()), [b""]):
+            group += unpack(frame)
             if writer is None:
                 schema = group[0].schema if group else pa.schema([])
                 writer = pq.ParquetWriter(
@@ -76,25 +75,9 @@ class ParquetWriter(FileWriter):
                 raise Misconfigured(
                     "the columns or their types change within a Parquet file", "List the sink's `columns`."
                 )
-            if group and (not size or len(group) >= _GROUP_PIECES or sum(one.nbytes for one in group) > _GROUP_BYTES):
+            if group and (not frame or len(group) >= _GROUP_PIECES or sum(one.nbytes for one in group) > _GROUP_BYTES):
                 writer.write_table(pa.concat_tables(group))
                 group.clear()
-            if not size:
+            if not frame:
                 writer.close()
             yield file.drained()
-            if not size:
-                return
-
-
-class _Outlet(io.BytesIO):
-    """Hands on what has been written, and goes on counting."""
-
-    _gone = 0
-
-    def tell(self) -> int:
-        return self._gone + super().tell()
-
-    def drained(self) -> bytes:
-        data, self._gone = self.getvalue(), self.tell()
-        self.truncate(self.seek(0))
-        return data

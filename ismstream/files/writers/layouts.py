@@ -1,12 +1,15 @@
 """How fields make a record: CSV, delimited and fixed-length."""
 
 from collections.abc import Sequence
+from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ismstream.config.fields import FileField
+from ismstream.files import coded_numbers
 from ismstream.files.writers.text import Cells, FieldWriter, holding
-from ismstream.model.columns import positions_of, shown
+from ismstream.model.columns import ColumnType, positions_of, shown
 
 _FORMULA = r"^\s*[=+\-@＝＋－＠]|^[\t\r]"  # noqa: RUF001
 _PLAIN_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
@@ -21,6 +24,15 @@ def _join(parts: Sequence[pa.Array], separator: bytes, end: bytes) -> pa.Array:
     return pc.binary_join_element_wise(*parts[:-1], pc.binary_join_element_wise(parts[-1], end, b""), separator)
 
 
+def _escaped(texts: pa.Array, escape: str, signs: str) -> pa.Array:
+    """Line breaks are spelled as letters."""
+    if holding(texts, f"{escape}{signs}\r\n") is None:
+        return texts
+    for sign in dict.fromkeys(f"{escape}{signs}\r\n"):
+        texts = pc.replace_substring(texts, sign, escape + {"\r": "r", "\n": "n"}.get(sign, sign))
+    return texts
+
+
 class CsvWriter(FieldWriter):
     def records(self, fields: Sequence[Cells]) -> pa.Array:
         layout, encode = self.layout, self.charset.encode
@@ -29,20 +41,17 @@ class CsvWriter(FieldWriter):
 
     def _part(self, column: Cells) -> pa.Array:
         layout = self.layout
-        if column.field.length:  # The length is that of the value, without its quotes.
-            data = self.encoded(column).to_pylist()
-            texts = [value and (self.charset.mark + value).decode(self.charset.name) for value in data]
-            column.texts = pa.array([text if text is None else text or "" for text in texts], pa.string())
-        texts = column.texts
+        column.texts = texts = self.within_length(column)
         if layout.escape_formulas and column.is_text:
             risky = pc.and_not(*(pc.match_substring_regex(texts, form) for form in (_FORMULA, _PLAIN_NUMBER)))
             texts = pc.if_else(risky, pc.binary_join_element_wise("'", texts, ""), texts)
+        texts = _escaped(texts, layout.escape, '"') if layout.escape else texts
         # In quotes, an empty text or one that spells NULL is told from NULL.
         quoted = pc.is_in(texts, pa.array(["", layout.null_text]))
         if (special := holding(texts, f'"\r\n{layout.delimiter}')) is not None:
             quoted = pc.or_(quoted, special.fill_null(False))
         if quoted.true_count:
-            doubled = pc.replace_substring(texts, '"', '""')
+            doubled = texts if layout.escape else pc.replace_substring(texts, '"', '""')
             texts = pc.if_else(quoted, pc.binary_join_element_wise('"', doubled, '"', ""), texts)
         return self.charset.column(texts, column.reasons)
 
@@ -53,6 +62,8 @@ class DelimitedWriter(FieldWriter):
     def records(self, fields: Sequence[Cells]) -> pa.Array:
         layout, encode = self.layout, self.charset.encode
         end, breaks = layout.record_delimiter or layout.delimiter, _breaks(layout.record_delimiter)
+        if layout.escape:
+            return _join([self._with_escapes(column) for column in fields], encode(layout.delimiter), encode(end))
         # Such as `|` and `||`, where two empty fields spell the end of a record.
         entangled = bool(set(layout.record_delimiter) & set(layout.delimiter))
         suspects = set(range(len(fields[0].texts))) if entangled else set()
@@ -73,6 +84,14 @@ class DelimitedWriter(FieldWriter):
         parts = [self.encoded(column).fill_null(encode(layout.null_text)) for column in fields]
         return _join(parts, encode(layout.delimiter), encode(end))
 
+    def _with_escapes(self, column: Cells) -> pa.Array:
+        layout = self.layout
+        column.texts = self.within_length(column)
+        column.texts = _escaped(column.texts, str(layout.escape), layout.delimiter + layout.record_delimiter)
+        if layout.null_text:
+            column.refuse(pc.equal(column.texts, layout.null_text), "would be read as NULL")
+        return self.charset.column(column.texts, column.reasons).fill_null(self.charset.encode(layout.null_text))
+
     def _misread(self, values: Sequence[str]) -> int | None:
         """The first field that a reader, who splits at each delimiter from the left, would not get back."""
         between, end = self.layout.delimiter, self.layout.record_delimiter
@@ -86,8 +105,23 @@ class FixedWriter(FieldWriter):
         end = self.layout.record_delimiter
         return _join([self._part(column, end) for column in fields], b"", self.charset.encode(end))
 
+    def value_bytes(self, field: FileField) -> bytes:
+        return bytes(self._part(self.cells(field, ColumnType("text"), pa.array([field.value])), "")[0].as_py())
+
+    def _coded(self, column: Cells) -> pa.Array:
+        spec = column.field
+        fits = pc.match_substring_regex(column.texts, rf"^{'-?' * spec.signed}\d{{1,{spec.digits}}}$")
+        for row in positions_of(pc.invert(fits)):
+            number = column.texts[row].as_py()
+            value = f"{Decimal(number).scaleb(-spec.scale):f}" if spec.scale else number
+            unsigned = " without a sign" * (not spec.signed)
+            column.reasons.setdefault(row, f"the value {value} does not fit {spec.digits} {spec.type} digits{unsigned}")
+        return coded_numbers.encode(spec, pc.if_else(fits, column.texts, None), self.charset.encode(" "))
+
     def _part(self, column: Cells, end: str) -> pa.Array:
         spec, encode = column.field, self.charset.encode
+        if spec.is_coded:
+            return self._coded(column)
         if (mask := holding(column.texts, _breaks(end))) is not None:
             column.refuse(mask, "holds a line break")
         if end and holding(column.texts, end) is not None:

@@ -8,18 +8,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
-from typing import IO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.config.format import FileField
+from ismstream.config.fields import FileField
 from ismstream.databases.values.fit import Rejection
 from ismstream.databases.values.text import joined
+from ismstream.files.charset import Charset
 from ismstream.files.records import as_json, fit_records
-from ismstream.files.writers.cells import NUMBER, cells, column_named, total
-from ismstream.files.writers.charset import Charset
-from ismstream.files.writers.writer import Content, Encoded, FileWriter, Sums, zipped
+from ismstream.files.writers.cells import NUMBER, cells, column_named, respelled, total
+from ismstream.files.writers.writer import Content, Encoded, FileWriter, Pieces, Sums, zipped
 from ismstream.model.columns import ColumnType, positions_of, shown
 from ismstream.model.errors import Misconfigured
 from ismstream.model.parameters import Parameters, fill, used_in
@@ -106,18 +105,38 @@ class FieldWriter(TextWriter):
         column.refuse(long, f"is longer than the {limit} bytes of its field")
         return pc.if_else(long, pa.scalar(None, pa.binary()), data)
 
-    def _cells(self, spec: FileField, type_: ColumnType, array: pa.Array) -> Cells:
+    def within_length(self, column: Cells) -> pa.Array:
+        """Still as text, since a length is that of the value without its quotes and escapes."""
+        if not column.field.length:
+            return column.texts
+        data, charset = self.encoded(column).to_pylist(), self.charset
+        return pa.array(
+            [None if one is None else (charset.mark + one).decode(charset.name) for one in data], pa.string()
+        )
+
+    def cells(self, spec: FileField, type_: ColumnType, array: pa.Array) -> Cells:
         reasons: dict[int, str] = {}
         texts = cells(spec, type_, array, self.zone, reasons)
         is_text = pa.types.is_string(array.type) or array.type == pa.large_binary()
-        return Cells(spec, texts, bool(spec.format) or (spec.type == "text" and is_text), reasons)
+        column, layout = (
+            Cells(spec, texts, bool(spec.format) or (spec.type == "text" and is_text), reasons),
+            self.layout,
+        )
+        is_number = spec.is_number or (type_.kind in ("decimal", "float") and spec.type == "text" and not spec.format)
+        if is_number and spec.point and not spec.is_coded and layout.given("decimal_separator", "thousands_separator"):
+            column.texts = respelled(texts, layout.decimal_separator, layout.thousands_separator)
+        if spec.null_text:
+            null_text = spec.null_text + "0" * (spec.scale or 0) * spec.is_coded
+            column.refuse(pc.equal(column.texts, null_text), "would be read as NULL")
+            column.texts = column.texts.fill_null(null_text)
+        return column
 
     def _body(self, rows: pa.Table) -> Iterator[Cells]:
         for spec in self.layout.fields or [FileField(name=name or " ") for name in rows.column_names]:
             if spec.value is None:
-                yield self._cells(spec, *column_named(rows, str(spec.name)))
+                yield self.cells(spec, *column_named(rows, str(spec.name)))
             else:
-                yield self._cells(spec, _TEXT, pa.repeat(pa.scalar(spec.value), rows.num_rows))
+                yield self.cells(spec, _TEXT, pa.repeat(pa.scalar(spec.value), rows.num_rows))
 
     def encode(self, rows: pa.Table) -> Encoded:
         body = list(self._body(rows))
@@ -125,10 +144,10 @@ class FieldWriter(TextWriter):
             if (mask := holding(column.texts, "\r\n")) is not None:
                 column.refuse(mask, "holds a line break, which ascii mode would change")
         records, rejected = self.records(body), dict[int, Rejection]()
-        summed = [spec.sum for group in self.layout.groups.values() for spec in group if spec.sum]
+        summed = [spec.sum for spec in self.layout.totals if spec.sum]
         for column in [
             *body,
-            *(self._cells(NUMBER.model_copy(update={"name": n}), *column_named(rows, n)) for n in summed),
+            *(self.cells(NUMBER.model_copy(update={"name": n}), *column_named(rows, n)) for n in summed),
         ]:
             rejected = {row: Rejection(column.field.name, why) for row, why in column.reasons.items()} | rejected
         return Encoded(pa.table({"record": records}), rejected)
@@ -136,9 +155,10 @@ class FieldWriter(TextWriter):
     def _group(self, name: str, parameters: Parameters, sums: Sums) -> bytes:
         fields = []
         for spec in self.layout.groups[name]:
-            value = f"{sums.get(spec.sum, Decimal()):f}" if spec.sum else fill(spec.value or "", parameters)
+            own = {**parameters, "DATA_COUNT": int(sums.get(spec.total_name, 0))} if spec.record else parameters
+            value = f"{sums.get(spec.total_name, Decimal()):f}" if spec.sum else fill(spec.value or "", own)
             type_ = ColumnType("timestamp") if spec.format and used_in(spec.value or "") else _TEXT
-            fields.append(self._cells(spec, type_, pa.array([value], pa.string())))
+            fields.append(self.cells(spec, type_, pa.array([value], pa.string())))
             fields[-1].is_text &= not spec.sum
         record: bytes = self.records(fields)[0].as_py() if fields else b""
         for number, column in enumerate(fields, 1):
@@ -158,8 +178,7 @@ class FieldWriter(TextWriter):
         return head
 
     def sums(self, rows: pa.Table) -> Sums:
-        summed = {spec.sum for group in self.layout.groups.values() for spec in group if spec.sum}
-        return {name: total(*column_named(rows, name), self.zone) for name in summed}
+        return {spec.sum: total(*column_named(rows, spec.sum), self.zone) for spec in self.layout.totals if spec.sum}
 
     def content(self, rows: pa.Table, records: pa.Table, parameters: Parameters) -> Content:
         sums = self.sums(rows)
@@ -175,14 +194,18 @@ class FieldWriter(TextWriter):
             return Content(b"", self.packed(b"", _concatenated(records)).body)
         return self.packed(self._head(rows.column_names, parameters, {}), _concatenated(records))
 
+    def header(self, parameters: Parameters, sums: Sums) -> bytes:
+        return self.packed(self._head((), parameters, sums), b"").head
+
     def trailer(self, parameters: Parameters, sums: Sums) -> bytes:
         return self.packed(b"", self._group("trailer", parameters, sums)).body
 
-    def whole(self, pieces: IO[bytes], parameters: Parameters, sums: Sums) -> Iterator[bytes]:
-        if not (first := pieces.read(1)) or self.layout.has_totals_first:
-            yield self.packed(self._head((), parameters, sums), b"").head
+    def whole(self, pieces: Pieces, parameters: Parameters, sums: Sums) -> Iterator[bytes]:
+        file = pieces()
+        if not (first := file.read(1)) or self.layout.has_totals_first:
+            yield self.header(parameters, sums)
         yield first
-        yield from super().whole(pieces, parameters, sums)
+        yield from super().whole(lambda: file, parameters, sums)
 
 
 def _concatenated(records: pa.Table) -> bytes:

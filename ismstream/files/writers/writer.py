@@ -14,7 +14,8 @@ from ismstream.config.format import Format
 from ismstream.databases.values.fit import Rejection
 from ismstream.model.parameters import Parameters, used_in
 
-Sums = Mapping[str, Decimal]  # by column
+Sums = Mapping[str, Decimal]  # by the `total_name` of a field
+Pieces = Callable[[], IO[bytes]]  # opens what a job's blocks have made, from its start
 
 
 class Content(NamedTuple):
@@ -59,9 +60,10 @@ class FileWriter(ABC):
     def trailer(self, parameters: Parameters, sums: Sums) -> bytes:
         return b""
 
-    def whole(self, pieces: IO[bytes], parameters: Parameters, sums: Sums) -> Iterator[bytes]:
+    def whole(self, pieces: Pieces, parameters: Parameters, sums: Sums) -> Iterator[bytes]:
         """For a format that `is_rewritten`, and for a file that got no piece."""
-        while chunk := pieces.read(2**20):
+        file = pieces()
+        while chunk := file.read(2**20):
             yield chunk
         yield self.trailer(parameters, sums)
 

@@ -1,23 +1,41 @@
 """What `ismstream check` tries for a batch service."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from datetime import datetime
 from functools import partial
+from itertools import islice
 
+from cronsim import CronSim
+
+from ismstream.config.batch import BatchService
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
+from ismstream.files.pgp import check_keys
 from ismstream.jobs.agent_client import transfer_for
 from ismstream.jobs.sample import FirstRows, NothingToRead, first_rows, period_now
-from ismstream.model.columns import PROBLEM, RECORD
+from ismstream.model.columns import KIND, PROBLEM, RECORD
+from ismstream.model.dates import fill_moment
 from ismstream.model.errors import NoSuchTable
 from ismstream.model.findings import Notes
 from ismstream.model.handlers import Period, load_handler
-from ismstream.model.parameters import NoValue
+from ismstream.model.parameters import NoValue, used_in
+from ismstream.model.row_parameters import is_parameter
 from ismstream.operations.check.sinks import check_commit, check_sink, with_mapping
 from ismstream.operations.check.tasks import check_task
 from ismstream.sinks.target import Sample, TargetContext
 from ismstream.state.jobs import Request
 from ismstream.state.records import Task
+
+
+def _changes_between_jobs(service: BatchService) -> bool:
+    """Whether each of the schedule's next times names other source files."""
+    name = re.sub("(?i)#PROC_DT#", "{yyyyMMdd}", str(service.source.file))
+    if service.parameter_handler or used_in(name) & {"JOB_ID", "PROC_START_TIME", "PREV_PROC_START_TIME"}:
+        return True
+    names = [fill_moment(name, lambda _: time) for time in islice(CronSim(str(service.schedule), datetime.now()), 5)]  # noqa: B023
+    return len(set(names)) == len(names)
 
 
 class BatchCheck:
@@ -71,6 +89,9 @@ class BatchCheck:
         self._period = period_now(self._project, self._name, Request())
         if source.reads_files:
             yield "ok", self._probe(source.system) + "; files are moved as they are" * service.is_direct
+        if source.pgp:
+            yield "ok", check_keys(source.pgp, "read")
+        yield from self._feed()
         if service.is_direct:
             return
         try:
@@ -80,10 +101,29 @@ class BatchCheck:
                 self._databases.get(source.system, self._project.settings.database(source.system)).session().close()
             yield "ok", f"its columns are not known yet: {error.cause}"
             return
-        names = [name for name in self._sample.rows.column_names if name not in (RECORD, PROBLEM)]
+        names = [
+            name
+            for name in self._sample.rows.column_names
+            if name not in (RECORD, PROBLEM, KIND) and not is_parameter(name)
+        ]
         yield "ok", f"{self._sample.source or 'a query'} with {len(names)} columns"
         if source.query and "order" not in source.query.lower():
             yield "warning", "without ORDER BY a retry may get the rows in another order, and then refuses to go on"
+
+    def _feed(self) -> Notes:
+        service, source = self._service, self._service.source
+        keeps_files = source.reads_files and not (source.watch or source.delete)
+        if service.schedule and keeps_files and not _changes_between_jobs(service):
+            yield (
+                "warning",
+                f"the schedule loads {source.file} again each time, unless it is taken away. With watch: true "
+                "each file is loaded once",
+            )
+        if source.watch and not source.reject:
+            yield "ok", "without `reject` a damaged file stays where it is, and later files go on"
+        taken = {sink.record for sink in service.sinks.values()}
+        if None not in taken and (left := [kind for kind in source.kinds if kind not in taken]):
+            yield "warning", f"no sink takes the records of the kind {', '.join(left)}"
 
     def _sink(self, name: str) -> Notes:
         table, rows = (self._sample.source, self._sample.rows[:0]) if self._sample else (None, None)
@@ -93,4 +133,6 @@ class BatchCheck:
             return
         if not self._service.is_direct:
             with_mapping(self._context, name, sample)
+        if config.pgp:
+            yield "ok", check_keys(config.pgp, "write")
         yield "ok", self._probe(str(config.system))

@@ -7,6 +7,7 @@ import pyarrow as pa
 from ismstream.config.project import Project
 from ismstream.config.service import Service
 from ismstream.config.sink import Sink
+from ismstream.files.pgp import check_keys
 from ismstream.model.dates import patterns_in
 from ismstream.model.errors import Unavailable
 from ismstream.model.findings import Notes
@@ -24,6 +25,8 @@ def check_file(project: Project, service: str, name: str, rows: pa.Table | None,
             yield from _name(project.services[service], config)
         if rows is not None:
             sink.writer.encode(rows)
+        if config.pgp:
+            yield "ok", check_keys(config.pgp, "write")
         if not connection.system.rename:
             yield "warning", "with rename: false a receiver can see half a file, and can get one again after a crash"
         addresses, down = connection.system.addresses, []

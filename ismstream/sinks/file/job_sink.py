@@ -1,4 +1,7 @@
-"""A batch job's file sink: each block is appended to a hidden work file, which the job publishes at its end."""
+"""A batch job's file sink: each block is appended to a hidden work file, which the job publishes at its end.
+
+Where the store cannot append, each block is a part of the work file under a name of its own.
+"""
 
 from typing import Any
 
@@ -15,7 +18,6 @@ from ismstream.state.jobs import Jobs, file_step
 class JobFileSink(FileSink):
     def __init__(self, project: Project, service: str, name: str, connection: StoreConnection, jobs: Jobs) -> None:
         super().__init__(project, service, name, connection)
-        self.config = self.config.model_copy(update={"if_exists": "append"})
         self._batch = project.batch(service)
         self._jobs = jobs
         self._source: tuple[int, str | None] | None = None
@@ -27,7 +29,10 @@ class JobFileSink(FileSink):
             return Rendered(delivery, self)
         if self._source != (entry.period, entry.table):
             self._aim = self._jobs.step(entry.period, file_step(self.name, entry.table))
-            self.writer = self.writer_of(self._batch.target_format(self.name, self._aim["name"]))
+            layout = self._batch.target_format(self.name, self._aim["name"])
+            self.writer = self.writer_of(layout, self._aim.get("work_key"))
+            if_exists = "overwrite" if self._aim.get("in_parts") else "append"
+            self.config = self.config.model_copy(update={"if_exists": if_exists, "marker": None})
             self._source = (entry.period, entry.table)
         rendered = super().render(delivery)
         # Even without rows, a source's first block gives the file its header.
@@ -38,6 +43,11 @@ class JobFileSink(FileSink):
     def draft(self, delivery: Delivery, rows: pa.Table, records: pa.Table) -> Draft:
         content = self.writer.piece(rows, records, self._aim["parameters"])
         sums = {f"sum {name}": f"{value:f}" for name, value in self.writer.sums(rows).items()}
-        is_named = self.writer.layout.fields or self.writer.layout.type == "jsonl"
+        is_named = self.writer.layout.groups["fields"] or self.writer.layout.type == "jsonl"
         columns = "" if is_named else short_hash([name.casefold() for name in rows.column_names])
-        return Draft(self._aim["temp"], content, rows.num_rows, self._aim["server"], {**sums, "columns": columns})
+        path, about = self._aim["temp"], {**sums, "columns": columns}
+        if self._aim.get("in_parts"):
+            head = content.head if self.writer.head_test(content.head) else b""  # which an append would compare
+            about |= {"part_of": path, "columns": short_hash(columns, head.hex())}
+            path = f"{path.removesuffix('.tmp')}-{delivery.number}.tmp"
+        return Draft(path, content, rows.num_rows, self._aim["server"], about)

@@ -72,10 +72,9 @@ class FileSink:
     def writer(self) -> FileWriter:
         return self.writer_of(self.config.file_format)
 
-    def writer_of(self, layout: Format) -> FileWriter:
-        return file_writer(
-            layout, self._service.source.timezone, ascii_mode=self.connection.system.transfer_mode == "ascii"
-        )
+    def writer_of(self, layout: Format, work_key: str | None = None) -> FileWriter:
+        zone, ascii_mode = self._service.source.timezone, self.connection.system.transfer_mode == "ascii"
+        return file_writer(layout, zone, ascii_mode=ascii_mode, pgp=self.config.pgp, work_key=work_key)
 
     @cached_property
     def handler(self) -> Callable[[Parameters], object] | None:
@@ -139,7 +138,8 @@ class FileSink:
             return None
         parameters = block_parameters(self._service_name, self._service, delivery.entry, rows.num_rows)
         parameters |= self.of_table
-        return Draft(self._file_name(parameters), self.writer.content(rows, records, parameters), rows.num_rows)
+        name = self._file_name(parameters)
+        return Draft(name, self.writer.content(rows, records, {**parameters, "TGT_FILE_NAME": name}), rows.num_rows)
 
     def upload(self, draft: Draft, block: int, announce: Callable[[TempFile], None]) -> tuple[Staged, bytes]:
         """Returns the file and its bytes as they are stored. `announce` is called before it is written."""
@@ -163,6 +163,10 @@ class FileSink:
                 )
             form = form or bytes
             return replace(file, temp=temp, size=len(form(data)), head=len(form(draft.content.head))), form(data)
+
+    def upload_marker(self, file: Staged, block: int, announce: Callable[[TempFile], None]) -> Staged:
+        draft = Draft(f"{file.path}{self.config.marker}", Content(b"", b""), 0, file.server)
+        return replace(self.upload(draft, block, announce)[0], if_exists="overwrite")
 
     def place(self, file: Staged, data: bytes) -> Staged:
         """Raises Misconfigured if a file of that name does not allow this one."""

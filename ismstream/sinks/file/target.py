@@ -174,6 +174,9 @@ class FileTarget(Target):
         for own in files if not now.uploads else ():
             if own.draft is not None:
                 now.uploads.append(_Upload(own.sink, *own.sink.upload(own.draft, now.number, self._announce)))
+                if own.sink.config.marker:  # Files are published in this order.
+                    marker = own.sink.upload_marker(now.uploads[-1].file, now.number, self._announce)
+                    now.uploads.append(_Upload(own.sink, marker, b""))
                 reach(Point.FILE_STAGED)
         if len({upload.file.path for upload in now.uploads}) < len(now.uploads):
             raise Misconfigured(f"the sink {self._sink} gives two tables one file", "Put the table into its name.")

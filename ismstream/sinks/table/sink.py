@@ -161,7 +161,8 @@ class TableSink:
         if self.config.new_columns == "ignore":
             rows = rows.drop_columns(self.new_columns(rows, table))
         if not any(target_columns(rows.column_names, table)):
-            raise Misconfigured(f"none of the columns of the sink {self.name} can be written to {table.name}")
+            cause = f"none of the columns of the sink {self.name} can be written to {table.name}"
+            raise Misconfigured(cause, of_columns=True)
         fitted, rejected = fit(rows, table, kind, destination.functions, self.database.session)
         if computed := [name for name in destination.key if name not in fitted.column_names]:
             raise Misconfigured(f"{table.name}.{computed[0]} is computed by the database, so it cannot be in `key`")

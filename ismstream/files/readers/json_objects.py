@@ -1,7 +1,9 @@
-"""JSON Lines. Values become text as the file spells them, so that no number is rounded on its way."""
+"""JSON Lines, or a JSON array of objects. Values stay text as the file spells them, so no number is rounded."""
 
 import json
+import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import IO, Any
 
 import pyarrow as pa
@@ -25,9 +27,8 @@ class _Object(tuple[tuple[str, Any], ...]):
     __slots__ = ()
 
 
-_parse = json.JSONDecoder(
-    object_pairs_hook=_Object, parse_int=_Number, parse_float=_Number, parse_constant=_Number
-).decode
+_DECODER = json.JSONDecoder(object_pairs_hook=_Object, parse_int=_Number, parse_float=_Number, parse_constant=_Number)
+_SPACE = re.compile(r"\s*")
 
 
 def _spelled(value: Any, depth: int = 0) -> str:
@@ -49,15 +50,64 @@ def _ended(texts: Iterator[str]) -> Iterator[str]:
     yield held if held.endswith("\n") else held + "\n"
 
 
-class JsonLinesReader(FileReader):
-    def tables(self, file: IO[bytes]) -> Iterator[pa.Table]:
+def _elements(text: str, texts: Iterator[str], limit: int) -> Iterator[str]:
+    """The text of each element of the array that `text` begins."""
+    at, expected = text.index("[") + 1, "an object or ]"
+    while True:
+        at = space.end() if (space := _SPACE.match(text, at)) else at
+        cause = "the array is not closed"
+        if at < len(text):
+            if text[at] == "]" and "]" in expected:
+                break
+            if expected == ", or ]" and text[at] == ",":
+                at, expected = at + 1, "an object"
+                continue
+            if expected == ", or ]" or text[at] != "{":
+                raise Damaged(f"{shown(text[at : at + 100])} stands where the array needs {expected}")
+            try:
+                start, at, expected = at, _DECODER.raw_decode(text, at)[1], ", or ]"
+                yield text[start:at]
+                continue
+            except json.JSONDecodeError as error:
+                cause = f"{shown(text[at : at + 100])} is not a JSON object: {error.msg}"
+            except RecursionError:
+                raise Damaged(f"it nests deeper than {_MAX_DEPTH} levels") from None
+        if len(text) - at > limit or (more := next(texts, None)) is None:
+            raise Damaged(cause, "It may be cut short, or larger than source.max_row_size. Else correct the file.")
+        text, at = text[at:] + more, 0
+    for after in chain([text[at + 1 :]], texts):
+        if after.strip():
+            raise Damaged(f"{shown(after.strip()[:100])} follows the array")
+
+
+def _in_batches(elements: Iterator[str], limit: int) -> Iterator[pa.Array]:
+    some, size = list[str](), 0
+    try:
+        for element in elements:
+            some.append(element)
+            if len(some) == _ROWS or (size := size + len(element)) > limit:
+                yield pa.array(some, pa.string())
+                some, size = [], 0
+    except Damaged as error:
+        error.row = len(some)
+        raise
+    yield pa.array(some, pa.string())
+
+
+class JsonReader(FileReader):
+    def _records(self, file: IO[bytes]) -> Iterator[pa.Array]:
         layout, limit = self.layout, self.settings.record_limit
         if layout.splitter:
-            batches = by_handler(file, layout.splitter, layout.encoding, self.settings)
-        else:
-            batches = at_delimiter(_ended(without_lines(decoded(file, layout.encoding), layout, limit)), "\n", limit)
+            return by_handler(file, layout.splitter, layout.encoding, self.settings, pa.string())
+        texts = without_lines(decoded(file, layout.encoding), layout, limit)
+        if (start := next(filter(str.strip, texts), "")).lstrip().startswith("["):
+            return _in_batches(_elements(start, texts, limit), limit)
+        return at_delimiter(_ended(chain([start], texts)), "\n", limit)
+
+    def tables(self, file: IO[bytes]) -> Iterator[pa.Table]:
+        layout, limit = self.layout, self.settings.record_limit
         names = {str(field.name).casefold(): str(field.name) for field in layout.groups["fields"] if field.is_column}
-        for records in batches:
+        for records in self._records(file):
             check_sizes(records, limit)
             lines = [line for line in records.to_pylist() if line.strip()]
             self.empty_rows += len(records) - len(lines)
@@ -68,12 +118,12 @@ class JsonLinesReader(FileReader):
                 columns = {
                     name: pa.array([one.get(key) for one in objects], pa.string()) for key, name in names.items()
                 }
-                yield table_of(columns, layout.groups["fields"], self.settings.zone)
+                yield table_of(columns, layout.groups["fields"], layout, self.settings.zone)
 
     def _object(self, line: str, row: int, names: dict[str, str]) -> dict[str, str | None]:
         """By the keys in lower case. A new key is added to `names`."""
         try:
-            pairs = _parse(line)
+            pairs = _DECODER.decode(line)
             if not isinstance(pairs, _Object):
                 raise ValueError("it is no object")
             found = {
@@ -85,7 +135,7 @@ class JsonLinesReader(FileReader):
         except (ValueError, RecursionError) as error:
             why = f"{error.msg} at character {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             why = f"it nests deeper than {_MAX_DEPTH} levels" if isinstance(error, RecursionError) else why
-            remedy = "JSON Lines has one whole object on each line. For lines above the first, set skip_lines."
+            remedy = "Write an array of objects, or one whole object on each line. For lines above, set skip_lines."
             raise Damaged(f"{shown(line[:100])} is not a JSON object: {why}", remedy, row=row) from None
         if len(found) < len(pairs) or not found.keys() <= names.keys():
             keys = [key.strip() for key, _ in pairs]

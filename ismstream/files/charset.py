@@ -24,6 +24,27 @@ class Charset:
             return self.encode(_ASCII.decode()) == _ASCII
         return False
 
+    @cached_property
+    def is_ebcdic(self) -> bool:
+        return self._exactly(" 0") == b"\x40\xf0"
+
+    @cached_property
+    def _translations(self) -> tuple[bytes, bytes]:
+        """From ASCII to an EBCDIC code page, and back. What the other side lacks becomes 0xFF."""
+        pairs = {byte: own[0] for byte in _ASCII if (own := self._exactly(chr(byte)))}
+        back = {own: byte for byte, own in pairs.items()}
+        return bytes(pairs.get(at, 0xFF) for at in range(256)), bytes(back.get(at, 0xFF) for at in range(256))
+
+    def _translated(self, values: pa.Array, direction: int) -> pa.Array | None:
+        """All values at once, if they are ASCII's characters in EBCDIC."""
+        if not self.is_ebcdic:
+            return None
+        valid, offsets, data = (values := pa.concat_arrays([values])).buffers()
+        data = bytes(data or b"").translate(self._translations[direction])
+        if 0xFF in data:
+            return None
+        return pa.Array.from_buffers(pa.binary(), len(values), [valid, offsets, pa.py_buffer(data)])
+
     def encode(self, text: str) -> bytes:
         """Raises ValueError with the reason."""
         if (data := self._exactly(text)) is None:
@@ -45,6 +66,8 @@ class Charset:
         """As bytes. A value that is refused becomes NULL, and its reason is added."""
         if self.is_utf8 or (self._extends_ascii and pc.all(pc.string_is_ascii(texts)).as_py() is not False):
             return texts.cast(pa.binary())
+        if (translated := self._translated(texts, 0)) is not None:
+            return translated
         distinct = texts.dictionary_encode()
         values, refused = distinct.dictionary.to_pylist(), {}
         for at, text in enumerate(values):
@@ -63,6 +86,8 @@ class Charset:
             texts = data.cast(pa.string())
             if self.is_utf8 or (self._extends_ascii and pc.all(pc.string_is_ascii(texts)).as_py() is not False):
                 return texts
+        if (translated := self._translated(data, 1)) is not None:
+            return translated.cast(pa.string())
         distinct = data.dictionary_encode()
         values = [(self.mark + value).decode(self.name) for value in distinct.dictionary.to_pylist()]
         return pa.array(values, pa.string()).take(distinct.indices)
