@@ -11,6 +11,7 @@ from benchmarks.files import CSV, FIXED, psql_to_file, to_files
 from benchmarks.flights import flights
 from benchmarks.jobs import csv_job, direct, export_job, flight_jobs, job_memory
 from benchmarks.log import debezium_sink, log_backlog, log_latency, log_load, log_memory
+from benchmarks.partners import format_memory, look, packed_job
 from benchmarks.peers.others import pipe, staged_upsert
 from benchmarks.peers.race import SHAPES, race
 from benchmarks.scale import idle, latency, start
@@ -215,7 +216,20 @@ def main(names):
         verify,
         flights,
     ]
-    cases += [csv_job, export_job, job_memory, direct, flight_jobs, latency, start, idle, peers]
+    cases += [
+        csv_job,
+        export_job,
+        job_memory,
+        direct,
+        flight_jobs,
+        packed_job,
+        format_memory,
+        look,
+        latency,
+        start,
+        idle,
+        peers,
+    ]
     cases += [log_backlog, log_load, log_latency, log_memory, debezium_sink]
     known = {case.__name__: case for case in cases + [baseline] * ("ISMSTREAM_BASELINE" in os.environ)}
     if set(names) - set(known):

@@ -5,6 +5,7 @@ import sys
 from functools import partial
 
 from soak.bank import bank
+from soak.feed import feed
 from soak.run import soak
 
 if __name__ == "__main__":
@@ -13,7 +14,10 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--without", choices=["guard", "checkpoint"], help="switch this off, to see the checker fail")
     parser.add_argument("--follow", choices=["serial", "log"], default="serial", help="log has pgbench as the source")
+    parser.add_argument("--files", type=int, help="send this many files to a watched directory instead")
     given = parser.parse_args()
+    if given.files:
+        sys.exit(bool(feed(given.files, given.seed)))
     if given.follow == "log":
         sys.exit(bool(bank(given.faults, given.seed, say=partial(print, flush=True))))
     sys.exit(not soak(given.faults, given.seed, without=given.without, say=partial(print, flush=True)).is_clean)

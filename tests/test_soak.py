@@ -1,4 +1,5 @@
 from soak.bank import bank
+from soak.feed import feed
 from soak.run import soak
 
 
@@ -8,3 +9,7 @@ def test_a_short_storm_costs_no_row():
 
 def test_pgbench_is_mirrored_in_whole_transactions_while_every_role_and_server_is_killed():
     assert bank(9, seed=1, accounts=10_000) == []
+
+
+def test_a_short_feed_of_files():
+    assert feed(12, seed=1, pause=0.2) == {}
