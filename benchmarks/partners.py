@@ -162,9 +162,8 @@ def format_memory(bench):
                         seconds, child = _peak_of_children(rig, partial(_loaded, rig, "load", target, count))
                         totals.append(child + sum(peak(rig.runs[0].child(role).pid) for role in ROLES))
                 bench.drop(target)
-            print(
-                f"  {name:<8}{size:>10,} rows: {totals[0]:.0f} MB; {totals[1] / totals[0]:.2f} times that for ten times the rows, at {count / seconds:,.0f} a second"
-            )
+            larger = f"{totals[1] / totals[0]:.2f} times that for ten times the rows"
+            print(f"  {name:<8}{size:>10,} rows: {totals[0]:.0f} MB; {larger}, at {count / seconds:,.0f} a second")
 
 
 def look(bench):

@@ -129,7 +129,6 @@ def feed(files, seed, pause=1.0, say=print):
         if any("Traceback" in run.log for run in rig.runs):
             faults["tracebacks"] = [run.log for run in rig.runs if "Traceback" in run.log]
         sent = f"{len(partner.damaged)} damaged, {len(partner.slow)} slow and {len(partner.twice)} sent twice"
-        say(
-            f"{files} files, {sent}; {kills} kills; jobs: {dict(states)}; {target.count('copy'):,} rows; {faults or 'no fault'}"
-        )
+        say(f"{files} files, {sent}; {kills} kills; jobs: {dict(states)}")
+        say(f"{target.count('copy'):,} rows; {faults or 'no fault'}")
         return faults
