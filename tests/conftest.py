@@ -80,7 +80,7 @@ def mariadb():
     # As lenient as a server can be, since exactness must not depend on its mode.
     lenient = {"sql_mode": "", "default_time_zone": "+09:00"}
     locks = {"performance_schema": "ON", "performance_schema_instrument": "wait/lock/metadata/sql/mdl=ON"}
-    with MariaDb(innodb_flush_log_at_trx_commit=2, **lenient, **locks) as server:
+    with MariaDb(innodb_flush_log_at_trx_commit=2, **lenient, **locks, **MariaDb.FOLLOWED) as server:
         yield server
 
 
@@ -99,7 +99,7 @@ def pgbouncer(postgres):
 @pytest.fixture(scope="session")
 def mysql8():
     unsynced = {"innodb_flush_log_at_trx_commit": 2, "sync_binlog": 0, "innodb_flush_method": "nosync"}
-    with MySql(tls_version="", sql_mode="", default_time_zone="+09:00", **unsynced) as server:
+    with MySql(tls_version="", sql_mode="", default_time_zone="+09:00", **unsynced, **MySql.FOLLOWED) as server:
         yield server
 
 

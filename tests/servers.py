@@ -8,6 +8,7 @@ import time
 from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
+from types import MappingProxyType
 
 import psutil
 import psycopg
@@ -191,6 +192,7 @@ class PgBouncer(Server):
 
 class MariaDb(Server):
     dialect, user = "mysql", "root"
+    FOLLOWED = MappingProxyType({"log_bin": "log", "binlog_format": "ROW", "binlog_row_metadata": "FULL"})
 
     def __init__(self, **settings):
         self.port = free_port()
@@ -215,6 +217,8 @@ class MariaDb(Server):
 
 
 class MySql(MariaDb):
+    FOLLOWED = MappingProxyType({"binlog_row_metadata": "FULL", "gtid_mode": "ON", "enforce_gtid_consistency": "ON"})
+
     def __init__(self, **settings):
         mysqld = from_conda_forge("mysql-8.4") / "mysqld"
         self.port, self.host = free_port(), Process("nobody")

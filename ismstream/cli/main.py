@@ -87,7 +87,7 @@ def init(
     serial: Annotated[str | None, typer.Option(help="The serial column, if not the primary key.")] = None,
     follow: Annotated[
         Literal["serial", "log"],
-        typer.Option(case_sensitive=False, help="`log` mirrors a PostgreSQL database's every change."),
+        typer.Option(case_sensitive=False, help="`log` mirrors every change of PostgreSQL, MySQL or MariaDB."),
     ] = "serial",
 ) -> None:
     """Write a starter project: a copy of the source's tables, or without URLs a SQLite sample."""

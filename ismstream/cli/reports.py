@@ -120,6 +120,8 @@ def _log_remarks(log: "LogReport") -> Iterator[str]:
     if log.held_bytes is not None:
         margin = "" if log.margin_bytes is None else f", and is given up after {log.margin_bytes / 2**20:,.0f} MB more"
         yield f"tables: {log.tables}. The slot {log.slot} holds {log.held_bytes / 2**20:,.1f} MB of WAL{margin}"
+    elif not log.slot:
+        yield f"tables: {log.tables}. {log.unread_bytes / 2**20:,.1f} MB of the log are unread"
     for load in log.loading[:_LISTED_LOADS]:
         yield f"loads {load.table}: {load.rows:,} rows" + (f" of about {load.estimate:,}" if load.estimate else "")
     if log.loading[_LISTED_LOADS:]:

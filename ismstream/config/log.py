@@ -19,7 +19,7 @@ from ismstream.model.table_changes import TableInfo
 OF_TABLE = ("TABLE_NAME", "SCHEMA_NAME")
 _SOURCE_KEYS = {
     "follow", "system", "tables", "exclude", "initial_load", "slot", "publication", "max_transaction_size",
-    "fetch_count", "interval", "timezone",
+    "fetch_count", "interval", "timezone", "accept_missed_cascades",
 }  # fmt: skip
 _FILE_SECONDS = 5.0
 
@@ -65,10 +65,12 @@ class LogSource(Source):
     """Patterns of tables to leave out."""
     initial_load: bool = True
     """Delivers the rows that are there at the start. With `false`, only changes from then on."""
+    accept_missed_cascades: Annotated[tuple[Text, ...], Listed] = ()
+    """MySQL, MariaDB: patterns of tables that are followed although a sink cannot repeat their cascades."""
     slot: Annotated[Text, AfterValidator(_slot)] | None = None
-    """The replication slot, if not `ismstream_PREFIX_SERVICE`. A task keeps the one that it began with."""
+    """PostgreSQL: the slot, if not `ismstream_PREFIX_SERVICE`. A task keeps the one that it began with."""
     publication: Annotated[Text, Field(max_length=63)] | None = None
-    """The publication, if it is not named like the slot. A task keeps the one that it began with."""
+    """PostgreSQL: the publication, if it is not named like the slot. A task keeps the one that it began with."""
     max_transaction_size: Size = Field(default=64 * 2**20, ge=2**10, le=512 * 2**20)
     """The bytes of a transaction's changes beyond which it is split into several blocks, up to `512MB`."""
     fetch_count: int = Field(default=10_000, ge=1, le=1_000_000)

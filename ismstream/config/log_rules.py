@@ -11,8 +11,10 @@ def check_log(service: LogService, settings: Settings) -> Findings:
         yield ("parallel",), "a log's changes are applied in their order. Remove parallel"
     elif wrong := list(check_service(service, settings)):
         yield from wrong
-    elif not settings.database(service.source.system).traits.has_log:
-        yield ("source", "follow"), "only PostgreSQL's log can be followed, through psycopg. Follow a serial"
+    elif service.source.is_log and not (traits := settings.database(service.source.system).traits).log:
+        yield ("source", "follow"), "only the log of PostgreSQL, MySQL or MariaDB can be followed. Follow a timestamp"
+    elif (idle := service.source.given("slot", "publication")) and not traits.has_slots:
+        yield ("source", idle[0]), "only PostgreSQL has one. Remove it"
     else:
         for at, task in enumerate(service.post_tasks):
             for name in sorted({"TGT_FILE_NAME", "FILE_SIZE", "TGT_TABLE_NAME"}.intersection(task.parameters))[:1]:
@@ -43,7 +45,10 @@ def written_at_source(service: LogService, settings: Settings, name: str) -> lis
     if not sink.writes_table:
         return []
     system = settings.database(sink.system)
-    if any(getattr(source, part) != getattr(system.address, part) for part in ("host", "port", "database")):
+    is_same = source.database == system.address.database
+    # On MySQL, one log has all databases of the server.
+    is_near = (source.host, source.port) == (system.address.host, system.address.port)
+    if not is_near or (system.traits.has_schemas and not is_same):
         return []
     found = [table_place(sink.variants[0], TableInfo("", "*", "*", True, (), False), has_schemas=True)]
     for table, own in zip(sink.tables, sink.variants[1:], strict=True):
@@ -52,4 +57,4 @@ def written_at_source(service: LogService, settings: Settings, name: str) -> lis
     for other in filter(None, (system.checkpoint_table, sink.errors.table if sink.errors else None)):
         schema, _, bare = other.rpartition(".")
         found.append((schema or None, bare))
-    return found
+    return [(schema or (None if is_same else system.address.database), name) for schema, name in found]

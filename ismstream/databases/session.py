@@ -151,6 +151,10 @@ class Session(ABC):
     def names(self, names: Sequence[str]) -> str:
         return ", ".join(map(self.quote, names))
 
+    def sortable(self, column: Column) -> str:
+        """SQL for a column that ORDER BY and a comparison with its values put in the same order."""
+        return self.quote(column.name)
+
     # Transactions
 
     def begin(self, xid: str | None = None) -> None:

@@ -16,7 +16,9 @@ class Dialect:
     has_loose_types: bool = False  # Any column may hold any value.
     has_backslash_escapes: bool = False
     holds_state: bool = False  # It can be the state database.
-    has_log: bool = False  # It supports `follow: log`.
+    log: str = ""  # its class in `ismstream.producers.sources.log`, if it supports `follow: log`
+    has_slots: bool = False  # That log is read through a slot and a publication.
+    swaps_tables: bool = False  # Online schema tools alter a table by filling a copy and renaming that.
     mirrors: bool = False  # It can mirror the tables of a log.
     has_schemas: bool = False  # A mirror keeps a table in a schema of its source's name.
     numbers_rows: bool = False  # It supports `auto_serial`.
@@ -31,12 +33,13 @@ _MERGE = "vendors.vendor:MergeWriter"
 DIALECTS = {
     "postgresql": Dialect(
         "postgresql.session:PostgresSession", "postgresql.writer:PostgresWriter", "postgresql+psycopg", ("postgres",),
-        holds_state=True, numbers_rows=True, spells_known=True, makes_digests=True, has_log=True, mirrors=True,
-        has_schemas=True,
+        holds_state=True, numbers_rows=True, spells_known=True, makes_digests=True, mirrors=True, has_schemas=True,
+        log="postgresql.log:PostgresLog", has_slots=True,
     ),
     "mysql": Dialect(
         "mysql.session:MySqlSession", "mysql.writer:MySqlWriter", "mysql+pymysql", ("mariadb",), replaces_driver=True,
         has_backslash_escapes=True, numbers_rows=True, spells_known=True, commits_silently=True, mirrors=True,
+        log="mysql.log:MySqlLog", swaps_tables=True,
     ),
     "sqlite": Dialect(
         "sqlite.session:SqliteSession", "writer:SqliteWriter", "sqlite", replaces_driver=True, is_file=True,

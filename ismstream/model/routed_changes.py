@@ -43,8 +43,9 @@ class RoutedChanges(Routed):
         first, count = min(table[SERIAL][0].as_py() for table in tables), sum(map(len, tables))
         routes, by_sink = {}, {}
         for sink, own in sinks.items():
-            by_sink[sink] = [own.tables.get(place, table) for place, table in enumerate(tables)]
-            serials = np.concatenate([serials_of(one)[operations_of(one) != SCHEMA] for one in by_sink[sink]])
+            by_sink[sink] = [own.tables.get(place, one) for place, one in enumerate(tables) if not info_of(one).cascade]
+            taken = (serials_of(one)[operations_of(one) != SCHEMA] for one in by_sink[sink])
+            serials = np.concatenate([np.empty(0, np.int64), *taken])
             rejected = {serial - first: reason for serial, reason in own.rejected.items()}
             routes[sink] = Route(pa.array(np.sort(serials) - first), {}, pa.table({}), None, rejected)
         source = make_table([(SERIAL, NUMBER, pa.arange(first, first + count))])
@@ -52,6 +53,10 @@ class RoutedChanges(Routed):
 
     def changes(self, sink: str) -> Sequence[pa.Table]:
         return self.by_sink.get(sink, ())
+
+    def cascades(self, sink: str) -> Sequence[pa.Table]:
+        """Only a mirror takes them, and no mapping applies."""
+        return [table for table in self.tables if info_of(table).cascade and sink in self.by_sink]
 
     def positions_of(self, changes: pa.Table) -> Numbers:
         return cast(Numbers, serials_of(changes) - self.source[SERIAL][0].as_py())
@@ -64,6 +69,7 @@ class RoutedChanges(Routed):
 
     def unmatched(self) -> int:
         schemas = sum(int(np.sum(operations_of(table) == SCHEMA)) for table in self.tables)
+        schemas += sum(len(table) for table in self.tables if info_of(table).cascade)
         is_any_whole = any(self.count(sink) + schemas == self.source.num_rows for sink in self.routes)
         return 0 if is_any_whole else max(0, super().unmatched() - schemas)
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ismstream.model.cascades import Reference
 from ismstream.model.columns import OPERATION, SERIAL, ColumnType, columns_of, make_table
 
 # The commit's place in the log, its transaction and its time. A load has only the first.
@@ -47,16 +48,21 @@ class TableInfo:
     # What has been altered since the table's last block. A dropped column has no new name.
     former: dict[str, str | None] = field(default_factory=dict, hash=False)
     retyped: tuple[str, ...] = ()
+    # For a table of cascades: the foreign key that has acted, and all that its actions can lead to. Each change then
+    # stands for all rows with its values in the first one's columns, which are `key`.
+    cascade: tuple[Reference, ...] = ()
 
     @property
     def label(self) -> str:
-        return self.name if self.in_default_schema else f"{self.schema}.{self.name}"
+        name = self.name if self.in_default_schema else f"{self.schema}.{self.name}"
+        return f"{name} by {self.cascade[0].name}" if self.cascade else name
 
 
 @lru_cache(maxsize=4096)
 def _info(text: bytes) -> TableInfo:
     stored = json.loads(text)
-    return TableInfo(**{**stored, "key": tuple(stored["key"]), "retyped": tuple(stored["retyped"])})
+    own = {"key": tuple(stored["key"]), "retyped": tuple(stored["retyped"])}
+    return TableInfo(**stored | own | {"cascade": tuple(map(Reference.from_json, stored["cascade"]))})
 
 
 def info_of(changes: pa.Table) -> TableInfo:

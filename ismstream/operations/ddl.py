@@ -11,9 +11,8 @@ from ismstream.databases.pool import Databases
 from ismstream.databases.schema import spellings
 from ismstream.databases.session import Session
 from ismstream.model.errors import IsmError
-from ismstream.producers.source import SourceContext
 from ismstream.producers.sources.log.administration import stored_or_planned
-from ismstream.producers.sources.log.check import statements
+from ismstream.producers.sources.log.contract import open_log
 from ismstream.sinks.table.checkpoints import COLUMNS, KEY
 
 _RIGHTS = {
@@ -93,13 +92,8 @@ def ddl(project: Project) -> Iterator[str]:
                 with databases.get(name, system).session() as session:
                     yield from _statements(session, own, system.checkpoint_table, system.address.username)
                     for follower in own.logs:
-                        known, user = (
-                            stored_or_planned(project, follower, session),
-                            session.value("select current_user"),
-                        )
-                        yield from statements(
-                            SourceContext(project, follower, databases), known, session, session.quote(user)
-                        )
+                        log = open_log(project, follower, lambda: session)
+                        yield from log.statements(stored_or_planned(log))
             except IsmError as error:
                 yield _comment(f"it cannot be asked: {error}")
             yield from map(_comment, dict.fromkeys(own.notes))

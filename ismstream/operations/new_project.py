@@ -18,10 +18,8 @@ from ismstream.databases.pool import Database, Databases
 from ismstream.databases.schema import Table
 from ismstream.databases.session import Session
 from ismstream.model.errors import IsmError, WrongCall
-from ismstream.producers.source import SourceContext
 from ismstream.producers.sources.log.administration import source_database
-from ismstream.producers.sources.log.selection import planned
-from ismstream.producers.sources.log.setup import obstacles
+from ismstream.producers.sources.log.contract import open_log
 
 _HEAD = """# Each file in topics/ is one service. `ismstream check` tries it all; `ismstream run` runs it.
 # To keep a password out of this file: {url: ..., password: "${VARIABLE}"}
@@ -77,7 +75,7 @@ def write_new_project(
                 | ({"key": [key]} if key == column else {})  # With another serial, a key may come twice.
             },
         }
-    if follow == "serial" and origin.traits.has_log:
+    if follow == "serial" and origin.traits.log:
         taken = "takes those tables too, and " * bool(notes)
         notes += [f"`init --follow log` {taken}also sees updates and deletes, which a serial does not"] * bool(
             notes or files
@@ -100,8 +98,12 @@ def _log_service(
     origin: System, destination: System, tables: Sequence[str], serial: str | None
 ) -> tuple[dict[str, dict[str, Any]], list[str]]:
     """Its file, and what the source still needs."""
-    if serial or not origin.traits.has_log:
-        raise WrongCall("--follow log takes no --serial" if serial else "only PostgreSQL's log can be followed")
+    if serial or not origin.traits.log:
+        raise WrongCall(
+            "--follow log takes no --serial"
+            if serial
+            else "only the log of PostgreSQL, MySQL or MariaDB can be followed"
+        )
     if not destination.traits.mirrors:
         raise WrongCall("a log's tables go to PostgreSQL, MySQL, MariaDB or SQLite")
     name = as_identifier(str(origin.address.database or "log"))
@@ -115,9 +117,8 @@ def _log_service(
     )
     project = Project(Path(), settings, {name: LogService.model_validate(content)}, {})
     with closing(Databases()) as databases, source_database(project, name, databases).session() as session:
-        found = obstacles(
-            SourceContext(project, name, databases), planned(project, name, session), session, is_new=True
-        )
+        log = open_log(project, name, lambda: session)
+        found = log.obstacles(log.planned(), is_new=True)
     return {f"topics/{name}.yaml": content}, [f"warning: {error}" for error in found]
 
 

@@ -20,7 +20,7 @@ from ismstream.model.errors import Misconfigured, WrongCall
 from ismstream.model.handlers import Period
 from ismstream.model.routed import Routed
 from ismstream.model.table_changes import own_names, serials_of, stacked
-from ismstream.operations.log_tables import LogTables
+from ismstream.operations.current_tables import current_tables
 from ismstream.processors.routing import Router
 from ismstream.producers.row_set import RowSet
 from ismstream.producers.source import SourceContext
@@ -101,10 +101,13 @@ def _of_log(
 ) -> Iterator[Preview]:
     """Each table's first rows, as a load gives them. The log itself can be read only by the running service."""
     with source_database(context.project, context.name, context.databases).session() as session:
-        tables, period = LogTables(context.project, context.name, session, names), Period(context.name, date.today(), 1)
-        for label, table in tables.tables.items():
+        tables, period = (
+            current_tables(context.project, context.name, session, names),
+            Period(context.name, date.today(), 1),
+        )
+        for label in tables.infos:
             try:
-                source = stacked(list(tables.rows(table, count)))
+                source = stacked(list(tables.rows(label, count)))
             except Misconfigured as unread:
                 raise tables.refusals.get(label, unread) from None
             for sink in sinks:

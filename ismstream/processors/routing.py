@@ -85,7 +85,11 @@ class Router:
     def change_mapping(self, sink: str, changes: pa.Table) -> ChangeMapping | None:
         """None if the sink takes this table as it is."""
         config = cast(LogSink, self.service.sinks[sink]).for_table(info_of(changes))
-        return ChangeMapping(sink, config, changes, self._inputs) if any(config.mapping) else None
+        return (
+            ChangeMapping(sink, config, changes, self._inputs)
+            if any(config.mapping) and not info_of(changes).cascade
+            else None
+        )
 
     def _inputs(self, text: str, names: Collection[str]) -> set[str]:
         return set(filter(None, (match_name(name, names) for name in self._parse(text).names)))

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from ismstream.model.block import digest
 from ismstream.model.columns import MIXED, RECORD, SERIAL, make_table, serials_in, tighten
-from ismstream.model.table_changes import NUMBER, info_of
+from ismstream.model.table_changes import LSN, NUMBER, info_of
 from ismstream.state.records import Gap
 
 
@@ -84,9 +84,10 @@ class ChangeSet(RowSet):
         return cls(serials, SERIAL, range(after + 1, upto + 1), by_table=tables)
 
     def digest(self) -> str:
+        """Without the LSNs, which are others on a promoted replica of MySQL."""
         hashed = hashlib.sha256()
         for table in self.by_table.values():
-            hashed.update(repr((info_of(table), table.column_names, digest(table))).encode())
+            hashed.update(repr((info_of(table), table.column_names, digest(table.drop_columns(LSN)))).encode())
         return hashed.hexdigest()[:32]
 
 

@@ -1,6 +1,7 @@
 """A log service driven step by step, and comparisons of its two databases."""
 
 from collections import Counter
+from contextlib import closing
 from decimal import Decimal
 
 from tests.direct import Direct
@@ -8,6 +9,8 @@ from tests.servers import until
 
 
 def drop_slots(origin):
+    if origin.dialect != "postgresql":
+        return
     own = "from pg_replication_slots where database = current_database()"
     origin.run(f"select pg_terminate_backend(active_pid) {own}")
     until(lambda: not origin.run(f"select 1 {own} and (active or temporary)"))
@@ -20,7 +23,7 @@ def contents(database, table):
     def plain(value):
         return str(float(value)) if isinstance(value, Decimal | float | int) else value
 
-    with database.connect() as connection:
+    with closing(database.connect()) as connection:
         cursor = connection.cursor()
         cursor.execute(f"select * from {table}")
         names = [column[0] for column in cursor.description]
@@ -37,12 +40,13 @@ class Follower(Direct):
         if hasattr(self, "source"):
             self.source.close()
             busy = "select 1 from pg_replication_slots where database = current_database() and active"
-            until(lambda: not self.origin.run(busy))
+            until(lambda: self.origin.dialect != "postgresql" or not self.origin.run(busy))
         super().restart()
 
     def drain(self):
         """Until all that is committed now is in blocks."""
-        self.origin.run("select pg_current_xact_id()")  # A commit flushes the log, which saves a wait.
+        if self.origin.dialect == "postgresql":
+            self.origin.run("select pg_current_xact_id()")  # A commit flushes the log, which saves a wait.
         self.source.is_awaited, self.source._is_last_end = True, False
         while (outcome := self.poll()).again or outcome.entry or outcome.held:
             pass

@@ -21,6 +21,20 @@ class MySqlCatalog(Session, ABC):
     def is_mariadb(self) -> bool:
         return "mariadb" in self._driver.get_server_info().lower()
 
+    @property
+    def version(self) -> tuple[int, ...]:
+        """Before 11, MariaDB puts 5.5.5 in front of its own."""
+        return tuple(map(int, re.findall(r"\d+", self._driver.get_server_info().removeprefix("5.5.5-"))[:3]))
+
+    def is_replica(self) -> bool:
+        """Whether it is applying another server's log."""
+        appliers = "user = 'system user' and command in ('Connect', 'Query', 'Slave_SQL', 'Slave_IO', 'Slave_worker')"
+        return bool(self.rows(f"select 1 from information_schema.processlist where {appliers}"))
+
+    def sortable(self, column: Column) -> str:
+        """An enum sorts by its labels' numbers, and is compared by their texts."""
+        return f"concat({self.quote(column.name)})" if column.type.labels else self.quote(column.name)
+
     def tables_like(self, schema: str | None, name: str) -> list[tuple[str, str]]:
         place = f"lower(table_schema) = lower({PARAM})" if schema else "table_schema = database()"
         return self.rows(

@@ -1,10 +1,11 @@
 """MySQL and MariaDB: streamed reads, LOAD DATA from memory, and XA."""
 
 import math
+import socket
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -118,6 +119,19 @@ class MySqlSession(MySqlCatalog):
     def interrupt(self) -> None:
         with suppress(Exception), closing(self.server.engine.raw_connection()) as other:
             other.cursor().execute(f"kill query {int(self._driver.thread_id())}")
+
+    def another(self) -> "MySqlSession":
+        """A further connection, for one use. Discard it after that."""
+        with self.errors():
+            session = MySqlSession(self.server.engine.raw_connection(), self.server)
+        session.configure()
+        return session
+
+    def command(self, code: int, payload: bytes) -> socket.socket:
+        """Send a command of the protocol. The caller reads the answer."""
+        with self.errors():
+            self._driver._execute_command(code, payload)
+        return cast(socket.socket, self._driver._sock)
 
     def quote(self, name: str) -> str:
         return "`" + name.replace("`", "``") + "`"

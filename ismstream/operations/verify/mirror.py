@@ -8,23 +8,21 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from ismstream.databases.postgresql.log.slot import Slot
-from ismstream.databases.postgresql.log.tables import LogTable
 from ismstream.databases.schema import Query
 from ismstream.databases.session import Session
 from ismstream.jobs.requests import has_producer
 from ismstream.model.allowance import Allowance
 from ismstream.model.columns import SERIAL
+from ismstream.model.hashing import short_hash
 from ismstream.model.routed import Route
 from ismstream.model.table_changes import info_of, own_names
-from ismstream.operations.log_tables import LogTables
+from ismstream.operations.current_tables import CurrentTables, current_tables
 from ismstream.operations.verify.columns import ComparedTable, choose_columns
 from ismstream.operations.verify.comparison import Comparison, Outcome
 from ismstream.operations.verify.table import Progress
 from ismstream.operations.verify.verdict import TableVerdict, Verdict
 from ismstream.processors.routing import Router
-from ismstream.producers.sources.log.administration import source_database, stored
-from ismstream.producers.sources.log.position import Offset
+from ismstream.producers.sources.log.administration import source_database
 from ismstream.sinks.table.mirror.sink import MirrorSink
 from ismstream.sinks.target import TargetContext
 from ismstream.state.store import State
@@ -69,7 +67,9 @@ class MirrorVerifier:
         verdict.dead_letters = sum(verdict.sink in letter.sinks for letter in self._state.letters.pending(task))
         verdict.error = next((problem.message for problem in task.problems.values() if problem.failed), None)
         if verdict.differs and not is_level:
-            verdict.unseen.append("the log has not been delivered up to now, so a difference may be a change under way")
+            verdict.unseen.append(
+                "the source has not been delivered up to now, so a difference may be a change under way"
+            )
         if verdict.dead_letters:
             verdict.unseen.append(f"changes that are kept as dead letters, and so not applied: {verdict.dead_letters}")
         verdict.unseen = list(dict.fromkeys(verdict.unseen))
@@ -79,24 +79,23 @@ class MirrorVerifier:
         """Also says whether the mirror had all that the source had."""
         project, name, outcomes = self._context.project, self._context.name, {}
         with source_database(project, name, self._context.databases).session() as source, source.snapshot():
-            tables = LogTables(project, name, source, names)
-            is_level = self._wait_for(Slot(source, "", "").flushed()[0])
+            tables = current_tables(project, name, source, names)
+            is_level = self._wait_for(tables)
             with self._mirror.database.session() as target, target.snapshot():
-                for label, table in tables.tables.items():
+                for label in tables.infos:
                     if label in tables.refusals:
                         self._verdict.unfollowed.append(label)
                         self._verdict.unseen.append(str(tables.refusals[label]))
-                    elif outcome := self._compare(tables, table, target, folder / str(table.oid), turn):
+                    elif outcome := self._compare(tables, label, target, folder / short_hash(label), turn):
                         outcomes[label] = outcome
         return outcomes, is_level
 
-    def _wait_for(self, lsn: int) -> bool:
+    def _wait_for(self, tables: CurrentTables) -> bool:
         deadline, block = time.monotonic() + _CATCH_UP_SECONDS, None
         while True:
             task = self._state.tasks.get(self._context.name)
-            if block is None and task.position and Offset.of(task.position.offset).lsn >= lsn:
-                known = stored(self._state, task)
-                block = task.last_block if known and not known.needs_snapshot else None
+            if block is None and tables.is_read(self._state, task):
+                block = task.last_block
             if block is not None and task.applied([self._mirror.name])[0] >= block:
                 return True
             if (
@@ -108,12 +107,12 @@ class MirrorVerifier:
                 return False
             time.sleep(0.1)
 
-    def _compare(self, tables: LogTables, table: LogTable, target: Session, file: Path, turn: str) -> Outcome | None:
-        label, verdict = tables.known.info(table).label, self._verdict
-        if not self._mirror.config.for_table(tables.known.info(table)).is_mirror:
+    def _compare(self, tables: CurrentTables, label: str, target: Session, file: Path, turn: str) -> Outcome | None:
+        verdict = self._verdict
+        if not self._mirror.config.for_table(tables.infos[label]).is_mirror:
             verdict.unseen.append(f"{label} is kept as a history, which has no equal at the source")
             return None
-        mapped = (self._router.map_changes(verdict.sink, rows, Allowance())[0] for rows in tables.rows(table))
+        mapped = (self._router.map_changes(verdict.sink, rows, Allowance())[0] for rows in tables.rows(label))
         first = next((changes for changes in mapped if own_names(changes)), None)
         if first is None:
             verdict.unseen.append(f"the handler gives no row of {label}")

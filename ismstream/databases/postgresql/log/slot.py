@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Literal, NamedTuple
 
+from ismstream.databases.log.positions import Timeline
+from ismstream.databases.log.tables import Partition
 from ismstream.databases.postgresql.log.connection import ReplicationConnection, read_lsn, show_lsn
-from ismstream.databases.postgresql.log.tables import Partition, version_of
+from ismstream.databases.postgresql.log.tables import version_of
 from ismstream.databases.session import Session
 from ismstream.model.errors import Misconfigured
 from ismstream.model.sqltext import PARAM
@@ -32,13 +34,6 @@ class SlotState(NamedTuple):
     is_lost: bool
     held_bytes: int | None
     margin_bytes: int | None  # that may still be written before the server gives the slot up
-
-
-class Timeline(NamedTuple):
-    """Which history of which cluster positions count in."""
-
-    system: str
-    number: int
 
 
 class Slot:

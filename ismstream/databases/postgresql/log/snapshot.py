@@ -1,20 +1,22 @@
 """A view of the database that meets the log exactly: it holds what committed before `lsn`, and nothing later."""
 
 import uuid
-from collections.abc import Generator, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import pyarrow as pa
 
+from ismstream.databases.log.snapshot import Outdated, Snapshot, TableReader, Texts
+from ismstream.databases.log.tables import LogColumn, LogTable, Partition
 from ismstream.databases.pool import Database
 from ismstream.databases.postgresql.log.connection import ReplicationConnection, read_lsn
-from ismstream.databases.postgresql.log.tables import LABELS, LogTable, Partition
+from ismstream.databases.postgresql.log.tables import LABELS
 from ismstream.databases.postgresql.session import PostgresSession, spelled
-from ismstream.databases.schema import Column, Query, Relation
+from ismstream.databases.schema import Query
 from ismstream.databases.session import Session
-from ismstream.model.columns import ColumnType, make_table
-from ismstream.model.errors import IsmError, NoSuchTable, Superseded
+from ismstream.model.columns import ColumnType
+from ismstream.model.errors import IsmError, NoSuchTable
 from ismstream.model.sqltext import PARAM
 
 # As the snapshot sees it, or from outside as it is now.
@@ -24,31 +26,12 @@ select relfilenode, relname, relnamespace, (select string_agg(concat(attname, ' 
 """
 
 
-class Outdated(Superseded):
-    """A table was truncated, rewritten or altered after the snapshot, which would show it empty or otherwise."""
-
-
 def type_of_column(session: Session, oid: int, modifier: int) -> ColumnType:
     assert isinstance(session, PostgresSession)
     type_ = session.column_type(oid, modifier)
     if type_.labels:  # A new label may be in the very next change.
         return replace(type_, labels=tuple(session.value(f"select {LABELS.format(PARAM)}", oid) or type_.labels))
     return type_
-
-
-def relation_of(session: Session, table: LogTable, partition: Partition) -> Relation:
-    columns = tuple(Column(one.name, type_of_column(session, one.type, one.modifier)) for one in table.columns)
-    return Relation(Query(f"select {session.names(table.names)} from only {partition.sql}"), columns)
-
-
-def blank_row(session: Session, table: LogTable) -> pa.Table:
-    """One row of NULLs, for a change that has no values."""
-    types = [type_of_column(session, one.type, one.modifier) for one in table.columns]
-    return make_table((name, type_, pa.nulls(1, type_.arrow)) for name, type_ in zip(table.names, types, strict=True))
-
-
-def key_texts(rows: pa.Table, key: Sequence[str], row: int) -> list[str | None]:
-    return [spelled(rows[name].combine_chunks()[row : row + 1])[0].as_py() for name in key]
 
 
 def are_upto(session: Session, table: LogTable, keys: Sequence[pa.Array], bound: Sequence[str]) -> list[bool]:
@@ -68,14 +51,42 @@ def are_upto(session: Session, table: LogTable, keys: Sequence[pa.Array], bound:
     return [bool(is_upto) for (is_upto,) in found]
 
 
-class Snapshot:
+class PostgresReader(TableReader):
+    origin = "only {}"
+
+    def column_type(self, column: LogColumn) -> ColumnType:
+        return type_of_column(self.session, column.type, column.modifier)
+
+    def key_texts(self, rows: pa.Table, key: Sequence[str], row: int) -> list[str | None]:
+        return [spelled(rows[name].combine_chunks()[row : row + 1])[0].as_py() for name in key]
+
+    def in_key_order(self, table: LogTable, after: Texts | None) -> Query:
+        key = self.session.names(table.key)
+        rest = f"where ({key}) > ({', '.join([PARAM] * len(after))}) " if after else ""
+        return Query(rest + f"order by {key}" * bool(key), after or ())
+
+    def equal_to(self, table: LogTable, values: dict[str, str | None]) -> Query:
+        """Without a key the values are compared as text, since some types have no equality."""
+        columns, quote = [one for one in table.columns if one.name in values], self.session.quote
+        tests = (
+            f"{quote(one.name)} = {PARAM}"
+            if table.key
+            else f"{quote(one.name)}::text is not distinct from {PARAM}::{self.column_type(one)}::text"
+            for one in columns
+        )
+        return Query(f"where {' and '.join(tests)}", [values[one.name] for one in columns])
+
+
+class PostgresSnapshot(Snapshot):
     """It comes from a temporary slot, once the transactions that were open at its start have ended."""
 
+    waits_for = "open transactions at the source to end, before tables can be loaded"
+
     def __init__(self, database: Database) -> None:
-        self.lsn = 0
         self._database = database
         self._stack = ExitStack()
         self.session = self._stack.enter_context(database.session())
+        self.reader = PostgresReader(self.session)
         self._connection: ReplicationConnection | None = None
         try:
             self._process = self.session.value("select pg_backend_pid()")
@@ -96,55 +107,19 @@ class Snapshot:
         return self._connection is None
 
     def blocks_others(self, session: Session) -> bool:
-        """DDL that waits for a load makes all later statements on that table wait too."""
         waiting = f"select 1 from pg_locks where not granted and {PARAM} = any(pg_blocking_pids(pid))"
         return bool(session.rows(waiting, self._process))
 
-    def _lock(self, partition: Partition) -> None:
-        """The lock of any SELECT, which holds up only DDL."""
+    def _lock(self, table: LogTable, partition: Partition) -> None:
         self.session.savepoint("ismstream_table")
         with suppress(NoSuchTable), self._database.session() as outside:
             self.session.execute(f"lock table only {partition.sql} in access share mode")
             if self.session.rows(_DEFINITION, partition.oid) == outside.rows(_DEFINITION, partition.oid):
                 return
-        raise Outdated(f"{partition.sql} has been altered since the snapshot, so a new one is taken")
+        raise Outdated(partition)
 
     def _unlock(self) -> None:
         self.session.execute("rollback to ismstream_table; release ismstream_table")
-
-    def rows(
-        self, table: LogTable, partition: Partition, after: Sequence[str] | None, budget: int
-    ) -> Generator[tuple[pa.Table, bool]]:
-        """In key order, and after a key if one is given. Each piece says whether more may follow."""
-        self._lock(partition)
-        key = self.session.names(table.key)
-        rest = f"where ({key}) > ({', '.join([PARAM] * len(after))}) " if after else ""
-        rest += f"order by {key}" * bool(key)
-        relation = relation_of(self.session, table, partition)
-        with closing(self.session.chunks(relation, rest, after or (), None, budget)) as chunks:
-            for rows, has_more in chunks:
-                if not has_more:
-                    self._unlock()
-                yield rows, has_more
-
-    def find(self, table: LogTable, values: dict[str, str | None]) -> pa.Table | None:
-        """A row with these values. Without a key they are compared as text, since some types have no equality."""
-        for partition in table.partitions:
-            self._lock(partition)
-            relation = relation_of(self.session, table, partition)
-            tests = (
-                f"{self.session.quote(one.name)} = {PARAM}"
-                if table.key
-                else f"{self.session.quote(one.name)}::text is not distinct from {PARAM}::{one.type}::text"
-                for one in relation.columns
-                if one.name in values
-            )
-            given = [values[name] for name in table.names if name in values]
-            rows, _ = self.session.read(relation, f"where {' and '.join(tests)}", *given, limit=1, budget=2**30)
-            self._unlock()
-            if rows.num_rows:
-                return rows
-        return None
 
     def close(self) -> None:
         if self._connection is not None:

@@ -7,19 +7,18 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import psycopg
 
+from ismstream.databases.log.positions import NO_END, Limits
 from ismstream.databases.postgresql.log.connection import ReplicationConnection, show_lsn
 from ismstream.databases.postgresql.log.pgoutput import PADDING, Batch, SentTable, Transaction
 from ismstream.databases.session import Server
 from ismstream.model.errors import Unavailable
 
 EPOCH = 946_684_800  # 2000-01-01, from which the protocol counts
-NO_END = 2**64
 _HEAD = 25  # bytes before each message: two positions and the time of sending
 _CHANGES = frozenset(b"IUDT")
 _KEEPALIVE, _BEGIN, _COMMIT, _RELATION = b"kBCR"
@@ -36,13 +35,6 @@ class Place(NamedTuple):
 
     lsn: int
     change_lsn: int = 0
-
-
-@dataclass(frozen=True)
-class Limits:
-    changes: int  # These two end a batch at the next commit.
-    size: int
-    transaction_size: int  # beyond which one is split
 
 
 class Stream:

@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from graphlib import CycleError, TopologicalSorter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ismstream.databases.log.tables import LogColumn, LogTable, Partition, parents_first
 from ismstream.databases.session import Session
 from ismstream.model.sqltext import PARAM
 
@@ -42,53 +41,6 @@ select (select sum(hashtext(concat(c.oid, ' ', c.xmin))) from pg_class c where {
     (select sum(hashtext(nspname)) from pg_namespace), (select sum(hashtext(enumlabel)) from pg_enum)
 """
 _SENDS_GENERATED = 180_000  # the first version that does
-
-
-class LogColumn(NamedTuple):
-    name: str
-    number: int  # which a rename keeps. 0 if the log has shown a column that the catalog cannot place.
-    type: int
-    modifier: int
-    version: str = ""  # changes with every ALTER of the column
-    default: str | None = None  # that the rows from before the column have
-    collation: str = ""
-    labels: tuple[str, ...] = ()
-
-
-class Partition(NamedTuple):
-    """What holds rows. A plain table is its own only partition."""
-
-    oid: int
-    sql: str
-    file: int  # changes when the rows are rewritten
-    membership: str | None  # changes when it leaves the publication and returns
-    fault: tuple[str, str] | None = None  # why it cannot be followed, and the statement that mends that
-
-
-@dataclass(frozen=True)
-class LogTable:
-    oid: int
-    schema: str
-    name: str
-    sql: str
-    columns: tuple[LogColumn, ...]
-    last_number: int  # of any column that it has had
-    key: tuple[str, ...]
-    is_full: bool  # whether the log has whole old rows
-    partitions: tuple[Partition, ...]
-    parents: tuple[int, ...] = ()  # the tables that its foreign keys refer to
-    generated: tuple[str, ...] = ()  # columns that the log leaves out
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "LogTable":
-        own = {name: tuple(stored[name]) for name in ("key", "parents", "generated")}
-        columns = tuple(LogColumn(*facts)._replace(labels=tuple(labels)) for *facts, labels in stored["columns"])
-        partitions = tuple(Partition(*partition) for partition in stored["partitions"])
-        return cls(**{**stored, **own, "columns": columns, "partitions": partitions})
-
-    @property
-    def names(self) -> list[str]:
-        return [column.name for column in self.columns]
 
 
 class _Relation(NamedTuple):
@@ -133,7 +85,7 @@ def read_tables(session: Session, publication: str, is_wanted: Callable[[str, st
     ):
         columns[oid].append((generated, LogColumn(*facts)._replace(labels=tuple(labels))))
     sent = ("", "s") if version_of(session) >= _SENDS_GENERATED else ("",)
-    return _parents_first([_table(root, parts[root.oid], columns, sent) for root in roots])
+    return parents_first([_table(root, parts[root.oid], columns, sent) for root in roots])
 
 
 def version_of(session: Session) -> int:
@@ -178,14 +130,3 @@ def _table(
         parents=tuple(sorted(set(root.refers_to))),
         generated=left_out,
     )
-
-
-def _parents_first(tables: list[LogTable]) -> list[LogTable]:
-    by_oid = {table.oid: table for table in tables}
-    graph = {table.oid: set(table.parents) & by_oid.keys() - {table.oid} for table in tables}
-    while True:
-        try:
-            return [by_oid[oid] for oid in TopologicalSorter(graph).static_order()]
-        except CycleError as error:
-            parent, child = error.args[1][:2]
-            graph[child].discard(parent)

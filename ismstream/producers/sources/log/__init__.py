@@ -1,1 +1,1 @@
-"""`follow: log`: the changes of many tables from PostgreSQL's log, after a load that meets it exactly."""
+"""`follow: log`: the changes of many tables from a database's log, after a load that meets it exactly."""

@@ -4,11 +4,9 @@ from collections.abc import Iterator
 
 from ismstream.config.project import Project
 from ismstream.databases.pool import Database, Databases
-from ismstream.databases.postgresql.log.slot import Slot
-from ismstream.databases.session import Session
 from ismstream.model.errors import WrongCall
+from ismstream.producers.sources.log.contract import Log, log_class
 from ismstream.producers.sources.log.position import Known, Offset
-from ismstream.producers.sources.log.selection import planned
 from ismstream.state.records import Task
 from ismstream.state.store import State
 
@@ -27,28 +25,18 @@ def stored(state: State, task: Task | None) -> Known | None:
     return Known.from_json(found) if found else None
 
 
-def stored_or_planned(project: Project, service: str, session: Session) -> Known:
-    with State(project.settings) as state:
-        return stored(state, state.existing_tasks().get(service)) or planned(project, service, session)
+def stored_or_planned(log: Log) -> Known:
+    with State(log.project.settings) as state:
+        return stored(state, state.existing_tasks().get(log.name)) or log.planned()
 
 
 def drop_made(project: Project, known: Known, databases: Databases) -> Iterator[str]:
-    """The slot and the publication, as far as ismstream has made them."""
+    if not known.slot:
+        return
     if known.system not in project.settings.systems:
         raise WrongCall(
             f"the system {known.system} is gone, and its slot {known.slot} would keep WAL for ever",
             "Put the system back into ismstream.yaml, and remove the service again.",
         )
     with databases.get(known.system, project.settings.database(known.system)).session() as session:
-        slot = Slot(session, known.slot, known.publication)
-        if (state := slot.state()) and state.is_ours and "slot" in known.made:
-            slot.drop()
-            yield f"dropped the slot {slot.name} in {known.system}"
-        elif state:
-            yield f"kept the slot {slot.name}, which it had not made. It holds WAL until an administrator drops it"
-        if "publication" in known.made:
-            slot.drop_publication()
-            yield f"dropped the publication {slot.publication} in {known.system}"
-        else:
-            statement = f"drop publication {session.quote(slot.publication)};"
-            yield f"kept the publication, which it had not made. To drop it, run: {statement}"
+        yield from log_class(project, known.system).drop_made(known, session)

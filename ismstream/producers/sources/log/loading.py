@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from ismstream.databases.postgresql.log.snapshot import Snapshot, key_texts
-from ismstream.databases.postgresql.log.tables import LogTable
+from ismstream.databases.log.snapshot import Snapshot
+from ismstream.databases.log.tables import LogTable
 from ismstream.model.block import pack, unpack
 from ismstream.model.columns import tighten
 from ismstream.model.errors import Unavailable
@@ -32,10 +32,17 @@ class Draft:
     is_of_log: bool = False  # and so can be read again
 
     def add(self, info: TableInfo, rows: pa.Table, operations: Numbers | int) -> None:
-        changes = loaded(info, rows, self.serial, self.offset.lsn, operations)
-        if (earlier := self.tables.get(info.label)) is not None:
-            changes = with_info(stacked([earlier, changes]), info_of(earlier))
-        self.tables[info.label], self.serial = changes, self.serial + rows.num_rows
+        self.put(loaded(info, rows, self.serial, self.offset.lsn, operations))
+        self.serial += rows.num_rows
+
+    def put(self, changes: pa.Table) -> None:
+        earlier = self.tables.get(label := info_of(changes).label)
+        self.tables[label] = changes if earlier is None else with_info(stacked([earlier, changes]), info_of(earlier))
+
+    def has_rows_of(self, table: LogTable) -> bool:
+        """Whether the sinks have some that they are going to keep."""
+        is_begun = bool(self.offset.after) and self.known.loads[0].table == table.oid
+        return (is_begun or table.oid in self.known.followed) and table.oid not in self.known.to_replace
 
 
 class Loader:
@@ -88,8 +95,10 @@ class Loader:
                 draft.add(draft.known.info(table), tighten(rows), READ)
             size, count = size + rows.nbytes, count + rows.num_rows
             draft.offset = replace(draft.offset, loaded=draft.offset.loaded + rows.num_rows)
-            if has_more and table.key and rows.num_rows:
-                draft.offset = replace(draft.offset, after=key_texts(rows, table.key, rows.num_rows - 1))
+            if snapshot and has_more and table.key and rows.num_rows:
+                draft.offset = replace(
+                    draft.offset, after=snapshot.reader.key_texts(rows, table.key, rows.num_rows - 1)
+                )
             elif not has_more:
                 self._finish(draft, table)
 

@@ -1,13 +1,14 @@
 """How far a log has been read, and what is known about its tables at that place."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from ismstream.databases.postgresql.log.slot import Timeline
-from ismstream.databases.postgresql.log.stream import Place
-from ismstream.databases.postgresql.log.tables import LogTable
+from ismstream.databases.log.positions import Timeline
+from ismstream.databases.log.tables import LogTable
 from ismstream.model.table_changes import TableInfo
+
+Mark = Literal["to_replace", "to_read_again"]
 
 
 @dataclass(frozen=True)
@@ -15,12 +16,14 @@ class Offset:
     """It is stored with every block."""
 
     version: int = 0  # of the schema history; 0 before the service is set up
-    lsn: int = 0  # 0 until there is a slot
-    change_lsn: int = 0  # of the last change that is delivered of a transaction which is split
+    lsn: int = 0  # 0 until the log is followed
+    change_lsn: int = 0  # how much is delivered of a transaction which is split
     splits: int = 0  # how many have been
-    # The LSN, time and id of the last transaction on a followed table, or the LSN of a later snapshot. A restored
-    # source has other transactions between that and `lsn`.
+    # PostgreSQL: the LSN, time and id of the last transaction on a followed table, or the LSN of a later snapshot.
+    # A restored source has other transactions between that and `lsn`.
     last: list[int] | None = None
+    gtids: str | None = None  # MySQL: those before `lsn`, which also hold on another server
+    event: list[int] | None = None  # MySQL: the LSN, checksum and number of the last transaction's first event
     # How far the first of the loads is: after a key, or at a piece of a table that has been staged.
     after: list[Any] | None = None
     staged: list[Any] | None = None
@@ -31,8 +34,9 @@ class Offset:
         return cls(**stored or {})
 
     @property
-    def place(self) -> Place:
-        return Place(self.lsn, self.change_lsn)
+    def progress(self) -> "Offset":
+        """Without what also moves while only other tables are written."""
+        return replace(self, lsn=0, gtids=None, event=None)
 
 
 class Load(NamedTuple):
@@ -48,7 +52,7 @@ class Known:
     """One version of the schema history."""
 
     system: str
-    slot: str
+    slot: str  # Only PostgreSQL has these two.
     publication: str
     database: str
     default_schema: str
@@ -59,6 +63,7 @@ class Known:
     # Tables that have changed in ways which the log does not hold: rows may be gone, or only values differ.
     to_replace: tuple[int, ...] = ()
     to_read_again: tuple[int, ...] = ()
+    is_altered: bool = False  # The log has shown DDL since the last snapshot.
     left: tuple[str, ...] = ()  # the tables that were followed once, and whose mirrors have rows
     gap: str | None = None  # why the log cannot be followed on, which a source that writes on would come to hide
 
@@ -83,7 +88,11 @@ class Known:
 
     @property
     def needs_snapshot(self) -> bool:
-        return bool(self.loads or self.to_replace or self.to_read_again)
+        return bool(self.loads or self.to_replace or self.to_read_again or self.is_altered)
+
+    def marking(self, table: LogTable, mark: Mark) -> "Known":
+        marked = getattr(self, mark)
+        return self if table.oid in marked else replace(self, **{mark: (*marked, table.oid)})  # type: ignore[arg-type]
 
     def info(self, table: LogTable) -> TableInfo:
         in_default = table.schema == self.default_schema

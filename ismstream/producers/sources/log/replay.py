@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from ismstream.databases.postgresql.log.snapshot import Snapshot, blank_row, key_texts
+from ismstream.databases.log.snapshot import Snapshot
 from ismstream.model.columns import columns_of, make_table
 from ismstream.model.table_changes import DELETE, OLD, READ, SCHEMA, UPDATE, info_of, old_rows, operations_of, own_names
 from ismstream.producers.sources.log.loading import Draft
@@ -26,7 +26,7 @@ def add_replays(service: str, draft: Draft, snapshot: Snapshot, letters: Sequenc
         log.warning("%s: %s is gone or has another key, so its dead letters deliver nothing", service, was.label)
         draft.add(replace(was, former={}, retyped=()), first.select(names), SCHEMA)
         return
-    info, blank = replace(draft.known.info(table), is_full=is_full), blank_row(snapshot.session, table)
+    info, blank = replace(draft.known.info(table), is_full=is_full), snapshot.reader.blank_row(table)
     key, known = table.key or table.names, table.names if is_full else table.key
 
     def add(operation: int, row: pa.Table, old: pa.Table) -> None:
@@ -36,7 +36,7 @@ def add_replays(service: str, draft: Draft, snapshot: Snapshot, letters: Sequenc
         draft.add(info, make_table([*own, *before]), operation)
 
     def find(image: pa.Table) -> pa.Table | None:
-        return snapshot.find(table, dict(zip(key, key_texts(image, key, 0), strict=True)))
+        return snapshot.find(table, dict(zip(key, snapshot.reader.key_texts(image, key, 0), strict=True)))
 
     add(SCHEMA, blank, blank)
     for change in map(row_of, letters):

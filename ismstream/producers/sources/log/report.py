@@ -2,15 +2,14 @@
 
 from collections import Counter
 
-from ismstream.databases.postgresql.log.slot import Slot
-from ismstream.producers.sources.log.playback import Playback
+from ismstream.producers.sources.log.contract import Log
 from ismstream.producers.sources.log.position import Known, Offset
 from ismstream.state.records import LogReport, TableLoad
 
 
-def measure(slot: Slot, known: Known, offset: Offset, playback: Playback) -> LogReport:
-    state, estimates = slot.state(), Counter[int]()
-    by_partition = slot.estimates([load.partition for load in known.loads]) if known.loads else {}
+def measure(log: Log, known: Known, offset: Offset) -> LogReport:
+    (held, margin), estimates = log.held(known), Counter[int]()
+    by_partition = log.estimates(known) if known.loads else {}
     for load in known.loads:
         estimates[load.table] += by_partition.get(load.partition, 0)
     loading = [
@@ -19,10 +18,10 @@ def measure(slot: Slot, known: Known, offset: Offset, playback: Playback) -> Log
     ]
     return LogReport(
         slot=known.slot,
-        held_bytes=state.held_bytes if state else None,
-        margin_bytes=state.margin_bytes if state else None,
-        unread_bytes=max(0, slot.flushed()[0] - max(offset.lsn, playback.lsn)) if offset.lsn else 0,
-        behind_since=playback.behind_since,
+        held_bytes=held,
+        margin_bytes=margin,
+        unread_bytes=log.bytes_after(max(offset.lsn, log.playback.lsn)) if offset.lsn else 0,
+        behind_since=log.playback.behind_since,
         tables=len(known.tables),
         loading=loading,
         split_transactions=offset.splits,

@@ -8,9 +8,8 @@ from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
-from ismstream.databases.postgresql.log.slot import Slot
-from ismstream.databases.postgresql.log.snapshot import Snapshot, blank_row
-from ismstream.databases.postgresql.log.stream import NO_END, Limits
+from ismstream.databases.log.positions import NO_END, Limits
+from ismstream.databases.log.snapshot import Snapshot
 from ismstream.databases.session import Session
 from ismstream.model.errors import IsmError
 from ismstream.model.findings import Notes
@@ -19,15 +18,13 @@ from ismstream.producers.row_set import ChangeSet, RowSet
 from ismstream.producers.source import Fetch, NewBlock, Remaining, Source, SourceContext, SourceTable
 from ismstream.producers.sources.log.administration import source_database, stored_or_planned
 from ismstream.producers.sources.log.alterations import differ, reconcile
-from ismstream.producers.sources.log.catalog_watch import CatalogWatch
 from ismstream.producers.sources.log.check import check_log
+from ismstream.producers.sources.log.contract import LogGap, open_log
 from ismstream.producers.sources.log.loading import Draft, Loader
-from ismstream.producers.sources.log.playback import Playback
 from ismstream.producers.sources.log.position import Known, Offset
 from ismstream.producers.sources.log.replay import add_replays
 from ismstream.producers.sources.log.report import measure
-from ismstream.producers.sources.log.selection import Selection, followable, log_service
-from ismstream.producers.sources.log.setup import LogGap, SlotMaker, check_continuity, diverged, gap_in, plan
+from ismstream.producers.sources.log.selection import first_of, followable, log_service
 from ismstream.state.records import DeadLetter, Entry, LogReport, Position
 
 log = logging.getLogger("ismstream")
@@ -36,7 +33,6 @@ _WAIT_SECONDS = 0.25  # that one fetch waits for anything
 _QUIET_SECONDS = 2.0  # after which a position is stored although no change has come
 _ASYNC_COMMIT_SECONDS = 0.7  # within which the server flushes a commit that has not waited for that
 _STALLED_SECONDS = 20  # after which a load whose targets take nothing lets go of its snapshot
-_OPEN_TRANSACTIONS = "open transactions at the source to end, before tables can be loaded"
 
 
 @dataclass(frozen=True)
@@ -58,11 +54,10 @@ class LogReader(Source):
         self._database = source_database(context.project, context.name, context.databases)
         task = context.holder.task.id if context.holder else ""
         self._loader = Loader(context.name, context.project.home / "loads" / task, context.budget)
-        self._playback = Playback(self._session)
+        self._log = open_log(context.project, context.name, self._session)
+        self._playback = self._log.playback
         self._open_session: Session | None = None
         self._history: dict[int, Known] = {}  # the last version that was used
-        self._watch: CatalogWatch | None = None
-        self._maker: SlotMaker | None = None
         self._snapshot: Snapshot | None = None
         self._has_begun = self._is_reconciled = False
         self._is_altered = False  # The catalog has differed from what is known.
@@ -77,12 +72,6 @@ class LogReader(Source):
         self._open_session = self._open_session or self._database.session()
         return self._open_session
 
-    def _slot(self, known: Known) -> Slot:
-        return Slot(self._session(), known.slot, known.publication)
-
-    def _selection(self, known: Known) -> Selection:
-        return Selection(self.context.project, self.context.name, known)
-
     def _known(self, version: int) -> Known | None:
         assert self.context.holder is not None
         if version not in self._history:
@@ -91,8 +80,8 @@ class LogReader(Source):
         return self._history.get(version)
 
     def tables(self) -> list[SourceTable]:
-        known = stored_or_planned(self.context.project, self.context.name, session := self._session())
-        found = [(known.info(one), blank_row(session, one)) for one in self._selection(known).matching(session)]
+        known = stored_or_planned(self._log)
+        found = [(known.info(one), self._log.reader.blank_row(one)) for one in self._log.tables(known)]
         return [SourceTable(info.label, loaded(info, row, 0, 0)[:0], info.key) for info, row in found]
 
     def start(self) -> Position:
@@ -100,29 +89,28 @@ class LogReader(Source):
         return Position(1, datetime.fromtimestamp(self.context.clock(), ZoneInfo(zone) if zone else None).date(), 0)
 
     def check(self, position: Position | None) -> list[tuple[str, Notes]]:
-        known = stored_or_planned(self.context.project, self.context.name, self._session())
         offset = Offset.of(position.offset if position else None)
-        return [("source", check_log(self.context, known, offset.lsn, self._session()))]
+        return [("source", check_log(self._log, stored_or_planned(self._log), offset))]
 
     def fetch(self, position: Position) -> Fetch:
         return self.replay(position, ())
 
     def replay(self, position: Position, letters: Sequence[DeadLetter]) -> Fetch:
         offset = Offset.of(position.offset)
-        known = self._known(offset.version) or plan(self.context, self._session())
+        known = self._known(offset.version) or self._plan()
         draft = Draft(known, offset, position.serial)
         try:
             outcome = self._step(draft, letters) if offset.lsn else self._set_up(draft)
         except LogGap as gap:
             self._store(position, offset.version, replace(known, gap=str(gap)))
-            raise diverged(self.context.name, known, offset.lsn, str(gap)) from None
+            raise self._log.diverged(known, offset, str(gap)) from None
         self._fetched_at = time.monotonic()
         if draft.known is not known or not offset.version:
             draft.offset = replace(draft.offset, version=offset.version + 1)
             self._store(position, draft.offset.version, draft.known)
         # Where only other tables are written, the position is stored just often enough to let the slot move on.
         is_due = self._snapshot or self._is_last_end or time.monotonic() > self._stored_at + _QUIET_SECONDS
-        if not (draft.tables or is_due or not offset.lsn) and replace(draft.offset, lsn=offset.lsn) == offset:
+        if not (draft.tables or is_due or not offset.lsn) and draft.offset.progress == offset.progress:
             draft.offset = offset
         elif draft.offset != offset:
             self._stored_at = time.monotonic()
@@ -132,7 +120,7 @@ class LogReader(Source):
             bounds = (position.serial, moved.serial, [position.offset, moved.offset if draft.is_of_log else None])
             rows = ChangeSet.of_tables(draft.tables, position.serial, moved.serial)
             block = NewBlock(rows, moved.period, moved.date, None, *bounds, can_reread=draft.is_of_log)
-        return Fetch(moved, block, refusal=self._watch.refusal if self._watch else None, **vars(outcome))
+        return Fetch(moved, block, refusal=self._log.catalog.refusal, **vars(outcome))
 
     def _store(self, position: Position, version: int, known: Known) -> None:
         holder = self.context.holder
@@ -141,16 +129,22 @@ class LogReader(Source):
         holder.state.history.put(holder.task.id, holder.owner, version, known.to_json())
         self._history = {version: known}
 
+    def _plan(self) -> Known:
+        """What is to be made is noted first, so that `service remove` finds it after any crash."""
+        known = self._log.planned()
+        if error := first_of(self._log.obstacles(known, is_new=True)):
+            raise error
+        return self._log.claimed(known)
+
     def _set_up(self, draft: Draft) -> _Outcome:
         if draft.offset.version:
-            self._maker = self._maker or SlotMaker(self.context, draft.known, self._session())
-            if (lsn := self._maker.start(self._slot(draft.known), _WAIT_SECONDS)) is None:
-                return _Outcome(held=True, waiting=_OPEN_TRANSACTIONS)
-            draft.offset = replace(draft.offset, lsn=lsn, last=[lsn])
+            if isinstance(start := self._log.set_up(draft.known, draft.offset, _WAIT_SECONDS), str):
+                return _Outcome(held=True, waiting=start)
+            draft.offset, tables = start
             if not self._config.initial_load:
-                draft.known = replace(draft.known, tables=tuple(followable(self._maker.tables)))
+                draft.known = replace(draft.known, tables=tuple(followable(tables)))
                 for table in draft.known.tables:
-                    draft.add(draft.known.info(table), blank_row(self._session(), table), SCHEMA)
+                    draft.add(draft.known.info(table), self._log.reader.blank_row(table), SCHEMA)
         return _Outcome(again=True)
 
     def _step(self, draft: Draft, letters: Sequence[DeadLetter]) -> _Outcome:
@@ -164,59 +158,57 @@ class LogReader(Source):
             self._loader.fill(draft, None, self.limit)
             return _Outcome(again=True)
         if self._snapshot is None and (self._is_altered or letters or draft.known.needs_snapshot):
-            self._snapshot, self._halt_until = Snapshot(self._database), time.monotonic() + self._halt_seconds
+            self._snapshot = self._log.snapshot(draft.known, self._database)
+            self._halt_until = time.monotonic() + self._halt_seconds
         if (snapshot := self._snapshot) is None:
             return self._play(draft, self._end if self._is_last_end else NO_END)
         has_rows = bool(draft.known.followed or draft.offset.after)
         is_halted = not has_rows or time.monotonic() < self._halt_until
         if not snapshot.is_ready(_WAIT_SECONDS * is_halted):
             outcome = _Outcome() if is_halted else self._play(draft, NO_END)
-            return replace(outcome, held=True, waiting=None if has_rows and is_halted else _OPEN_TRANSACTIONS)
+            return replace(outcome, held=True, waiting=None if has_rows and is_halted else snapshot.waits_for)
         if max(draft.offset.lsn, self._playback.lsn) > snapshot.lsn:
             self._end_snapshot()
             self._halt_seconds *= 2
         elif draft.offset.lsn < snapshot.lsn and has_rows:
             self._play(draft, snapshot.lsn)
         else:
-            draft.offset = replace(draft.offset, lsn=snapshot.lsn, change_lsn=0, last=[snapshot.lsn])
+            draft.offset = self._log.offset_at(draft.offset, snapshot)
             return _Outcome(again=True, is_replay=self._at_snapshot(draft, snapshot, letters))
         return _Outcome(again=True)
 
     def _begin(self, draft: Draft) -> None:
-        draft.known = check_continuity(self.context.name, draft.known, self._slot(draft.known), draft.offset.lsn)
+        draft.known, draft.offset = self._log.resumed(draft.known, draft.offset)
         self._has_begun = True
         if draft.offset.staged and not self._loader.has_staged(draft.offset):  # It is on another host.
             draft.known = replace(draft.known, to_replace=(*draft.known.to_replace, draft.known.loads[0].table))
             draft.offset = replace(draft.offset, staged=None, loaded=0)
 
-    def _protect_source(self, known: Known) -> CatalogWatch:
+    def _protect_source(self, known: Known) -> None:
         """It is called while the service is paused or a target is down, too."""
-        self._watch = self._watch or CatalogWatch(self._selection(known))
         is_stalled = time.monotonic() > self._fetched_at + _STALLED_SECONDS
         if self._is_reconciled and self._snapshot and (is_stalled or self._snapshot.blocks_others(self._session())):
             self._end_snapshot()  # The load goes on at a later one.
-        self._watch.look(self._slot(known))
-        return self._watch
+        self._log.look(known)
 
     def _look(self, draft: Draft) -> None:
-        slot = self._slot(draft.known)
         self._is_last_end &= self.is_awaited
         ends_now = self.is_awaited and not self._is_last_end and self._snapshot is None
         if not ends_now and (self._is_last_end or time.monotonic() < self._look_due):
             return
-        self._end, written = slot.flushed()
+        self._end, written = self._log.end()
         deadline = time.monotonic() + _ASYNC_COMMIT_SECONDS * ends_now
         while self._end < written and time.monotonic() < deadline:
             time.sleep(0.05)
-            self._end = slot.flushed()[0]
+            self._end = self._log.end()[0]
         self._is_last_end = ends_now
-        watch = self._protect_source(draft.known)
-        self._look_due = watch.due
+        self._protect_source(draft.known)
+        self._look_due, tables = self._log.catalog.due, self._log.catalog.tables
         self._loader.clear(draft.offset)
         if self._snapshot is None:
-            self._is_altered = differ(draft.known.tables, watch.tables)
-            if not self._is_altered and {*draft.known.tables} != {*watch.tables}:
-                draft.known = replace(draft.known, tables=tuple(watch.tables))
+            self._is_altered = differ(draft.known.tables, tables)
+            if not self._is_altered and {*draft.known.tables} != {*tables}:
+                draft.known = replace(draft.known, tables=tuple(tables))
 
     def _play(self, draft: Draft, upto: int) -> _Outcome:
         if draft.offset.lsn < upto:
@@ -249,19 +241,24 @@ class LogReader(Source):
         return is_replay
 
     def _reconcile(self, draft: Draft, snapshot: Snapshot) -> None:
-        selection = self._selection(draft.known)
-        tables = followable(selection.tables(snapshot.session))
+        selection = self._log.selection(draft.known)
+        tables = followable(self._log.tables_at(draft.known, snapshot))
         found = reconcile(
-            self.context.name, draft.known, tables, selection.is_filtered, has_begun=bool(draft.offset.after)
+            self.context.name,
+            draft.known,
+            tables,
+            self._log.compare,
+            selection.is_filtered,
+            has_begun=bool(draft.offset.after),
         )
         draft.known = found.known
         if not found.keeps_progress:
             draft.offset = replace(draft.offset, after=None, loaded=0)
         for table, alteration in found.altered:
             info = replace(found.known.info(table), former=alteration.former, retyped=alteration.retyped)
-            draft.add(info, blank_row(self._session(), table), SCHEMA)
+            draft.add(info, self._log.reader.blank_row(table), SCHEMA)
         for table in found.emptied:
-            draft.add(found.known.info(table), blank_row(self._session(), table), TRUNCATE)
+            draft.add(found.known.info(table), self._log.reader.blank_row(table), TRUNCATE)
 
     def _end_snapshot(self) -> None:
         self._loader.stop()
@@ -272,7 +269,7 @@ class LogReader(Source):
     def reread(self, entry: Entry) -> RowSet | None:
         before, after = entry.offsets or (None, None)
         offset = Offset.of(before)
-        if after is None or (known := self._known(offset.version)) is None or gap_in(self._slot(known), offset.lsn):
+        if after is None or (known := self._known(offset.version)) is None:
             return super().reread(entry)
         draft = Draft(known, offset, entry.after)
         with suppress(LogGap):
@@ -301,7 +298,7 @@ class LogReader(Source):
         try:
             if offset.lsn and time.monotonic() > self._look_due:  # No fetch has done it.
                 self._protect_source(known)
-            self._report = measure(self._slot(known), known, offset, self._playback)
+            self._report = measure(self._log, known, offset)
         except IsmError:  # A server that shuts down waits for the readers of its log.
             self._playback.close()
             self._close_session()
@@ -320,8 +317,6 @@ class LogReader(Source):
             session.close()
 
     def close(self) -> None:
-        self._playback.close()
+        self._log.close()
         self._end_snapshot()
-        if self._maker is not None:
-            self._maker.close()
         self._close_session()

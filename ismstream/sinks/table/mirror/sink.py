@@ -14,10 +14,12 @@ from ismstream.model.change_rows import as_rows, with_plain_keys
 from ismstream.model.columns import type_of
 from ismstream.model.errors import Misconfigured
 from ismstream.model.routed_changes import RoutedChanges
-from ismstream.model.table_changes import SCHEMA, TRUNCATE, UPDATE, TableInfo, info_of, operations_of, own_names
+from ismstream.model.table_changes import DELETE, SCHEMA, TRUNCATE, UPDATE, TableInfo, info_of, operations_of, own_names
 from ismstream.sinks.delivery import Delivery
 from ismstream.sinks.table.load import Load
 from ismstream.sinks.table.mirror.alterations import follow_alterations, new_labels
+from ismstream.sinks.table.mirror.cascades import Cascade, CascadeTables
+from ismstream.sinks.table.mirror.ordering import Member, in_source_order
 from ismstream.sinks.table.mirror.writing import ChangeWriter
 from ismstream.sinks.table.sink import TableSink
 
@@ -34,9 +36,14 @@ class MirrorSink:
         self._project = project
         self._service = service
         self._tables: dict[tuple[str, tuple[str, ...], bool], tuple[TableSink, TableKeys]] = {}
+        self._cascaded = CascadeTables(database, lambda info: (config.for_table(info), self._table_name(info)))
 
     def place(self, info: TableInfo) -> tuple[str | None, str]:
         return table_place(self.config.for_table(info), info, has_schemas=self.database.system.traits.has_schemas)
+
+    def _table_name(self, info: TableInfo) -> str:
+        parts = (part for part in self.place(info) if part)
+        return ".".join('"' + part.replace('"', '""') + '"' if set(part) & set('."`') else part for part in parts)
 
     def sink_of(self, info: TableInfo) -> tuple[TableSink, TableKeys]:
         """With the keys as the user gave them. The sink's own config has the table's name and key filled in."""
@@ -47,9 +54,7 @@ class MirrorSink:
                     f"the columns of the sink {self.name} leave out the key of {info.label}",
                     f"List it, or give the key that they have under sinks.{self.name}.tables.{info.label}.key.",
                 )
-            parts = (part for part in self.place(info) if part)
-            name = ".".join('"' + part.replace('"', '""') + '"' if set(part) & set('."`') else part for part in parts)
-            key = info.key if config.is_mirror else ()
+            name, key = self._table_name(info), info.key if config.is_mirror else ()
             own = config.model_copy(
                 update={"table": name, "key": key, "operation": Operations(name="upsert" if key else "insert")}
             )
@@ -63,8 +68,33 @@ class MirrorSink:
 
     def render(self, delivery: Delivery) -> list[Load]:
         routed = cast(RoutedChanges, delivery.routed)
-        loads = (self._load(delivery, routed, changes) for changes in routed.changes(self.name))
-        return [load for load in loads if load is not None and load.positions]
+        found = ((changes, self._load(delivery, routed, changes)) for changes in routed.changes(self.name))
+        loads = [(changes, load) for changes, load in found if load is not None and load.positions]
+        cascades = [(changes, Cascade(self._cascaded, changes)) for changes in routed.cascades(self.name)]
+        if not (reach := {name for _, cascade in cascades for name in cascade.reach}):
+            return [load for _, load in loads]
+        apart, members = [], []
+        for changes, load in loads:
+            if ((info := info_of(changes)).schema, info.name) in reach:
+                # Without a key, a delete matches only a row that is up to date.
+                is_free = (operations_of(changes)[np.asarray(load.rows["change"])] == DELETE) & bool(info.key)
+                members.append(Member(load, False, is_free))
+            else:
+                apart.append(load)
+        members += [Member(self._cascading(routed, *one), True, one[1].can_wait) for one in cascades]
+        return [*apart, in_source_order(members)]
+
+    def _cascading(self, routed: RoutedChanges, changes: pa.Table, cascade: Cascade) -> Load:
+        return Load(
+            self.name,
+            info_of(changes).label,
+            pa.table({"change": np.arange(changes.num_rows)}),
+            (),
+            routed.positions_of(changes).tolist(),
+            lambda session, some, _: cascade.write(session, np.asarray(some["change"])),
+            ties=cascade.ties,
+            as_replica=cascade.as_replica,
+        )
 
     def _load(self, delivery: Delivery, routed: RoutedChanges, changes: pa.Table) -> Load | None:
         info, operations = info_of(changes), operations_of(changes)
@@ -106,6 +136,7 @@ class MirrorSink:
     def _alter(self, sink: TableSink, config: TableKeys, info: TableInfo, rows: pa.Table) -> None:
         """Before the block's transaction, in which MySQL can alter nothing. It may be repeated."""
         sink.forget()
+        self._cascaded.forget()
         with self.database.session() as session:
             if any(type_of(field).labels for field in rows.schema):  # An operator may just have added one.
                 session.server.catalog.clear()

@@ -3,23 +3,22 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from ismstream.databases.log.positions import Limits
 from ismstream.databases.postgresql.log.pgoutput import Batch
 from ismstream.databases.postgresql.log.slot import Slot
-from ismstream.databases.postgresql.log.stream import EPOCH, Limits, Place, Stream
+from ismstream.databases.postgresql.log.stream import EPOCH, Place, Stream
 from ismstream.databases.session import Session
 from ismstream.model.errors import Superseded
 from ismstream.model.table_changes import info_of
-from ismstream.producers.sources.log.decoding import Decoder
+from ismstream.producers.sources.log.contract import LogGap, Playback
 from ismstream.producers.sources.log.loading import Draft
 from ismstream.producers.sources.log.position import Offset
-from ismstream.producers.sources.log.setup import LogGap, gap_in
+from ismstream.producers.sources.log.postgresql.decoding import Decoder
+from ismstream.producers.sources.log.postgresql.setup import gap_in
 
 
-class Playback:
-    """Keeps the slot's stream open for as long as each read goes on where the last one ended."""
-
+class SlotPlayback(Playback):
     def __init__(self, session: Callable[[], Session]) -> None:
-        self.behind_since: float | None = None  # when the last transaction committed, if more are waiting
         self._session = session
         self._stream: Stream | None = None
         self._serial = 0  # of the last change that the stream has given
@@ -27,7 +26,6 @@ class Playback:
 
     @property
     def lsn(self) -> int:
-        """How far the stream is, which may be beyond the stored offset where only other tables were written."""
         return self._stream.place.lsn if self._stream else 0
 
     def confirm(self, lsn: int) -> None:
@@ -41,7 +39,7 @@ class Playback:
             stream.close()
 
     def _at(self, draft: Draft) -> Stream:
-        place, known = draft.offset.place, draft.known
+        place, known = Place(draft.offset.lsn, draft.offset.change_lsn), draft.known
         if self._stream is None or self._serial != draft.serial:
             self.close()
             slot, last = Slot(self._session(), known.slot, known.publication), draft.offset.last or [place.lsn]
@@ -59,7 +57,6 @@ class Playback:
         return self._stream
 
     def play(self, draft: Draft, limits: Limits, patience: float, upto: int) -> None:
-        """Put the next transactions that committed before `upto` into a draft."""
         stream = self._at(draft)
         batch = stream.read(limits, patience, upto)
         self._decode(draft, batch)
@@ -72,8 +69,9 @@ class Playback:
             self.behind_since = batch.transactions[-1].committed_at / 1e6 + EPOCH if stream.is_behind else None
 
     def play_to(self, draft: Draft, end: Offset) -> None:
-        """The same changes as an earlier `play` that ended there."""
-        self._decode(draft, self._at(draft).read_to(end.place))
+        if gap := gap_in(Slot(self._session(), draft.known.slot, draft.known.publication), draft.offset.lsn):
+            raise LogGap(gap)
+        self._decode(draft, self._at(draft).read_to(Place(end.lsn, end.change_lsn)))
 
     def _decode(self, draft: Draft, batch: Batch) -> None:
         if len(batch):

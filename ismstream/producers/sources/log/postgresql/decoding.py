@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ismstream.databases.log.tables import LogColumn, LogTable
 from ismstream.databases.postgresql.log import pgoutput
 from ismstream.databases.postgresql.log.pgoutput import Batch, Decoded
 from ismstream.databases.postgresql.log.snapshot import are_upto, type_of_column
 from ismstream.databases.postgresql.log.stream import EPOCH
-from ismstream.databases.postgresql.log.tables import LogColumn, LogTable, read_tables
+from ismstream.databases.postgresql.log.tables import read_tables
 from ismstream.databases.postgresql.session import parse_text
 from ismstream.databases.session import Session
 from ismstream.model.table_changes import (
@@ -29,8 +30,8 @@ from ismstream.model.table_changes import (
     Numbers,
     make_changes,
 )
-from ismstream.producers.sources.log.alterations import as_sent, between, reads_as
-from ismstream.producers.sources.log.position import Known, Offset
+from ismstream.producers.sources.log.position import Known, Mark, Offset
+from ismstream.producers.sources.log.postgresql.shapes import altered_between, as_sent, reads_as
 
 _OPERATIONS = np.zeros(256, np.int64)
 _OPERATIONS[[pgoutput.INSERT, pgoutput.UPDATE, pgoutput.DELETE]] = INSERT, UPDATE, DELETE
@@ -64,9 +65,8 @@ class Decoder:
     def _of(self, table: LogTable) -> _Gathered:
         return self._gathered.setdefault(table.oid, _Gathered(table, [], [], {}, set()))
 
-    def _mark(self, table: LogTable, name: str) -> None:
-        if table.oid not in (marked := getattr(self.known, name)):
-            self.known = replace(self.known, **{name: (*marked, table.oid)})  # type: ignore[arg-type]
+    def _mark(self, table: LogTable, name: Mark) -> None:
+        self.known = self.known.marking(table, name)
 
     def changes(self, batch: Batch, after: int) -> list[pa.Table]:
         """With the serials after `after`. The changes of tables that are not loaded yet are left out."""
@@ -109,8 +109,8 @@ class Decoder:
         if has_key and {(one.name, one.type, one.modifier) for one in old.columns} == set(sent.columns):
             return
         new, is_guess = as_sent(old, sent, lambda: self._catalog(old))
-        own.table, altered = new, between(old, new)
-        if is_guess or altered.leaves_doubt(new):
+        own.table, altered = new, altered_between(old, new)
+        if is_guess or altered.is_in_doubt:
             self._mark(old, "to_read_again")
         if self._offset.after and self.known.loads[0].table == old.oid and new.key != old.key:
             self._mark(old, "to_replace")  # The key up to which it is loaded means nothing now.

@@ -1,0 +1,1 @@
+"""What the logs of all databases have in common."""

@@ -1,0 +1,1 @@
+"""Reads the binary log of MySQL and MariaDB."""

@@ -1,0 +1,73 @@
+"""Reads the tables of a source of changes as they are now, for `preview` and `verify`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+import pyarrow as pa
+
+from ismstream.config.project import Project
+from ismstream.databases.session import Session
+from ismstream.model.columns import match_name
+from ismstream.model.errors import Misconfigured, WrongCall
+from ismstream.model.table_changes import TableInfo, loaded
+from ismstream.producers.sources.log.administration import stored, stored_or_planned
+from ismstream.producers.sources.log.contract import open_log
+from ismstream.producers.sources.log.position import Offset
+from ismstream.producers.sources.log.selection import refusals
+from ismstream.state.records import Task
+from ismstream.state.store import State
+
+_BUDGET = 4 * 2**20
+
+
+class CurrentTables(ABC):
+    infos: dict[str, TableInfo]  # by their labels
+    refusals: dict[str, Misconfigured]  # of those that cannot be followed
+
+    @abstractmethod
+    def rows(self, label: str, limit: int | None = None) -> Iterator[pa.Table]:
+        """As the changes of a load, numbered from 1. There is always a first piece, which has no rows."""
+
+    @abstractmethod
+    def is_read(self, state: State, task: Task) -> bool:
+        """Whether the task's blocks hold all that the source had at the first call."""
+
+
+class _LogTables(CurrentTables):
+    def __init__(self, project: Project, service: str, session: Session) -> None:
+        self._log = open_log(project, service, lambda: session)
+        known, self._end = stored_or_planned(self._log), 0
+        self._tables = {known.info(table).label: table for table in self._log.tables(known)}
+        self.infos = {label: known.info(table) for label, table in self._tables.items()}
+        self.refusals = {label: error for label, table in self._tables.items() for error in refusals([table])}
+
+    def rows(self, label: str, limit: int | None = None) -> Iterator[pa.Table]:
+        table, reader, count = self._tables[label], self._log.reader, 0
+        yield loaded(self.infos[label], reader.blank_row(table)[:0], 0, 0)
+        order = reader.in_key_order(table, None).sql if limit else ""
+        for partition in table.partitions:
+            relation, left = reader.relation(table, partition), limit and limit - count
+            with closing(reader.session.chunks(relation, order, (), left, _BUDGET)) as chunks:
+                for rows, _ in chunks:
+                    yield loaded(self.infos[label], rows, count, 0)
+                    count += rows.num_rows
+            if count == limit:
+                return
+
+    def is_read(self, state: State, task: Task) -> bool:
+        self._end = self._end or self._log.end()[0]
+        known = stored(state, task) if task.position and Offset.of(task.position.offset).lsn >= self._end else None
+        return bool(known and not known.needs_snapshot)
+
+
+def current_tables(project: Project, service: str, session: Session, names: Sequence[str] = ()) -> CurrentTables:
+    """All that the service follows, or those of them with these names."""
+    tables = _LogTables(project, service, session)
+    labels = {name: label for label, info in tables.infos.items() for name in (label, f"{info.schema}.{info.name}")}
+    found = [match_name(name, labels) for name in names]
+    if None in found:
+        raise WrongCall(f"{service} follows no table {names[found.index(None)]}", f"It has {', '.join(tables.infos)}.")
+    chosen = {labels[name] for name in found if name}
+    tables.infos = {label: info for label, info in tables.infos.items() if not names or label in chosen}
+    return tables

@@ -1,0 +1,1 @@
+"""Follows the binary log of MySQL or MariaDB, which holds DDL and leaves cascades out."""

@@ -1,0 +1,1 @@
+"""Follows PostgreSQL's log through a slot and a publication."""
