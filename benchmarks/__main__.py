@@ -11,6 +11,7 @@ from benchmarks.files import CSV, FIXED, psql_to_file, to_files
 from benchmarks.flights import flights
 from benchmarks.jobs import csv_job, direct, export_job, flight_jobs, job_memory
 from benchmarks.log import debezium_sink, log_backlog, log_latency, log_load, log_memory
+from benchmarks.mysql_log import mysql_backlog, mysql_memory
 from benchmarks.partners import format_memory, look, packed_job
 from benchmarks.peers.others import pipe, staged_upsert
 from benchmarks.peers.race import SHAPES, race
@@ -230,7 +231,7 @@ def main(names):
         idle,
         peers,
     ]
-    cases += [log_backlog, log_load, log_latency, log_memory, debezium_sink]
+    cases += [log_backlog, log_load, log_latency, log_memory, debezium_sink, mysql_backlog, mysql_memory]
     known = {case.__name__: case for case in cases + [baseline] * ("ISMSTREAM_BASELINE" in os.environ)}
     if set(names) - set(known):
         sys.exit(f"The benchmarks are: {', '.join(known)}")

@@ -116,6 +116,11 @@ class Rig:
         source = {"system": "source", "follow": "log", **(source or {})}
         write_yaml(self.folder / "topics" / f"{name}.yaml", {"source": source, "sinks": sinks, **sections})
 
+    def timestamp_service(self, name="orders", source=None, **sections):
+        """By default, `t` in the system `source` is followed by `at`, and mirrored."""
+        table = {} if "query" in (source or {}) else {"table": "t"}
+        self.log_service(name, {"follow": "timestamp", "timestamp": "at", **table, **(source or {})}, **sections)
+
     @property
     def project(self):
         """Read again only when a file has changed, since tests ask many times a second."""

@@ -1,6 +1,7 @@
 from soak.bank import bank
 from soak.feed import feed
 from soak.run import soak
+from soak.transfers import transfers
 
 
 def test_a_short_storm_costs_no_row():
@@ -13,3 +14,7 @@ def test_pgbench_is_mirrored_in_whole_transactions_while_every_role_and_server_i
 
 def test_a_short_feed_of_files():
     assert feed(12, seed=1, pause=0.2) == {}
+
+
+def test_transfers_with_cascades_keep_their_total_through_kills_and_a_promotion():
+    assert transfers("mariadb", 8, seed=1, customers=1000) == []

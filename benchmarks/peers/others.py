@@ -105,7 +105,7 @@ def dlt(_, source, target, file_format):
 @cache
 def _connect_home():
     home = _CACHE / f"connect-{KAFKA_VERSION}-{DEBEZIUM}"
-    if not (home / "whole").exists():
+    if not ((home / "whole").exists() and (home / "plugins/debezium-connector-mysql").exists()):
         shutil.rmtree(home, ignore_errors=True)
         (home / "plugins").mkdir(parents=True)
         wanted = [("org.apache.kafka", "connect-runtime", KAFKA_VERSION), ("org.slf4j", "slf4j-simple", "1.7.36")]
@@ -115,7 +115,7 @@ def _connect_home():
             [program("mvn"), "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=lib"], cwd=home, check=True
         )
         repository = (os.environ.get("ISMSTREAM_MAVEN_URL") or MAVEN_CENTRAL_URL).rstrip("/")
-        for name in ("debezium-connector-postgres", "debezium-connector-jdbc"):
+        for name in (f"debezium-connector-{kind}" for kind in ("postgres", "mysql", "jdbc")):
             url = f"{repository}/io/debezium/{name}/{DEBEZIUM}/{name}-{DEBEZIUM}-plugin.tar.gz"
             with urllib.request.urlopen(url) as answer, tarfile.open(fileobj=answer, mode="r|gz") as archive:
                 archive.extractall(home / "plugins", filter="data")

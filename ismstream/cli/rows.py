@@ -147,7 +147,7 @@ def tail(
     project.sinks(service, [sink] if sink else None)
     with suppress(KeyboardInterrupt), closing(tail.tail(project, service, sink, count, follow, tables or ())) as blocks:
         for block, rows in blocks:
-            table = {"table": block.table} if project.service(service).source.is_log else {}
+            table = {"table": block.table} if project.service(service).source.has_changes else {}
             if as_json:
                 print(
                     "".join(json.dumps({"block": block.number, **table, "row": row}) + "\n" for row in as_dicts(rows)),

@@ -16,11 +16,12 @@ from ismstream.config.project import Project, Settings
 from ismstream.config.rules import Findings, check_service, check_shared_files
 from ismstream.config.service import Service
 from ismstream.config.source import Source
+from ismstream.config.timestamp import TimestampService, TimestampSource
 from ismstream.config.values import Identifier
 from ismstream.model.errors import WrongCall
 
 PROJECT_FILE = "ismstream.yaml"
-MODELS = (BatchService, LogService, CustomService, Service)
+MODELS = (BatchService, LogService, TimestampService, CustomService, Service)
 
 
 def topic_files(folder: Path) -> list[Path]:
@@ -108,8 +109,9 @@ def _check_kind(data: dict[str, Any] | None) -> Findings:
     for place in places:
         yield place, "only a batch service has this key. Write kind: batch, or remove it"
     if source.get("follow") is None:
-        for key in (key for key in source if key in LogSource.model_fields.keys() - Source.model_fields):
-            yield ("source", key), "only a log source has this key. Write follow: log, or remove it"
+        for kind, model in (("log", LogSource), ("timestamp", TimestampSource)):
+            for key in (key for key in source if key in model.model_fields.keys() - Source.model_fields):
+                yield ("source", key), f"only a {kind} source has this key. Write follow: {kind}, or remove it"
 
 
 def _check_systems(data: dict[str, Any] | None, main: dict[str, Any] | None) -> Findings:

@@ -111,20 +111,23 @@ class TableKeys(Sink):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        beside = "follow: log"
+        beside = "follow: log or timestamp"
         self._refuse(("table_handler", "statement", "statement_handler", "target", "options"), beside)
-        if self.given("operation") and self.operation.name != "insert":
-            raise ValueError(
-                "the log says each change's operation. Only operation: insert, which keeps a history, applies"
-            )
+        if self.given("operation") and self.operation.name not in ("insert", "upsert"):
+            raise ValueError("the source says each change's operation. Write upsert, or insert to keep a history")
         if "{" in (self.table or ""):
-            raise ValueError("a date pattern has no effect with follow: log. Remove it")
+            raise ValueError(f"a date pattern has no effect with {beside}. Remove it")
         check_known(used_in(self.table or ""), OF_TABLE)
         return self
 
+    @model_validator(mode="after")
+    def _can_match(self) -> Self:
+        """Without a key of its own it has the source's."""
+        return self._check_columns()
+
     @property
     def is_mirror(self) -> bool:
-        return self.writes_table and not self.given("operation")
+        return self.writes_table and not (self.given("operation") and self.operation.name == "insert")
 
     @property
     def mapping(self) -> list[object]:

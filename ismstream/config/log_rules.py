@@ -3,22 +3,30 @@
 from ismstream.config.log import LogService, table_place
 from ismstream.config.project import Settings
 from ismstream.config.rules import Findings, check_service
+from ismstream.model import sqltext
 from ismstream.model.table_changes import TableInfo
 
 
 def check_log(service: LogService, settings: Settings) -> Findings:
     if service.parallel:
-        yield ("parallel",), "a log's changes are applied in their order. Remove parallel"
+        yield ("parallel",), "changes are applied in their order. Remove parallel"
     elif wrong := list(check_service(service, settings)):
         yield from wrong
     elif service.source.is_log and not (traits := settings.database(service.source.system).traits).log:
         yield ("source", "follow"), "only the log of PostgreSQL, MySQL or MariaDB can be followed. Follow a timestamp"
+    elif {"STARTSEQ", "DATE"} & sqltext.placeholders(
+        service.source.query or "", settings.database(service.source.system).dialect
+    ):
+        yield ("source", "query"), "a timestamp source has no #STARTSEQ# and no #DATE#. It adds its own condition"
     elif (idle := service.source.given("slot", "publication")) and not traits.has_slots:
         yield ("source", idle[0]), "only PostgreSQL has one. Remove it"
     else:
         for at, task in enumerate(service.post_tasks):
             for name in sorted({"TGT_FILE_NAME", "FILE_SIZE", "TGT_TABLE_NAME"}.intersection(task.parameters))[:1]:
-                yield ("post_tasks", at), f"a block of a log has several tables and files, so there is no #{name}#"
+                yield (
+                    ("post_tasks", at),
+                    f"a block of changes may have several tables and files, so there is no #{name}#",
+                )
         for name in service.sinks:
             yield from ((("sinks", name), text) for text in _faults(service, name, settings))
 
@@ -30,11 +38,12 @@ def _faults(service: LogService, name: str, settings: Settings) -> list[str]:
     if not sink.writes_table:
         return []
     system = settings.database(sink.system)
-    if not system.traits.mirrors:
+    if service.source.is_log and not system.traits.mirrors:
         return [f"a log's tables go to PostgreSQL, MySQL, MariaDB or SQLite, and {sink.system} is {system.dialect}"]
     if system.traits.is_file and any(one.target_schema for one in sink.variants):
         return ["SQLite has no schemas. Remove schema"]
-    if (None, "*") in written_at_source(service, settings, name):
+    own = [(None, "*"), *[(None, service.source.table)] * (not service.source.is_log)]
+    if any(place in own for place in written_at_source(service, settings, name)):
         return ["these are the source's own tables. Give the sink a schema, or a table such as copy_#TABLE_NAME#"]
     return []
 

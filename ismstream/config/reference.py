@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from datetime import date
+from datetime import date, datetime
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
 
@@ -15,13 +15,14 @@ from ismstream.config.descriptions import descriptions
 from ismstream.config.log import LogService
 from ismstream.config.project import Settings
 from ismstream.config.service import Service
+from ismstream.config.timestamp import TimestampService
 from ismstream.config.values import Section
 
 _HEAD = """# Reference
 
 Every key of `ismstream.yaml` and of a topic config, made from the models by `make generated`.
 [Configuration](configuration.md) has examples, and how values are written."""
-_PLAIN = {bool: "true or false", int: "whole number", str: "text", SecretStr: "secret", date: "date"}
+_PLAIN = {bool: "true or false", int: "whole number", str: "text", SecretStr: "secret", date: "date", datetime: "time"}
 _BY_READER = {
     "read_duration": "duration",
     "_size": "size",
@@ -67,12 +68,13 @@ def _default(field: FieldInfo, kind: str) -> str:
 
 def reference() -> Iterator[str]:
     yield _HEAD
-    found: list[type[Section]] = [Settings, Service, BatchService, LogService, CustomService]
+    found: list[type[Section]] = [Settings, Service, BatchService, LogService, TimestampService, CustomService]
     titles = {
         Settings: "ismstream.yaml.",
         Service: "A topic config.",
         BatchService: "A topic config with `kind: batch`.",
         LogService: "A topic config that [follows a log](log.md).",
+        TimestampService: "A topic config that [follows a timestamp](timestamps.md).",
         CustomService: "A topic config whose source comes from [another package](extending.md).",
     }
     for section in found:  # It grows meanwhile.

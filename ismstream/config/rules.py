@@ -48,7 +48,7 @@ def check_placeholders(service: Service, known: Collection[str]) -> Findings:
     names["source", "guard", "table"] = (source.guard.table or "").replace("#TABLE_NAME#", "")
     for name, sink in service.sinks.items():
         names["sinks", name, "table"] = None if of_job else (sink.table or "").replace("#TABLE_NAME#", "")
-        if source.is_log:  # Its own model knows its placeholders.
+        if source.has_changes:  # Its own model knows its placeholders.
             del names["sinks", name, "table"]
         names["sinks", name, "errors"] = sink.errors.table if sink.errors else None
         groups = {"columns": sink.columns, "validate": sink.conditions, "errors": sink.errors and sink.errors.columns}

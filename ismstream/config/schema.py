@@ -11,6 +11,7 @@ from ismstream.config.descriptions import descriptions
 from ismstream.config.log import LogService
 from ismstream.config.project import Settings
 from ismstream.config.service import Service
+from ismstream.config.timestamp import TimestampService
 from ismstream.config.values import Section
 
 _SCALAR: JsonSchemaValue = {"type": ["string", "number", "boolean"]}
@@ -69,8 +70,13 @@ def topic_schema() -> dict[str, Any]:
     }
     is_custom = {"properties": {"source": follows_other}, "required": ["source"]}
     log, follows_log = _schema(LogService), {"properties": {"follow": {"pattern": "^[Ll][Oo][Gg]$"}}}
-    other = {"if": {"properties": {"source": follows_log}}, "then": log, "else": custom}
-    definitions = deferred.pop("$defs") | batch.pop("$defs") | custom.pop("$defs") | log.pop("$defs")
+    timed, word = _schema(TimestampService), "".join(f"[{letter.upper()}{letter}]" for letter in "timestamp")
+    follows_time = {"properties": {"follow": {"pattern": f"^{word}$"}}}
+    other = {"if": {"properties": {"source": follows_time}}, "then": timed, "else": custom}
+    other = {"if": {"properties": {"source": follows_log}}, "then": log, "else": other}
+    definitions = (
+        deferred.pop("$defs") | batch.pop("$defs") | custom.pop("$defs") | log.pop("$defs") | timed.pop("$defs")
+    )
     return {
         "$schema": _DRAFT,
         "title": "An ismstream topic config",

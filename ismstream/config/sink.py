@@ -193,6 +193,9 @@ class Sink(Section):
         keyed = [name for name in get_args(Operation) if name in self.operation.possible and "insert" not in name]
         if keyed and not self.key:
             raise ValueError(f"{keyed[0]} needs to know which row is meant. Add key, such as key: [id]")
+        return self._check_columns()
+
+    def _check_columns(self) -> Self:
         if both := {name.casefold() for name in self.key} & {name.casefold() for name in self.functions}:
             raise ValueError(f"{min(both)} is in key, so it takes no function. Compute it in columns")
         if self.new_columns == "ignore" and self.columns:

@@ -117,7 +117,7 @@ class Source(Section):
     """The settings of a source. The class that reads it is `producers.source.Source`."""
 
     follow: Annotated[Literal["serial"], AnyCase] = "serial"
-    """How changes are found. `log` reads the database's log, and another name a source from a package."""
+    """How changes are found. Besides `serial` there are `log`, `timestamp`, and the names of sources from packages."""
     system: Text
     """The entry of `systems` to read from."""
     table: TablePattern | None = None
@@ -167,16 +167,21 @@ class Source(Section):
 
     def require_serial(self, command: str) -> None:
         if self.follow != "serial":
-            other = "a log" if self.is_log else self.follow
+            other = f"a {self.follow}" if self.has_changes else self.follow
             raise WrongCall(f"{command} works on a source that follows a serial, and this one follows {other}")
 
     def refuse_tables(self, tables: Sequence[str]) -> None:
-        if tables and not self.is_log:
+        if tables and not self.has_changes:
             raise WrongCall("--table chooses among the tables of a log, and this source follows none", "Leave it out.")
 
     @property
     def is_log(self) -> bool:
         return False
+
+    @property
+    def has_changes(self) -> bool:
+        """Whether its blocks hold tables of changes, each with its key and operations."""
+        return self.is_log
 
     @property
     def is_built_in(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ismstream.model.columns import ColumnType, match_name
+from ismstream.model.errors import Misconfigured
 
 PAGING = "select {what} from {rest} limit {limit}"
 
@@ -79,6 +80,19 @@ class Relation:
     def column(self, name: str) -> Column | None:
         found = match_name(name, [column.name for column in self.columns])
         return next((column for column in self.columns if column.name == found), None)
+
+    def named(self, name: str, setting: str) -> Column:
+        """The column that a setting names."""
+        column = self.column(name.rpartition(".")[2] if self.column(name) is None else name)
+        if column is None:
+            names = ", ".join(column.name for column in self.columns)
+            raise Misconfigured(f"the source has no column {name}; it has {names}", f"Correct `{setting}`.")
+        if column.name in self.repeated:
+            raise Misconfigured(
+                f"the query has several columns named {name}, so `{setting}` could mean either",
+                "Give all but one of them another name with AS.",
+            )
+        return column
 
 
 def with_unique_names(columns: Sequence[Column], *, fold: bool) -> list[Column]:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, Self, TypeVar, cast
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, cast
 
 import pyarrow as pa
 from sqlalchemy import Engine, inspect
@@ -27,6 +27,12 @@ class UnreadableRow(BadRow):
     def __init__(self, cause: str, before: int) -> None:
         super().__init__(cause, "Correct that row at the source.")
         self.before = before
+
+
+class OpenTransaction(NamedTuple):
+    name: str
+    age: float  # in seconds
+    continues: bool = False  # It may be older than that, and have been listed under another name.
 
 
 @dataclass
@@ -155,7 +161,23 @@ class Session(ABC):
         """SQL for a column that ORDER BY and a comparison with its values put in the same order."""
         return self.quote(column.name)
 
+    def as_moment(self, sql: str) -> str:
+        """A column of times in a form that sorts as they do."""
+        return sql
+
+    def clock(self) -> tuple[float, int] | None:
+        """The server's time in seconds since 1970, and the offset of the session's zone."""
+        return None
+
     # Transactions
+
+    def hides_transactions(self) -> str | None:
+        """Why `open_transactions` would not list every one that can still write a row."""
+        return f"{self.dialect} does not show its open transactions to ismstream"
+
+    def open_transactions(self) -> list[OpenTransaction] | None:
+        """None if the server cannot tell just now."""
+        return None
 
     def begin(self, xid: str | None = None) -> None:
         """Start a transaction. One with an `xid` can be prepared."""

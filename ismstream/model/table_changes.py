@@ -48,6 +48,7 @@ class TableInfo:
     # What has been altered since the table's last block. A dropped column has no new name.
     former: dict[str, str | None] = field(default_factory=dict, hash=False)
     retyped: tuple[str, ...] = ()
+    is_polled: bool = False  # Its rows are read as they are, so an update may be an insert, and has no old row.
     # For a table of cascades: the foreign key that has acted, and all that its actions can lead to. Each change then
     # stands for all rows with its values in the first one's columns, which are `key`.
     cascade: tuple[Reference, ...] = ()

@@ -3,11 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from itertools import chain
+from typing import cast
 
 import pyarrow as pa
 
 from ismstream.config.project import Project
+from ismstream.config.timestamp import TimestampSource
 from ismstream.databases.session import Session
+from ismstream.model.clock import wall_clock
 from ismstream.model.columns import match_name
 from ismstream.model.errors import Misconfigured, WrongCall
 from ismstream.model.table_changes import TableInfo, loaded
@@ -15,6 +19,9 @@ from ismstream.producers.sources.log.administration import stored, stored_or_pla
 from ismstream.producers.sources.log.contract import open_log
 from ismstream.producers.sources.log.position import Offset
 from ismstream.producers.sources.log.selection import refusals
+from ismstream.producers.sources.timestamp import scans
+from ismstream.producers.sources.timestamp.deletions import Deletions
+from ismstream.producers.sources.timestamp.reader import TIME, TimedRows
 from ismstream.state.records import Task
 from ismstream.state.store import State
 
@@ -61,9 +68,27 @@ class _LogTables(CurrentTables):
         return bool(known and not known.needs_snapshot)
 
 
+class _TimedTable(CurrentTables):
+    def __init__(self, project: Project, service: str, session: Session) -> None:
+        self._source = TimedRows(project, service, session)
+        self._deletions = Deletions(cast(TimestampSource, project.services[service].source))
+        self._now = (session.clock() or (wall_clock(),))[0]
+        self.infos, self.refusals = {self._source.info.label: self._source.info}, {}
+
+    def rows(self, label: str, limit: int | None = None) -> Iterator[pa.Table]:
+        count = 0
+        for rows in chain([self._source.blank()], self._source.everything(limit, _BUDGET)):
+            kept = rows.filter(pa.array(~self._deletions.among(rows))).drop_columns(TIME)
+            yield loaded(self._source.info, kept, count, 0)
+            count += kept.num_rows
+
+    def is_read(self, state: State, task: Task) -> bool:
+        return task.position is not None and scans.Offset.of_position(task.position.offset).finished >= self._now
+
+
 def current_tables(project: Project, service: str, session: Session, names: Sequence[str] = ()) -> CurrentTables:
     """All that the service follows, or those of them with these names."""
-    tables = _LogTables(project, service, session)
+    tables = (_LogTables if project.services[service].source.is_log else _TimedTable)(project, service, session)
     labels = {name: label for label, info in tables.infos.items() for name in (label, f"{info.schema}.{info.name}")}
     found = [match_name(name, labels) for name in names]
     if None in found:

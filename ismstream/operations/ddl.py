@@ -56,7 +56,7 @@ def _gather(project: Project, name: str, service: Service, needs: dict[str, _Nee
     for sink, config in tables.items():
         own, user = needs[str(config.system)], f"the sink {sink} of {name}"
         rights = " ".join(_RIGHTS.get(operation, "select update") for operation in sorted(config.operation.possible))
-        rights, own.is_mirror = " ".join(_ORDER) if source.is_log else rights, own.is_mirror or source.is_log
+        rights, own.is_mirror = " ".join(_ORDER) if source.has_changes else rights, own.is_mirror or source.is_log
         own.table(
             None if config.has_statement else config.table,
             rights + " select" * project.settings.ignore_duplicates,

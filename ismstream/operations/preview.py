@@ -69,10 +69,10 @@ def preview(
     config.source.refuse_tables(tables)
     with closing(Databases()) as databases:
         context = TargetContext(project, service, databases)
-        if config.source.is_log:
+        if config.source.has_changes:
             if after is not None:
                 config.source.require_serial("--after")
-            yield from _of_log(context, router, sinks, count, tables)
+            yield from _of_changes(context, router, sinks, count, tables)
             return
         starts: Iterator[_Start]
         if config.kind == "batch":
@@ -96,7 +96,7 @@ def preview(
 _Start = tuple[Period, str | None, int, RowSet | None]  # with the source's name, and the serial before the rows
 
 
-def _of_log(
+def _of_changes(
     context: TargetContext, router: Router, sinks: list[str], count: int, names: Sequence[str]
 ) -> Iterator[Preview]:
     """Each table's first rows, as a load gives them. The log itself can be read only by the running service."""

@@ -40,7 +40,7 @@ def tail(
             raise never_ran
         bounds = {partition.id: topics.bounds(topic, partition.id) for partition in found[topic].partitions}
         for block in _blocks(cluster, topic, bounds, count, follow):
-            if block.body and project.service(service).source.is_log:
+            if block.body and project.service(service).source.has_changes:
                 for changes in (
                     cast(RoutedChanges, read_routed(block.body)).changes(sink) if sink else unpack(block.body)
                 ):

@@ -67,16 +67,27 @@ class ChangeMapping:
     @property
     def may_lack(self) -> set[str]:
         """The columns that it cannot do without in an update, although the log may leave them out."""
-        if self._info.is_full:
+        if self._info.is_full or self._info.is_polled:
             return set()
         mixed = set().union(*(used for used in self._uses.values() if len(used) > 1))
         return (set(self._names) if self._where - set(self._info.key) else self._tested | mixed) - set(self._info.key)
 
+    @property
+    def _known(self) -> list[str]:
+        """The columns of an old row. A polled one is taken to have had those that its key in the sink is made of."""
+        if self._info.is_full or (self._info.is_polled and self._config.handler):
+            return self._names
+        own = (match_name(name, self._uses) for name in self._config.key if self._info.is_polled)
+        used = {name for target in own for name in self._uses.get(target or "", ())}
+        return [name for name in self._names if name in self._info.key or name in used]
+
     def _of_old_rows(self) -> TableKeys:
         """The mapping, as far as an old row's values are known."""
-        config, known = self._config, {*self._info.key, *ABOUT}
+        config, known = self._config, {*self._known, *ABOUT}
         if self._info.is_full:
             return config.model_copy(update={"conditions": {}})
+        if config.handler and self._info.is_polled:
+            return config.model_copy(update={"conditions": {}, "where": None})
         if config.handler:
             raise needs_full(
                 self._info, f"the handler of the sink {self._sink} needs the old rows of {self._info.label}"
@@ -84,7 +95,7 @@ class ChangeMapping:
         given = config.columns or {name: name for name in self._names}
         columns = {target: text for target, text in given.items() if self._uses[target] <= known} or {SERIAL: SERIAL}
         formats = {name: pattern for name, pattern in config.date_formats.items() if match_name(name, columns)}
-        where = config.where if self._where <= known else None
+        where = config.where if self._where <= {*self._info.key, *ABOUT} else None
         return config.model_copy(update={"conditions": {}, "columns": columns, "date_formats": formats, "where": where})
 
     def _key(self, after: list[str], before: list[str]) -> tuple[str, ...]:
@@ -136,7 +147,7 @@ class ChangeMapping:
             return done.apply(rows), found
 
         after, new = mapped(self._config, changes.select(self._names), operations < DELETE)
-        known = old_rows(changes, self._names if self._info.is_full else self._info.key)
+        known = old_rows(changes, self._known)
         before, old = mapped(self._of_old_rows(), known, (operations == UPDATE) | (operations == DELETE))
         after = after if after.num_columns else before[:0]  # A handler is not called without rows.
         operations = np.where(operations == UPDATE, np.select([new < 0, old < 0], [DELETE, INSERT], UPDATE), operations)

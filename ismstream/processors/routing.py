@@ -52,7 +52,7 @@ class Router:
     def route(self, block: Block) -> Block:
         if not block.body:
             return replace(block, routing=self._routing)
-        if self.service.source.is_log:
+        if self.service.source.has_changes:
             return replace(
                 block, routing=self._routing, sent_at=time.time(), body=self._route_changes(block), tables=()
             )

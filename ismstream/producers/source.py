@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, datetime
+from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 
@@ -48,6 +49,11 @@ class SourceContext:
     @property
     def service(self) -> Service:
         return self.project.services[self.name]
+
+    @property
+    def today(self) -> date:
+        zone = self.service.source.timezone
+        return datetime.fromtimestamp(self.clock(), ZoneInfo(zone) if zone else None).date()
 
     @property
     def budget(self) -> int:

@@ -1,4 +1,4 @@
-"""What a log source knows about its tables, in numbered versions. A position names one, and so stays small."""
+"""What a source knows beside its position, such as a log's tables, in numbered versions that a position names."""
 
 import json
 import zlib

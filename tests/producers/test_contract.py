@@ -84,7 +84,11 @@ class LogCase(Case):
     def recorder(self):
         for source in self.opened:
             source.close()
-        until(lambda: not self.origin.run("select 1 from pg_replication_slots where active"))
+        until(
+            lambda: (
+                self.origin.dialect == "mysql" or not self.origin.run("select 1 from pg_replication_slots where active")
+            )
+        )
         return super().recorder()
 
     def close(self):
@@ -92,15 +96,19 @@ class LogCase(Case):
         drop_slots(self.origin)
 
 
-@pytest.fixture(params=[*DIALECTS, "log", "job's table", "job's files", "example"])
+@pytest.fixture(params=[*DIALECTS, "log", "MySQL's log", "timestamp", "job's table", "job's files", "example"])
 def case(request, local_rig, scratch, place):
     rig, table = local_rig, {"system": "source", "table": "orders"}
     if request.param == "example":
         changes = ({"table": "orders", "op": "insert", "row": {"seq": value}} for value in VALUES)
         (rig.folder / "log").write_text("".join(json.dumps(change) + "\n" for change in changes))
         made = Case(rig, {"follow": "jsonl", "options": {"file": "log", "orders": "seq int64"}})
-    elif request.param == "log":
-        made = LogCase(rig, scratch("postgresql"))
+    elif request.param.endswith("log"):
+        made = LogCase(rig, scratch("postgresql" if request.param == "log" else "mysql"))
+    elif request.param == "timestamp":
+        rig.systems(source=(origin := scratch().make_orders(25)))
+        origin.run("alter table orders add at timestamp default '2024-01-31 01:02:03'")
+        made = Case(rig, {**table, "follow": "timestamp", "timestamp": "at"})
     elif request.param == "job's files":
         rig.systems(source=(folder := place()))
         for name, values in (("a.csv", VALUES[:20]), ("b.csv", VALUES[20:])):
@@ -164,7 +172,7 @@ def test_its_tables_have_the_columns_of_its_rows(case):
 def test_a_block_is_read_again_exactly_or_refused(case):
     recorder = case.recorder()
     entry = [next_block(recorder).entry for _ in range(3)][1]
-    if isinstance(case, JobCase):
+    if isinstance(case, JobCase) or case.project.services["orders"].source.follow == "timestamp":
         with pytest.raises((Diverged, Superseded)):
             case.recorder().reread(entry)
     else:

@@ -3,6 +3,7 @@
 import math
 import socket
 import time
+import uuid
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any, ClassVar, cast
@@ -16,7 +17,7 @@ from pymysql.protocol import OKPacketWrapper
 from ismstream.databases.cursors import stream
 from ismstream.databases.mysql.catalog import MySqlCatalog
 from ismstream.databases.schema import Column, Relation
-from ismstream.databases.session import Chunk, Server
+from ismstream.databases.session import Chunk, OpenTransaction, Server
 from ismstream.databases.values.spelling import read_json
 from ismstream.databases.values.text import as_text
 from ismstream.model.columns import ColumnType, from_text, make_table, type_of
@@ -44,6 +45,10 @@ _DUPLICATE = (1062, 1586)
 _HARMLESS = (_UNSAFE_FOR_BINLOG, 1287)  # and a deprecated syntax
 _PACKET = 2**18
 _ONE_TO_ONE = ("utf", "ucs2", "latin1", "ascii", "binary")  # Other character sets store some look-alikes as one.
+_OTHERS_WRITE = {
+    **dict.fromkeys(("read_only", "innodb_read_only", "wsrep_on", "slave_running"), "ON"),
+    "group_replication_single_primary_mode": "OFF",
+}
 _NO_RECOVER = (
     "may not list prepared transactions (run `grant XA_RECOVER_ADMIN on *.* to` its user, as `ismstream ddl` shows)"
 )
@@ -169,6 +174,55 @@ class MySqlSession(MySqlCatalog):
                     raise
                 return None
             return list(cursor.fetchall())
+
+    def has_other_writers(self) -> bool:
+        """Whether it is a replica, or one of several primaries."""
+        names = ", ".join(f"'{name}'" for name in _OTHERS_WRITE)
+        return any(
+            _OTHERS_WRITE[name.lower()] == value
+            for kind in ("variables", "status")
+            for name, value in self.rows(f"show global {kind} where variable_name in ({names})")
+        )
+
+    def clock(self) -> tuple[float, int]:
+        since_1970 = "timestampdiff(microsecond, '1970-01-01', utc_timestamp(6))"
+        [(now, zone)] = self.rows(f"select {since_1970}, timestampdiff(second, utc_timestamp(), now())")
+        return now / 1e6, int(zone)
+
+    def hides_transactions(self) -> str | None:
+        def reason() -> str | None:
+            try:
+                self.rows("select count(*) from information_schema.innodb_buffer_pool_stats")
+            except Misconfigured:
+                return "its user lacks the PROCESS privilege"
+            return "the server is a replica or one of several primaries" if self.has_other_writers() else None
+
+        return self.remembered("hides transactions", reason)
+
+    def open_transactions(self) -> list[OpenTransaction] | None:
+        """A statement takes its time before InnoDB knows of it. And InnoDB's list is renewed only if nobody has
+        read it for 0.1 s, which shows in whether it has this very query.
+        """
+        statements = self.rows(
+            "select id, time from information_schema.processlist "
+            "where command in ('Query', 'Execute') and id <> connection_id() and info not regexp '^[[:space:]]*select'"
+        )
+        found = [OpenTransaction(f"{thread} {uuid.uuid4().hex[:8]}", age + 1) for thread, age in statements]
+        for attempt in range(3):
+            time.sleep(0.11 * bool(attempt))
+            mark = uuid.uuid4().hex
+            self._open = True
+            self.execute("start transaction with consistent snapshot")
+            listed = self.rows(f"select '{mark}', trx_id, trx_started, trx_query from information_schema.innodb_trx")
+            self.commit()
+            for now in (started for _, _, started, query in listed if mark in (query or "")):
+                others = (
+                    (f"{name} {started}", started) for _, name, started, query in listed if mark not in (query or "")
+                )
+                return found + [
+                    OpenTransaction(name, (now - started).total_seconds() + 1, True) for name, started in others
+                ]
+        return None
 
     def cannot_prepare(self) -> str | None:
         if self.rows("show variables where variable_name = 'wsrep_on' and value = 'ON'"):

@@ -15,7 +15,7 @@ from pyarrow import csv
 from ismstream.databases.postgresql.binary_arrays import AsItIs
 from ismstream.databases.postgresql.catalog import PostgresCatalog
 from ismstream.databases.schema import Column, Relation
-from ismstream.databases.session import Chunk, Server, UnreadableRow
+from ismstream.databases.session import Chunk, OpenTransaction, Server, UnreadableRow
 from ismstream.databases.values.spelling import same_words_and_numbers
 from ismstream.databases.values.text import as_text
 from ismstream.model.columns import ColumnType, from_text, make_table
@@ -134,6 +134,36 @@ class PostgresSession(PostgresCatalog):
             for _ in range(skipped):
                 cursor.nextset()
             yield cursor
+
+    def clock(self) -> tuple[float, int]:
+        [(now, zone)] = self.rows("select extract(epoch from clock_timestamp()), extract(timezone from now())")
+        return float(now), int(zone)
+
+    def hides_transactions(self) -> str | None:
+        reasons = (
+            "select case when pg_is_in_recovery() then 'the server is a standby' "
+            "when not current_setting('track_activities')::bool then 'track_activities is off' "
+            "when not pg_has_role('pg_read_all_stats', 'usage') "
+            "then format('its user lacks pg_read_all_stats (run `grant pg_read_all_stats to %I`)', current_user) end"
+        )
+        reason: str | None = self.remembered("hides transactions", lambda: self.value(reasons))
+        return reason
+
+    def open_transactions(self) -> list[OpenTransaction]:
+        """One that is prepared in between is in both lists."""
+        running = self.rows(
+            "select concat(pid, ' ', extract(epoch from xact_start)), "
+            "extract(epoch from clock_timestamp() - xact_start) "
+            "from pg_stat_activity where datname = current_database() and xact_start is not null "
+            "and pid <> pg_backend_pid() and backend_type not in ('autovacuum worker', 'walsender')"
+        )
+        prepared = self.rows(
+            "select transaction::text, extract(epoch from clock_timestamp() - prepared) from pg_prepared_xacts "
+            "where database = current_database()"
+        )
+        return [
+            OpenTransaction(name, float(age), found is prepared) for found in (running, prepared) for name, age in found
+        ]
 
     def cannot_prepare(self) -> str | None:
         if int(self.value("show max_prepared_transactions")):

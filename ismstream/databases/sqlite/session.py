@@ -75,6 +75,10 @@ class SqliteSession(Session):
     def driver_sql(self, sql: str) -> str:
         return sql.replace(PARAM, "?")
 
+    def as_moment(self, sql: str) -> str:
+        """Any of its spellings, or seconds since 1970."""
+        return f"strftime('%Y-%m-%d %H:%M:%f000', {sql}, 'auto')"
+
     def begin(self, xid: str | None = None) -> None:
         self.execute("begin immediate")
         self._open = True

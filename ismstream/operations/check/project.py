@@ -142,7 +142,7 @@ def _deferred(context: TargetContext) -> Iterator[Result]:
 def _samples(name: str, source: Source, position: Position | None) -> list[Sample]:
     """One for each table of a log, and else one for all."""
     at, tables = position or source.start(), source.tables()
-    if source.context.service.source.is_log:
+    if source.context.service.source.has_changes:
         return [Sample(Period(name, at.date, at.period), table.name, table.columns) for table in tables]
     names, columns = [str(table.name) for table in tables], [table.columns for table in tables]
     rows = in_order(names, columns) if SERIAL in columns[0].column_names else columns[0]

@@ -26,7 +26,7 @@ def with_mapping(context: TargetContext, sink: str, sample: Sample) -> Sample:
 
 
 def check_sink(context: TargetContext, sink: str, sample: Sample) -> Notes:
-    if context.service.source.is_log and sample.source is not None:
+    if context.service.source.has_changes and sample.source is not None:
         router = Router(context.service, context.project.folder)
         mapped = router.map_changes(sink, sample.source)[0]
         yield from _large_values(router, sink, sample.source)

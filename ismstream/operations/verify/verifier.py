@@ -34,16 +34,16 @@ def verify(
         raise WrongCall(
             f"{service} has no serial to compare by", "`ismstream batch list --json` has each job's counts."
         )
-    if not (config := project.service(service).source).is_log:
+    if not (config := project.service(service).source).has_changes:
         config.require_serial("`verify`")
         config.refuse_tables(tables)
     project = _patient(project)
     with State(project.settings) as state, closing(Databases()) as databases:
         if service not in state.existing_tasks():
             raise WrongCall(f"{service} has never run", "Start it with `ismstream run`.")
-        if project.services[service].source.is_log:
+        if project.services[service].source.has_changes:
             context = TargetContext(project, service, databases)
-            yield from (_of_log(context, state, sink, limit, progress, tables) for sink in sinks)
+            yield from (_of_changes(context, state, sink, limit, progress, tables) for sink in sinks)
             return
         source = SerialReader(service, project, databases)
         for sink in sinks:
@@ -65,7 +65,7 @@ def verify(
             yield verdict
 
 
-def _of_log(
+def _of_changes(
     context: TargetContext, state: State, sink: str, limit: int, progress: Progress, tables: Sequence[str]
 ) -> Verdict:
     for target in TableTarget.for_sinks(context, [sink]):

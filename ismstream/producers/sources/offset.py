@@ -4,10 +4,8 @@ import json
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import date, datetime
 from functools import cached_property
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 
@@ -127,12 +125,8 @@ class OffsetSource(Source):
     def tables(self) -> list[SourceTable]:
         return [SourceTable(table, rows) for table, rows in self._row_set([], 0).by_table.items()]
 
-    def _today(self) -> date:
-        zone = self.context.service.source.timezone
-        return datetime.fromtimestamp(self.context.clock(), ZoneInfo(zone) if zone else None).date()
-
     def start(self) -> Position:
-        return Position(1, self._today(), 0)
+        return Position(1, self.context.today, 0)
 
     def fetch(self, position: Position) -> Fetch:
         budget, wanted = self.context.budget, self.limit

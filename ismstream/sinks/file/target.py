@@ -69,7 +69,7 @@ class FileTarget(Target):
         self._connection = connection_of(context.project, context.name, sink, system)
         self._open = _Transaction()
         self._ends_whole: deque[str] = deque(
-            maxlen=1000 if context.service.source.is_log else 1
+            maxlen=1000 if context.service.source.has_changes else 1
         )  # files found to end with a whole record
 
     @classmethod
@@ -78,7 +78,7 @@ class FileTarget(Target):
 
     @classmethod
     def findings(cls, context: TargetContext, sink: str, sample: Sample) -> Notes:
-        if context.service.source.is_log and sample.mapped is not None:
+        if context.service.source.has_changes and sample.mapped is not None:
             config = cast(LogSink, context.service.sinks[sink]).for_table(info_of(sample.mapped))
             return check_file(context.project, context.name, sink, as_rows(sample.mapped), config)
         return check_file(context.project, context.name, sink, sample.mapped)
@@ -121,7 +121,7 @@ class FileTarget(Target):
         """A target from a former plan may have a sink that is gone."""
         if self._project.services[self._service].kind == "batch":
             return JobFileSink(self._project, self._service, self._sink, self._connection, self._state.jobs)
-        kind = ChangeFileSink if self._project.services[self._service].source.is_log else FileSink
+        kind = ChangeFileSink if self._project.services[self._service].source.has_changes else FileSink
         return kind(self._project, self._service, self._sink, self._connection)
 
     def check(self) -> None:

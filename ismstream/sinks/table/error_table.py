@@ -41,7 +41,7 @@ class ErrorTable:
         assert config is not None
         self._config = config
         self._service = service
-        self._is_log = project.services[service].source.is_log
+        self._has_changes = project.services[service].source.has_changes
         self._setting = f"sinks.{sink}.errors"
         self._database = database
         self._evaluator = Evaluator(project.services[service].source.timezone)
@@ -49,7 +49,11 @@ class ErrorTable:
 
     def _rows(self, source: pa.Table, letters: Sequence[DeadLetter]) -> pa.Table:
         # Of a log's changes `source` has only the serials, so their values come from the letters.
-        rows = [{TABLE: one.table} | as_dicts(row_of(one))[0] for one in letters] if self._is_log else as_dicts(source)
+        rows = (
+            [{TABLE: one.table} | as_dicts(row_of(one))[0] for one in letters]
+            if self._has_changes
+            else as_dicts(source)
+        )
         facts = [
             (
                 *(self._service, letter.sink, letter.block, str(letter.serial), letter.reason),

@@ -97,9 +97,9 @@ class TableTarget(Target):
 
     @cached_property
     def members(self) -> dict[str, TableSink | StatementSink | MirrorSink]:
-        is_log = self._project.services[self._service].source.is_log
+        has_changes = self._project.services[self._service].source.has_changes
         return {
-            sink: (MirrorSink if is_log else StatementSink if config.has_statement else TableSink)(
+            sink: (MirrorSink if has_changes else StatementSink if config.has_statement else TableSink)(
                 self._project, self._service, sink, self.database
             )
             for sink, config in self._configs.items()

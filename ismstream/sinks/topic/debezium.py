@@ -1,4 +1,4 @@
-"""Changes in the envelope that Debezium's PostgreSQL connector writes, with its default settings."""
+"""Changes in the envelope that Debezium's connectors write, with their default settings."""
 
 import base64
 import json
@@ -6,14 +6,13 @@ import math
 import re
 import time
 from collections.abc import Callable
-from decimal import Decimal
 from importlib.metadata import version
 from typing import Any
 
 import pyarrow as pa
 
 from ismstream.files.records import Register, avro_encoder
-from ismstream.model.columns import SERIAL, ColumnType, columns_of, shown, to_values
+from ismstream.model.columns import SERIAL, columns_of
 from ismstream.model.errors import Misconfigured
 from ismstream.model.table_changes import (
     COMMITTED_AT,
@@ -29,118 +28,33 @@ from ismstream.model.table_changes import (
     own_names,
     unchanged_in,
 )
+from ismstream.sinks.topic.debezium_types import Schema, carried, carried_values, field_schema, struct_schema
 
-Schema = dict[str, Any]  # in Kafka Connect's terms
 Record = tuple[bytes | None, bytes | None]
 
 UNAVAILABLE = "__debezium_unavailable_value"
 _VERSION = version("ismstream")
 _LETTERS = "rcudt"
-_NAMED = {"uuid": "io.debezium.data.Uuid", "json": "io.debezium.data.Json", "enum": "io.debezium.data.Enum"}
-_INFINITE = {"date": 2**31 - 1, "timestamp": 9223372036825200000}
 _AVRO = {"int16": "int", "int32": "int", "int64": "long", "float": "float", "double": "double"}
 
 
-def _field(type_: str, name: str = "", *, optional: bool = True, **more: Any) -> Schema:
-    return {"type": type_, "optional": optional, **({"name": name, "version": 1} if name else {}), **more}
-
-
-def _struct(name: str, fields: dict[str, Schema], *, optional: bool = False) -> Schema:
-    listed = [{**schema, "field": field} for field, schema in fields.items()]
-    return {"type": "struct", "fields": listed, "optional": optional, "name": name}
-
-
-_SOURCE = _struct(
-    "io.debezium.connector.postgresql.Source",
-    {
-        **dict.fromkeys(("version", "connector", "name"), _field("string", optional=False)),
-        "ts_ms": _field("int64", optional=False),
-        "snapshot": _field("string"),
-        **dict.fromkeys(("db", "schema", "table"), _field("string", optional=False)),
-        **dict.fromkeys(("txId", "lsn", "serial"), _field("int64")),
-    },
-)
-
-
-def _unscaled(value: Decimal, scale: int) -> bytes:
-    sign, digits, exponent = value.as_tuple()
-    if not isinstance(exponent, int):
-        raise ValueError
-    number = (-1) ** sign * int(Decimal((0, digits, exponent + scale)))
-    return int(number).to_bytes(number.bit_length() // 8 + 1, signed=True)
-
-
-def _moment(type_: ColumnType) -> Callable[[Any], int]:
-    def number(value: Any) -> int:
-        if value in ("infinity", "-infinity"):
-            return _INFINITE[type_.kind] * (-1 if value[0] == "-" else 1)
-        return int(pa.scalar(value).cast(type_.arrow).value)
-
-    return number
-
-
-def _micros(text: str) -> int:
-    hours, minutes, seconds = text.split(":")
-    return (int(hours) * 3600 + int(minutes) * 60) * 10**6 + int(Decimal(seconds) * 10**6)
-
-
-def _zoned(value: Any) -> str:
-    moment = value if value in ("infinity", "-infinity") else pa.scalar(value).cast(pa.timestamp("us", "UTC")).as_py()
-    return moment if isinstance(moment, str) else str(moment.isoformat().replace("+00:00", "Z"))
-
-
-def _variable(value: Any) -> dict[str, Any]:
-    exponent = Decimal(value).as_tuple().exponent
-    scale = max(0, -exponent) if isinstance(exponent, int) else 0
-    return {"scale": scale, "value": _unscaled(Decimal(value), scale)}
-
-
-def _carried(type_: ColumnType) -> tuple[Schema, Callable[[Any], Any] | None]:
-    """A column's schema, and what turns a value into that. All other types go as the database's text."""
-    match type_.kind:
-        case "boolean":
-            return _field("boolean"), None
-        case "integer" if type_.arrow == pa.int64():
-            return _field(
-                f"int{next(bits for bits in (16, 32, 64) if (type_.size or 64) + type_.unsigned <= bits)}"
-            ), None
-        case "float":
-            return _field("float" if type_.size == 32 else "double"), float
-        case "binary":
-            return _field("bytes"), None
-        case "decimal" if type_.size and (scale := type_.scale or 0) >= 0:
-            sizes = {"scale": str(scale), "connect.decimal.precision": str(type_.size)}
-            schema = _field("bytes", "org.apache.kafka.connect.data.Decimal", parameters=sizes)
-            return schema, lambda value: _unscaled(Decimal(value), scale)
-        case "decimal":
-            parts = {"scale": _field("int32", optional=False), "value": _field("bytes", optional=False)}
-            return _struct("io.debezium.data.VariableScaleDecimal", parts, optional=True), _variable
-        case "date":
-            return _field("int32", "io.debezium.time.Date"), _moment(type_)
-        case "timestamp":
-            return _field("int64", "io.debezium.time.MicroTimestamp"), _moment(type_)
-        case "timestamptz":
-            return _field("string", "io.debezium.time.ZonedTimestamp"), _zoned
-        case "time":
-            return _field("int64", "io.debezium.time.MicroTime"), _micros
-    labels: Schema = {"parameters": {"allowed": ",".join(type_.labels)}} if type_.kind == "enum" else {}
-    return _field("string", _NAMED.get(type_.kind, ""), **labels), str
-
-
-def _values(name: str, type_: ColumnType, array: pa.Array, rejected: dict[int, str]) -> list[Any]:
-    if type_.kind in _INFINITE and array.type == type_.arrow:
-        return to_values(array.view(pa.int32() if type_.kind == "date" else pa.int64()))
-    convert, values = _carried(type_)[1], to_values(array)
-    for row, value in enumerate(values) if convert else ():
-        try:
-            values[row] = None if value is None or convert is None else convert(value)
-        except (ValueError, ArithmeticError):
-            values[row], rejected[row] = None, f"column {name}: Debezium's format cannot hold the value {shown(value)}"
-    return values
+def _source_schema(connector: str) -> Schema:
+    return struct_schema(
+        f"io.debezium.connector.{connector}.Source",
+        {
+            **dict.fromkeys(("version", "connector", "name"), field_schema("string", optional=False)),
+            "ts_ms": field_schema("int64", optional=False),
+            "snapshot": field_schema("string"),
+            **dict.fromkeys(
+                ("db", *["schema"] * (connector != "mysql"), "table"), field_schema("string", optional=False)
+            ),
+            **dict.fromkeys(("txId", "lsn", "serial"), field_schema("int64")),
+        },
+    )
 
 
 def _rows(rows: pa.Table, rejected: dict[int, str]) -> list[dict[str, Any]]:
-    columns = [_values(*column, rejected) for column in columns_of(rows)]
+    columns = [carried_values(*column, rejected) for column in columns_of(rows)]
     return [dict(zip(rows.column_names, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
@@ -195,19 +109,20 @@ def debezium_records(
             "Rename it in the sink's `columns`, or set the format's `schemas` for JSON.",
         )
     fields: dict[str, Schema] = {
-        name: _carried(type_)[0] | ({"optional": False} if name in info.key else {})
+        name: carried(type_)[0] | ({"optional": False} if name in info.key else {})
         for name, type_, _ in columns_of(rows)
     }
-    value = _struct(f"{space}.Value", fields, optional=True)
+    connector = next(filter(None, (type_.dialect for _, type_, _ in columns_of(rows))), "postgresql")
+    value = struct_schema(f"{space}.Value", fields, optional=True)
     parts = {
         "before": value,
         "after": value,
-        "source": _SOURCE,
-        "op": _field("string", optional=False),
-        "ts_ms": _field("int64"),
+        "source": _source_schema(connector),
+        "op": field_schema("string", optional=False),
+        "ts_ms": field_schema("int64"),
     }
-    as_value = _encoder(_struct(f"{space}.Envelope", parts), registers[1], with_schema=schemas)
-    key_schema = _struct(f"{space}.Key", {name: fields[name] for name in info.key})
+    as_value = _encoder(struct_schema(f"{space}.Envelope", parts), registers[1], with_schema=schemas)
+    key_schema = struct_schema(f"{space}.Key", {name: fields[name] for name in info.key})
     as_key = _encoder(key_schema, registers[0], with_schema=schemas) if info.key else None
     operations, after = operations_of(changes).tolist(), _rows(rows, rejected)
     before = _rows(old_rows(changes, names), rejected) if info.is_full and UPDATE in operations else None
@@ -219,8 +134,9 @@ def debezium_records(
         for image in (image for image in (*after, *(before or ())) if image[name] and not math.isfinite(image[name])):
             image[name] = json.dumps(image[name])  # JSON has no such numbers.
     now, records = int(time.time() * 1000), list[list[Record]]()
-    source = {"version": _VERSION, "connector": "postgresql", "name": service, "ts_ms": now, "snapshot": "false"}
-    source |= {"db": info.database, "schema": info.schema, "table": info.name}
+    source = {"version": _VERSION, "connector": connector, "name": service, "ts_ms": now, "snapshot": "false"}
+    source |= {"db": info.schema} if connector == "mysql" else {"db": info.database, "schema": info.schema}
+    source["table"] = info.name
     about = [changes[name].to_pylist() for name in (TRANSACTION, LSN, SERIAL)]
     times = changes[COMMITTED_AT].cast(pa.int64()).to_pylist()
     for row, (operation, image, xid, lsn, serial, at) in enumerate(zip(operations, after, *about, times, strict=True)):

@@ -48,6 +48,7 @@ class Stream:
         self._ending: End | None = None  # of the open one, which has to wait for the next batch
         self._savepoints: dict[str, int] = {}
         self._upto = self._size = 0  # of the open one's rows, and of the whole ones'
+        self._count = 0  # the whole ones' events, each of which has a change or more
         self._last: Begin | None = None
 
     @property
@@ -90,7 +91,7 @@ class Stream:
                     break
                 if size > (usual if self._part else limits.transaction_size):
                     return self._split(self._upto)
-            elif not self._end(part) or self._size >= enough:
+            elif not self._end(part) or self._size >= enough or self._count >= limits.changes:
                 break
             else:
                 now = time.monotonic()
@@ -121,7 +122,7 @@ class Stream:
                 raise Unavailable(f"{server.name} does not send a block's changes again")
 
     def _take(self) -> list[Transaction]:
-        taken, self._whole, self._size = self._whole, [], 0
+        taken, self._whole, self._size, self._count = self._whole, [], 0, 0
         return taken
 
     def _split(self, upto: int) -> list[Transaction]:
@@ -179,4 +180,5 @@ class Stream:
         if transaction.rows or transaction.statements:
             self._whole.append(transaction)
             self._size += transaction.size
+            self._count += len(transaction.rows)
         return not transaction.statements

@@ -5,8 +5,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from datetime import datetime
-from zoneinfo import ZoneInfo
 
 from ismstream.databases.log.positions import NO_END, Limits
 from ismstream.databases.log.snapshot import Snapshot
@@ -85,8 +83,7 @@ class LogReader(Source):
         return [SourceTable(info.label, loaded(info, row, 0, 0)[:0], info.key) for info, row in found]
 
     def start(self) -> Position:
-        zone = self._config.timezone
-        return Position(1, datetime.fromtimestamp(self.context.clock(), ZoneInfo(zone) if zone else None).date(), 0)
+        return Position(1, self.context.today, 0)
 
     def check(self, position: Position | None) -> list[tuple[str, Notes]]:
         offset = Offset.of(position.offset if position else None)

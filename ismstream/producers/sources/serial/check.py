@@ -34,7 +34,7 @@ class SerialCheck:
             with reader.open(view, None) as query:
                 columns = query.relation.columns
                 if config.reset.field:
-                    reader.column(query.relation, config.reset.field, "reset.field")
+                    query.relation.named(config.reset.field, "reset.field")
         except NoSuchTable as error:
             if not reader.is_still_to_come(view, error):
                 raise

@@ -4,6 +4,7 @@ import math
 import time
 from contextlib import suppress
 
+from ismstream.databases.mysql.session import MySqlSession
 from ismstream.databases.schema import Table
 from ismstream.databases.session import Session
 from ismstream.model.clock import Clock
@@ -15,10 +16,6 @@ from ismstream.producers.sources.serial.numbering import Numbering
 from ismstream.producers.sources.serial.reader import PeriodView, SerialReader
 
 _UNKNOWN_TABLE = "the table behind the serial is not known; name it in guard.table"
-_OTHERS_WRITE = {
-    **dict.fromkeys(("read_only", "innodb_read_only", "wsrep_on", "slave_running"), "ON"),
-    "group_replication_single_primary_mode": "OFF",
-}
 
 
 def choose_guard(source: SerialReader, view: PeriodView, clock: Clock) -> Guard:
@@ -161,12 +158,8 @@ class MySqlGuard(ExactGuard):
             table.bare_name,
             column,
         )
-        names = ", ".join(f"'{name}'" for name in _OTHERS_WRITE)
-        if any(
-            _OTHERS_WRITE[name.lower()] == value
-            for kind in ("variables", "status")
-            for name, value in session.rows(f"show global {kind} where variable_name in ({names})")
-        ):
+        assert isinstance(session, MySqlSession)
+        if session.has_other_writers():
             return "the server is a replica or one of several primaries, and cannot see the other servers' writers"
         if "auto_increment" not in str(extra).lower():
             return f"{table.bare_name}.{column} is not AUTO_INCREMENT, so its values come from the application"

@@ -124,21 +124,9 @@ class SerialReader:
             relation = session.describe_table(self._tables[name])
         if not self.config.date_column:
             return relation
-        dated = session.quote(self.column(relation, self.config.date_column, "date_column").name)
+        dated = session.quote(relation.named(self.config.date_column, "date_column").name)
         query = relation.select("*", f"where {dated} = {PARAM}", self.values(view)["DATE"])
         return replace(relation, query=query, aliases="")
-
-    def column(self, relation: Relation, name: str, setting: str) -> Column:
-        column = relation.column(name.rpartition(".")[2] if relation.column(name) is None else name)
-        if column is None:
-            names = ", ".join(column.name for column in relation.columns)
-            raise Misconfigured(f"the source has no column {name}; it has {names}", f"Correct `{setting}`.")
-        if column.name in relation.repeated:
-            raise Misconfigured(
-                f"the query has several columns named {name}, so `{setting}` could mean either",
-                "Give all but one of them another name with AS.",
-            )
-        return column
 
     def _start(self, view: PeriodView, after: int | None) -> tuple[object, int | None]:
         """#STARTSEQ#, and the width at which text serials can be compared as text, which an index can serve."""
@@ -160,7 +148,7 @@ class SerialReader:
             start, width = self._start(view, after)
             with session.reading(uncommitted=uncommitted):
                 relation = self._describe(session, view, start)
-                serial = self.column(relation, self.config.serial, "serial")
+                serial = relation.named(self.config.serial, "serial")
                 key = session.quote(serial.name)
                 if self._is_text and width is None:
                     key = f"cast({key} as {session.integer_cast})"
@@ -174,7 +162,7 @@ class SerialReader:
             if isinstance(error, NoSuchTable) or "operator does not exist" not in error.cause:
                 raise
             relation = self._describe(session, view, "0")  # PostgreSQL compares no text with a number.
-        serial = self.column(relation, self.config.serial, "serial")
+        serial = relation.named(self.config.serial, "serial")
         if serial.type.kind not in _SERIAL_KINDS and not (serial.type.is_loose and serial.type.kind == "float"):
             raise Misconfigured(
                 f"the serial {serial.name} is of type {serial.type}",

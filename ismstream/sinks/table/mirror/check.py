@@ -25,7 +25,7 @@ def check_mirror(session: Session, mirror: MirrorSink, changes: pa.Table, *, is_
         yield "warning", f"{name} has rows already, and {outcome}. Empty it for an exact mirror"
     if loose := [one.name for key in info.key if (one := table.column(key)) and one.collation.endswith("_ci")]:
         yield "warning", f"{name}.{loose[0]} ignores letter case, so two keys that differ only in that would be one row"
-    if (ties := session.replica_ties(table)) != "none":
+    if not info.is_polled and (ties := session.replica_ties(table)) != "none":
         risk = (
             "its triggers act on every change, and may make it differ from the source"
             if ties == "code"

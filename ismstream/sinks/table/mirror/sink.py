@@ -110,7 +110,8 @@ class MirrorSink:
             fitted, rejected = sink.fitted(destination, rows, ["insert"] * rows.num_rows)
             delivery.reject(self.name, place, rejected, positions)
             return sink.load(destination, fitted, ["insert"] * rows.num_rows, positions)
-        is_tied, is_replica = sink.replica_ties != "none", sink.ties != "none" and sink.may_be_replica
+        ties = sink.ties if info.is_polled else sink.replica_ties  # What a poll has not read, the target's own must do.
+        is_tied, is_replica = ties != "none", sink.ties != "none" and sink.may_be_replica and not info.is_polled
         writer = ChangeWriter(
             changes,
             replace(destination, reacts=destination.reacts and is_tied, ignore_duplicates=False),
@@ -128,7 +129,7 @@ class MirrorSink:
             every[places].tolist(),
             lambda session, some, _: writer.write(session, np.asarray(some["change"]), is_tied=is_tied),
             # Under foreign keys an update can cascade, as a trigger would.
-            ties="none" if not is_tied else sink.replica_ties if only_adds else "code",
+            ties="none" if not is_tied else ties if only_adds else "code",
             confirm=lambda session: sink.confirm(session, destination),
             as_replica=is_replica,
         )
