@@ -167,7 +167,8 @@ def _timed(source, table, count, target, running):
             [done], now = cursor.fetchone(), time.monotonic()
             first = first or (done and (now, done))
         while target.run(_SUMS) != wanted:  # Debezium's tables do not keep step.
-            assert (now := time.monotonic()) < deadline
+            now = time.monotonic()
+            assert now < deadline
         peaks = run and {role: peak(run.child(role).pid) for role in ("producer", "processor", "sink")}
     return (now - first[0]) * count / max(1, count - first[1]), peaks
 
