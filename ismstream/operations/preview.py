@@ -64,7 +64,7 @@ def preview(
     router, config = Router(project.services[service], project.folder), project.services[service]
     if config.kind != "batch" and request not in (None, Request()):
         raise WrongCall(
-            f"{service} follows a serial, so it takes no --source-file, --date or --param", "Leave that out."
+            f"{service} is no batch service, so it takes no --source-file, --date or --param", "Leave that out."
         )
     config.source.refuse_tables(tables)
     with closing(Databases()) as databases:

@@ -71,14 +71,14 @@ def _serial(source: Connector, notes: list[str]) -> str | None:
         notes.append(f"{source.name}: polling in bulk mode. It becomes a batch service; give that a `schedule`")
         return None
     if mode not in ("incrementing", "timestamp+incrementing"):
-        remedy = "Add a serial column or a change table, as docs/applying.md describes, and set mode=incrementing."
+        remedy = "Write a service with follow: timestamp, as docs/timestamps.md describes."
         raise WrongCall(
-            f"{source.name}: mode is {mode or 'not set'}, and ismstream follows a serial and no timestamp", remedy
+            f"{source.name}: mode is {mode or 'not set'}, which is not converted", remedy
         )
     if mode != "incrementing":
         column, source.changes_data = source.take("timestamp.column.name"), True
         notes.append(
-            f"{source.name}: following {column}. Updates of rows are NOT delivered, unless a change table has them"
+            f"{source.name}: following {column}. Updates of rows are NOT delivered, unless you write follow: timestamp"
         )
         notes.append(
             f"{source.name}: in this mode the offset is the serial of the last changed row, and may not be the highest"

@@ -87,7 +87,7 @@ def test_tables_sinks_and_offsets_are_carried_over_and_the_rest_is_listed(tmp_pa
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"mode": "timestamp"}, "follows a serial and no timestamp"),
+        ({"mode": "timestamp"}, "not converted.*follow: timestamp"),
         ({"table.whitelist": ""}, "does not name its tables"),
         ({"connection.url": "jdbc:h2:mem:x;password=s3cret"}, "connection.url is not understood"),
         ({"connector.class": "FileStreamSource"}, "Only JdbcSourceConnector"),
