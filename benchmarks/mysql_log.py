@@ -108,7 +108,7 @@ def debezium(stack, bench, source):
     topics = [f"{name}.{source.name}.{table}" for table in _TABLES]
     for topic in topics:
         Topics(bench.kafka.cluster).create(topic, 1, 1, {})
-    stack.callback(Topics(bench.kafka.cluster).delete, topics, [])
+    stack.callback(Topics(bench.kafka.cluster).delete, topics, [f"connect-{name}-sink"])
     own = {key: value for key, value in files["source"].items() if key.startswith(("name", "max.", "poll.", "topic."))}
     own |= {key: files["source"][key] for key in ("database.hostname", "database.port", "database.user")}
     own |= {

@@ -215,7 +215,9 @@ class Project:
 
     def batch(self, name: str) -> BatchService:
         if not isinstance(service := self.service(name), BatchService):
-            raise WrongCall(f"{name} follows its source all the time, and takes no jobs", "Start it with `ismstream run`.")
+            raise WrongCall(
+                f"{name} follows its source all the time, and takes no jobs", "Start it with `ismstream run`."
+            )
         return service
 
     def sinks(self, service: str, chosen: list[str] | None) -> list[str]:

@@ -3,6 +3,7 @@ import json
 import re
 import ssl
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -162,6 +163,28 @@ def test_a_role_that_runs_alone_has_its_own_metrics_and_fails_its_checks_when_st
     until(lambda: reader.get("/healthz").status_code == 503)
     lock.execute("commit")
     until(lambda: reader.get("/healthz").status_code == 200)
+
+
+def test_a_failed_job_and_a_file_that_is_overdue_show_in_the_overview_and_the_metrics(rig, scratch, place):
+    rig.systems(inbox=(inbox := place()), target=scratch().make_copy())
+    source = {"system": "inbox", "file": "*.csv", "watch": "100ms", "settle": "0s", "due": "0 9 * * *"}
+    sinks = {"copy": {"system": "target", "table": "copy"}}
+    write_yaml(rig.folder / "topics/feed.yaml", {"kind": "batch", "source": source, "sinks": sinks})
+    reader = client(rig.open_console(), READ_TOKEN)
+    rig.start().logged("http://")
+
+    def shows(failed, overdue):
+        wanted = [
+            f'ismstream_{name}{{service="feed"}} {count}.0'
+            for name, count in (("failed_jobs", failed), ("file_overdue", overdue))
+        ]
+        with suppress(httpx.TransportError):
+            return all(line in reader.get("/metrics").text for line in wanted)
+
+    until(lambda: shows(0, 1) and "No file has come" in reader.get("/").text)
+    (inbox.folder / "new").write_text("seq\nnone\n")
+    (inbox.folder / "new").replace(inbox.folder / "a.csv")
+    until(lambda: shows(1, 0) and "has failed" in reader.get("/").text)
 
 
 def test_beyond_loopback_it_needs_a_token(local_rig):

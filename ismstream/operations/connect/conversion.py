@@ -72,9 +72,7 @@ def _serial(source: Connector, notes: list[str]) -> str | None:
         return None
     if mode not in ("incrementing", "timestamp+incrementing"):
         remedy = "Write a service with follow: timestamp, as docs/timestamps.md describes."
-        raise WrongCall(
-            f"{source.name}: mode is {mode or 'not set'}, which is not converted", remedy
-        )
+        raise WrongCall(f"{source.name}: mode is {mode or 'not set'}, which is not converted", remedy)
     if mode != "incrementing":
         column, source.changes_data = source.take("timestamp.column.name"), True
         notes.append(
