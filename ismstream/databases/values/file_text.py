@@ -1,17 +1,20 @@
 """A file's text as a column of another type, where that needs no call for each value."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.model.columns import ColumnType, positions_of, shown, within_calendar
+from ismstream.model.columns import FILE, ColumnType, positions_of, shown, within_calendar
 
 _EXACT_DIGITS = {32: 6, 64: 15}  # A float prints every number of so many digits as it was read.
 _DIGITS = b"0123456789"
 _SPELLED = "text with numbers like "
 _GROUPS = {" ": "[ \u00a0\u202f]", "'": "['\u2019]"}
+_ASCII = {0x2212: "-"} | {ord(sign) + 0xFEE0: sign for sign in "0123456789+-.,()"}  # the true minus, and full widths
+_NEGATIVE = re.compile(r"\s*(?:\(([\d.,][^()]*)\)|([\d.,][^-]*)-)\s*")
 SEPARATOR_ADVICE = "Set source.format.decimal_separator and thousands_separator as the file has them"
 
 
@@ -38,8 +41,23 @@ def has_separators(text: ColumnType) -> bool:
     return text.native.startswith(_SPELLED)
 
 
+def _plain(text: str) -> str:
+    found = _NEGATIVE.fullmatch(text := text.translate(_ASCII))
+    return f"-{found[1] or found[2]}" if found else text
+
+
+def _with_plain_signs(texts: pa.Array) -> pa.Array:
+    """Accountants put a negative number in brackets, and SAP puts its minus last."""
+    if pc.all(pc.string_is_ascii(texts)).as_py() is not False:
+        ends = pc.ascii_rtrim_whitespace(texts)
+        if not (pc.ends_with(ends, "-").true_count or pc.ends_with(ends, ")").true_count):
+            return texts
+    return pa.array([text and _plain(text) for text in texts.to_pylist()], pa.string())
+
+
 def with_point(texts: pa.Array, text: ColumnType, reasons: dict[int, str]) -> pa.Array:
     """Numbers in the plain spelling. A value that is spelled otherwise becomes NULL, and its reason is added."""
+    texts = _with_plain_signs(texts) if text.dialect == FILE and texts.type == pa.string() else texts
     if not has_separators(text):
         return texts
     example = text.native.removeprefix(_SPELLED)
