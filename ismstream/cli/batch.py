@@ -172,8 +172,9 @@ def list_jobs(
     if as_json:
         print_json("jobs", jobs)
         return
+    notes = [j.error or j.trouble or j.doing or f"dead letters: {j.dead_letters}" * bool(j.dead_letters) for j in jobs]
     rows = [
-        (j.id, j.service, j.state, j.rows, j.bytes, j.requested_at, j.error or j.trouble or j.doing or "") for j in jobs
+        (j.id, j.service, j.state, j.rows, j.bytes, j.requested_at, note) for j, note in zip(jobs, notes, strict=True)
     ]
     print_table(["ID", "SERVICE", "STATE", "ROWS", "BYTES", "REQUESTED", "NOTE"], rows) if rows else print("no jobs")
 

@@ -101,7 +101,7 @@ def _overview(found: "list[ServiceStatus]") -> Group:
             service.overdue_since and f"no file has come, and one was due by {service.overdue_since}",
             *(f"the job {job.id} has failed: {job.error}" for job in service.failed_jobs[-_LISTED_JOBS:]),
             service.failed_jobs[_LISTED_JOBS:]
-            and f"failed jobs: {len(service.failed_jobs)}. See `ismstream batch list {service.name}`",
+            and f"failed jobs: {len(service.failed_jobs)}. See `ismstream batch list --service {service.name}`",
             service.pausing and "is pausing, and waits for its sinks to settle",
             service.config_error and f"its file cannot be used: {service.config_error}",
             service.waiting and f"has waited {service.waiting_seconds or 0:g} s for {service.waiting}",

@@ -5,7 +5,8 @@ import os
 import selectors
 import subprocess
 import sys
-from collections.abc import Generator, Iterable
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
 from typing import IO, Literal, cast
 
 from ismstream.config.pgp import Pgp
@@ -14,12 +15,24 @@ from ismstream.model.errors import BadRow, Misconfigured, Unavailable
 from ismstream.model.extras import from_extra
 
 _CHUNK = 2**18
+_ARMOR = b"-----BEGIN PGP MESSAGE-----"
 Direction = Literal["read", "write"]
 
 
 def decrypted(chunks: Iterable[bytes], keys: Pgp, name: str) -> Generator[bytes]:
     """Only its end shows that the file was whole and rightly signed. Raises BadRow there if it was not."""
-    return _piped(chunks, keys, "read", name)
+    yield from _piped(rest := _one_message(chunks, name), keys, "read", name)
+    deque(rest, 0)
+
+
+def _one_message(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
+    """The library stops after the first of several in armor, and says nothing."""
+    count, tail = 0, b""
+    for chunk in chunks:
+        if (count := count + (text := tail + chunk).count(_ARMOR)) > 1:
+            raise BadRow(f"{name} holds several PGP messages", "Have each sent as a file of its own.")
+        tail = text[1 - len(_ARMOR) :]
+        yield chunk
 
 
 def encrypted(chunks: Iterable[bytes], keys: Pgp, name: str) -> Generator[bytes]:

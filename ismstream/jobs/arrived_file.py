@@ -2,12 +2,14 @@
 
 import hashlib
 import posixpath
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, replace
 from datetime import datetime
 from functools import partial
 
+from ismstream.files.pgp import decrypted
 from ismstream.jobs.attempt import Attempt
 from ismstream.jobs.file_transfer import FileTransfer, SourceFile
 from ismstream.jobs.progress import has_rows
@@ -47,7 +49,9 @@ class ArrivedFile:
         file = self._as_it_is(has_begun=has_begun)
         attempt.note({ARRIVED: asdict(file)})
         attempt.progress.files, attempt.progress.total_bytes = 1, file.size
-        digest = attempt.once(f"digest {file.stamp}", partial(self._digest, file))
+        digest = attempt.once(
+            f"digest {file.stamp}", partial(self._digest, file, None if self._config.pgp else file.size)
+        )
         self._arrivals.change([job.number], size=file.size, modified=file.modified, digest=digest)
         if not has_begun and (first := self._arrivals.loaded(job.task, file.name, digest)):
             self._arrivals.change([job.number], is_repeat=True)
@@ -71,15 +75,18 @@ class ArrivedFile:
             raise Replaced(f"{arrival.name} has changed since it arrived, and is taken as a new file")
         return found
 
-    def _digest(self, file: SourceFile, size: int | None = None) -> str:
-        """Of its first `size` bytes, or of all."""
-        hashed, left = hashlib.sha256(), file.size if size is None else size
+    def _digest(self, file: SourceFile, size: int | None) -> str:
+        """Of its first `size` bytes, or of all. Each encryption gives other bytes, so it is of the plain text."""
+        hashed, left, keys = hashlib.sha256(), sys.maxsize if size is None else size, self._config.pgp
         self._attempt.progress.doing = f"comparing {file.name} with the files before it"
         with closing(self._transfer.read(file)) as chunks:
-            for chunk in chunks:
-                self._attempt.pause()
-                hashed.update(chunk[:left])
-                left = max(0, left - len(chunk))
+            try:
+                for chunk in decrypted(chunks, keys, file.name) if keys else chunks:
+                    self._attempt.pause()
+                    hashed.update(chunk[:left])
+                    left = max(0, left - len(chunk))
+            except BadRow:  # Its trial will say so.
+                hashed.update(repr(file.stamp).encode())
         return hashed.hexdigest()
 
     def _refuse_second_copy(self, file: SourceFile, digest: str) -> None:

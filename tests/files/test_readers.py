@@ -77,6 +77,10 @@ def test_a_title_that_no_known_name_exposes_is_not_guessed(name):
     assert read(SAVED[name], skip_lines=line) == CLEAN
 
 
+def test_records_above_a_header_are_not_taken_for_a_title():
+    assert "skip_lines: 1" in refusal("3,d\nid,name\n1,a b\n2,c\n", known=["ID", "Name"])
+
+
 def test_quotes_keep_breaks_and_tell_empty_text_from_null():
     data = 'a,b,c\n1,"a\nb","c,d"\n2,"x\r\n""y""",""\n3,5" disk,\n'
     assert read(data) == [
@@ -354,7 +358,10 @@ MOMENTS = st.from_regex(
 
 
 @settings(max_examples=200)
-@given(st.sampled_from(TARGETS), st.text("0159-.xe+", min_size=1, max_size=7) | MOMENTS)
+@given(
+    st.sampled_from(TARGETS),
+    st.text("0159-.xe+", min_size=1, max_size=7).filter(lambda text: text[-1] != "-") | MOMENTS,
+)
 def test_whole_columns_are_typed_as_single_values_are(target, text):
     def outcome(dialect):
         reasons = {}

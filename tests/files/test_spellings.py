@@ -180,6 +180,7 @@ def test_a_sheet_has_the_rows_of_its_csv():
     two = workbook(one=[["a"], [1]], two=rows)
     assert "it has several sheets. Set source.format.sheet to one of one, two" in refusal(two, type="xlsx")
     assert read(two, type="xlsx", sheet="TWO", skip_lines=2) == read(csv)
+    assert "cell B2: its formula has no saved result" in refusal(workbook(one=[["a", "b"], [1, "=1+2"]]), type="xlsx")
     assert "it has no sheet three" in refusal(two, type="xlsx", sheet="three")
     assert "is not an Excel workbook, or not whole" in refusal(two[:-30], type="xlsx")
 

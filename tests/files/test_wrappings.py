@@ -95,10 +95,12 @@ def test_a_message_that_is_not_whole_and_genuine_is_refused(gpg):
     whole = gpg.send(data := os.urandom(100_000))
     changed = whole[:50_000] + bytes([whole[50_000] ^ 1]) + whole[50_001:]
     others = [gpg.send(data, signer="stranger"), gpg.send(data, signer=None), gpg.send(data, to="stranger")]
-    for message in (whole[:-1], whole[:50_000], changed, *others, data, b""):
+    for message in (whole[:-1], whole + whole, whole[:50_000], changed, *others, data, b""):
         with pytest.raises(BadRow, match=r"in\.pgp is not accepted as a PGP message: \w") as caught:
             opened(message, **gpg.keys)
         assert "backtrace" not in str(caught.value)
+    with pytest.raises(BadRow, match="holds several PGP messages"):
+        opened(gpg.send(data, "--armor") * 2, **gpg.keys)
 
 
 def test_a_key_that_cannot_be_used_is_no_fault_of_the_file(gpg):

@@ -140,6 +140,8 @@ def test_a_feed_from_bucket_to_bucket_is_decrypted_on_its_way(depot, place, gpg)
     assert depot.rig.fired(Point.OBJECT_COMPLETED)
     assert out.files() == {"a.bin": data, "a.bin.ok": b""}
     assert inbox.names() == ["done/a.bin.pgp", "failed/b.bin.pgp", "failed/b.bin.pgp.reason"]
+    inbox.save("a.bin.pgp", gpg.send(data))  # Its bytes are others.
+    assert any("is the same as" in event.text for event in jobs(depot, 3)[2].history)
 
 
 def test_rows_go_to_objects_and_come_back(yard, place, scratch):

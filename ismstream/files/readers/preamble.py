@@ -50,6 +50,7 @@ def from_header(texts: Iterator[str], layout: SourceFormat, known: Collection[st
         line, separator = first, separators[0]
         if all(readings.values()):
             line, separator = _by_names(readings, known) or _by_shape(readings, layout)
+            _refuse_records_above(readings[separator], line, separator, layout)
     return chain([start[sum(map(len, lines[:line])) :]], texts), separator
 
 
@@ -64,6 +65,18 @@ def _rows(lines: list[str], first: int, sign: str, layout: SourceFormat) -> list
                 found.append(_Row(line, cells[: max(at for at, cell in enumerate(cells) if cell) + 1]))
             line = first + quoted.line_num if quoted else line + 1
     return found[:_ROWS]
+
+
+def _refuse_records_above(rows: list[_Row], header: int, sign: str, layout: SourceFormat) -> None:
+    """A file that was sorted or joined has its header among its records."""
+    shapes = {row.line: [any(map(str.isdigit, cell[:2])) for cell in row.cells] for row in rows}
+    below = [shape for line, shape in shapes.items() if line > header and len(shape) > 1]
+    for row in (row for row in rows if row.line < header and shapes[row.line] in below):
+        raise Damaged(
+            f"{shown(sign.join(row.cells))} looks like a record, and stands above the header",
+            f"Put the header first. For a title, set source.format.skip_lines: {layout.skip_lines + header}.",
+            place=f"line {layout.skip_lines + row.line + 1}",
+        )
 
 
 def _by_names(readings: dict[str, list[_Row]], known: Collection[str]) -> tuple[int, str] | None:

@@ -21,6 +21,7 @@ from ismstream.model.extras import from_extra
 _ROWS = 2000
 _LAST_ROW = 2**20
 _IN_MEMORY = 128 * 2**20  # The texts and the styles of all sheets are read at once.
+_BARE_FORMULA = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*+><f(?:[^<>]*/>|[^<]*+</f>)(?:<v ?/>|<v></v>)?</c>')
 
 warnings.filterwarnings("ignore", module="openpyxl")  # It warns of each feature that it would not save again.
 
@@ -51,6 +52,17 @@ def _cells(row: tuple[Any, ...]) -> list[str]:
     return texts
 
 
+def _refuse_bare_formulas(sheet: Any) -> None:
+    """Programs other than spreadsheets save a formula without its result, which the library reads as no value."""
+    with sheet._get_source() as source:
+        rest = b""
+        while piece := source.read(2**20):
+            if found := _BARE_FORMULA.search(text := rest + piece):
+                remedy = "Open the workbook in a spreadsheet program, and save it again."
+                raise Damaged("its formula has no saved result", remedy, place=f"cell {found[1].decode()}")
+            rest = text[-(2**16) :]
+
+
 class WorkbookReader(CsvReader):
     def batches(self, file: IO[bytes]) -> Iterator[pa.Array]:
         openpyxl = from_extra("openpyxl", "excel")
@@ -63,7 +75,8 @@ class WorkbookReader(CsvReader):
             with parsing("an Excel workbook"):
                 options = {"read_only": True, "data_only": True, "keep_links": False}
                 with closing(openpyxl.load_workbook(copy, **options)) as workbook:
-                    yield from self.records(self._lines(self._sheet(workbook)))
+                    _refuse_bare_formulas(sheet := self._sheet(workbook))
+                    yield from self.records(self._lines(sheet))
 
     def _sheet(self, workbook: Any) -> Any:
         sheets = {sheet.title: sheet for sheet in workbook.worksheets}

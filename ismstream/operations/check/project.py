@@ -98,6 +98,7 @@ def _task(project: Project, task: Task) -> Notes:
     if (
         task.last_block
         and project.services[task.service].source.follow == "serial"
+        and project.services[task.service].kind == "deferred"
         and task.position
         and (task.origin or "").partition(" ")[0] not in (str(start), "None" * (not start))
     ):
