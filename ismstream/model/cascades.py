@@ -19,6 +19,7 @@ class Reference(NamedTuple):
     on_update: Action
     ignores_case: bool = False  # when it matches texts
     ignores_final_spaces: bool = False
+    feeds: str = ""  # a virtual column that is computed from its columns
 
     @classmethod
     def from_json(cls, stored: Sequence[Any]) -> "Reference":

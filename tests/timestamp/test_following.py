@@ -249,6 +249,39 @@ def test_it_can_begin_after_a_time(scratch, follow, start, ids):
     assert service.ids() == ids
 
 
+def test_latest_still_takes_what_commits_later_with_an_earlier_time(scratch, follow):
+    origin = with_table(scratch("postgresql"), 0)
+    late = origin.begin("insert into t values (1, 0, now())")
+    origin.run("insert into t values (2, 0, now())")
+    (service := follow(origin, source={"start_after": "latest"})).drain()
+    late.execute("insert into t select 3, 0, at from t where id = 2; commit")
+    service.drain()
+    assert service.ids() == [1, 3]
+
+
+def test_odd_times_in_a_column_of_utc_hide_no_later_row(scratch, follow):
+    (origin := scratch("mysql")).run("create table t (id int primary key, at datetime(6))")
+    service = follow(origin, source={"fetch_count": 1})
+    for id_, time_ in enumerate(("'2020-01-00'", "utc_timestamp(6)", "now()", "utc_timestamp(6)")):
+        origin.run(f"insert into t values ({id_}, {time_})")
+        service.drain()
+    assert service.ids() == [0, 1, 2, 3]
+
+
+def test_a_late_row_comes_while_the_list_of_transactions_is_out_of_date(scratch, follow, monkeypatch):
+    origin = with_table(scratch("mysql"))
+    (service := follow(origin, source={"window": "0s"})).drain()
+    monkeypatch.setattr(service.source._database.kind, "open_transactions", lambda _: None)
+    late = origin.begin("insert into t values (0, 0, now(6))")
+    for id_ in (1, 2):
+        time.sleep(1.2)
+        origin.run(f"insert into t values ({id_}, 0, now(6))")
+        service.drain()
+    late.execute("commit")
+    service.drain()
+    assert service.ids() == [1, 2, 0]
+
+
 def test_the_stored_hashes_do_not_pile_up(scratch, follow):
     origin, dial = with_table(scratch()), Dial("2024-01-31T00:00+00:00")
     origin.insert("t", [(id_, 0) for id_ in range(4000)], "id, n")

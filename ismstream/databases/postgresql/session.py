@@ -153,7 +153,7 @@ class PostgresSession(PostgresCatalog):
         """One that is prepared in between is in both lists."""
         running = self.rows(
             "select concat(pid, ' ', extract(epoch from xact_start)), "
-            "extract(epoch from clock_timestamp() - xact_start) "
+            "extract(epoch from clock_timestamp() - least(xact_start, query_start)) "
             "from pg_stat_activity where datname = current_database() and xact_start is not null "
             "and pid <> pg_backend_pid() and backend_type not in ('autovacuum worker', 'walsender')"
         )

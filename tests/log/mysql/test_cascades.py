@@ -137,6 +137,53 @@ def test_a_foreign_key_counts_only_while_it_is_there(mirrored):
     )
 
 
+@pytest.mark.parametrize(
+    "statements",
+    [
+        ["rename table customers to away", "delete from away where id = 1", "rename table away to customers"],
+        [
+            "alter table orders drop foreign key of_customer",
+            f"alter table orders add foreign key (customer) references customers (id) {BOTH}",
+            "delete from customers where id = 1",
+        ],
+    ],
+)
+def test_what_may_have_passed_unseen_is_loaded_anew_to_the_end_of_the_chain(mirrored, statements):
+    mirrored(*SHOP[:3], *ROWS[:3]).after(*statements, tables=TABLES[:3])
+
+
+def test_a_foreign_key_may_be_older_than_its_parent_and_spell_it_otherwise(mirrored):
+    early = "set foreign_key_checks = 0", SHOP[1].replace("customers (id)", "customers (ID)")
+    service = mirrored(*early, SHOP[0], SHOP[2], *ROWS[:3])
+    service.after("delete from customers where id = 1", tables=TABLES[:3])
+    assert len(service.changes("orders")) == 6
+
+
+@pytest.mark.parametrize("origin", ["mysql8"], indirect=True)
+def test_a_widened_foreign_key_has_room_for_its_first_cascade(mirrored):
+    service = mirrored(
+        "create table p (k varchar(5) primary key)",
+        f"create table c (id int primary key, k varchar(5), foreign key (k) references p (k) {BOTH})",
+        "insert into p values ('a')",
+        "insert into c values (1, 'a')",
+    )
+    widening = (f"alter table {table} modify k varchar(20)" for table in "pc")
+    service.after(
+        "set foreign_key_checks = 0",
+        *widening,
+        "set foreign_key_checks = 1",
+        "update p set k = 'much longer'",
+        tables="pc",
+    )
+
+
+def test_a_virtual_column_cannot_follow_a_cascade(mirrored):
+    child = "create table c (p int, orphan int as (p is null) virtual, "
+    child += "foreign key (p) references customers (id) on delete set null)"
+    with pytest.raises(Misconfigured, match="the virtual column orphan is computed from them"):
+        mirrored(SHOP[0], child)
+
+
 class Application:
     def __init__(self, origin, seed):
         self.random, self.origin, self.names = random.Random(seed), origin, (f"c{at}" for at in range(10**6))

@@ -110,6 +110,7 @@ IN_PLACE = [
     "alter table t change id no int not null",
     "alter table t modify name varchar(200), modify n bigint",
     "alter table t modify name text",
+    "alter table t alter n set default 5",
     "alter table t engine = InnoDB, auto_increment = 5",
     "create index i on t (n)",
     "optimize table t",
@@ -123,6 +124,7 @@ READ_AGAIN = [
     "alter table t modify name char(0)",
     "alter table t drop n, add n int",
     "alter table t change n m int, change name n varchar(10), add name int",
+    "alter table t add x int; update t set n = 5 where id = 1; alter table t modify x int not null",
     "alter table t convert to character set ascii",
 ]
 REPLACED = [
@@ -134,6 +136,8 @@ REPLACED = [
     "insert into _t_gho (id, name) select id, name from t; rename table t to _t_del, _t_gho to t",
     "alter table t partition by range (id) (partition a values less than (2), partition b values less than maxvalue); "
     "alter table t truncate partition a",
+    "alter table t partition by list (id) (partition a values in (1, 2), partition b values in (3, 20, 21)); "
+    "alter table t reorganize partition a into (partition a values in (1))",
     "alter table t drop primary key; insert into t values (1, 5, 'twin'); delete from t where name = 'twin'; "
     "alter table t add primary key (id)",
 ]
@@ -148,6 +152,30 @@ def test_ddl_among_changes(mirrored, origin, ddl):
     assert (operations(service).count("read") > 3) == (ddl not in IN_PLACE)
     assert ("truncate" in operations(service)) == (ddl in REPLACED)
     assert service.target.column("select tablename from pg_tables where tablename like '\\_%'") == []
+
+
+def test_what_a_column_was_before_decides_whether_its_values_have_changed(mirrored):
+    service = mirrored(
+        "create table t (id int auto_increment primary key, n int not null)", "insert into t values (1, 1)"
+    )
+    service.after("alter table t modify id bigint not null auto_increment, modify n bigint not null")
+    assert operations(service) == ["read"]
+    service.after(
+        "alter table t modify n bigint null", "update t set n = null", "alter table t modify n bigint not null"
+    )
+
+
+@pytest.mark.parametrize("origin", ["mysql"], indirect=True)
+def test_what_only_mariadb_has(mirrored):
+    service = mirrored(
+        "create table t (id int, a date not null, b date not null, period for p (a, b), "
+        "primary key (id, p without overlaps))",
+        "insert into t values (1, '2020-01-01', '2020-02-01'), (1, '2020-03-01', '2020-04-01')",
+    )
+    service.after("alter table t add x int, alter column x set default 5", "update t set id = 2 limit 1")
+    service.after("set server_id = 7", "update t set id = 3")
+    service.restart()
+    service.after()
 
 
 def test_a_new_table_is_loaded_and_a_dropped_one_stays(mirrored, origin):
@@ -176,7 +204,7 @@ def test_a_change_whose_rows_are_hidden_stops_the_service_until_its_table_is_loa
     mirrored, origin, setting, cause
 ):
     service = mirrored(TABLE, ROWS, "create table u (n int)", "create table other (n int)", source={"exclude": "other"})
-    service.after(f"set {setting}", "insert into other select n from t", "delete from other")
+    service.after(f"set {setting}", "insert into other select n from t", "delete from other where 't' <> ''")
     origin.run(f"set {setting}", "update t set n = 9")
     for _ in range(2):
         with pytest.raises(Misconfigured, match=rf"`t`.*{cause}.*source\.exclude"):

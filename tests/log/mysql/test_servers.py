@@ -1,15 +1,20 @@
 """Settings, rights, locks, and servers that are promoted, purged or restored."""
 
 import json
+import os
 import shutil
 import threading
+from bisect import bisect_right
 from contextlib import ExitStack, closing, suppress
 from copy import copy
 
 import pymysql
 import pytest
 
+from ismstream.config.project import System
+from ismstream.databases.mysql.log.server import FILE_SHIFT, BinaryLog
 from ismstream.databases.mysql.log.snapshot import MySqlSnapshot
+from ismstream.databases.pool import Database
 from ismstream.model.errors import Diverged, Misconfigured, Superseded, Unavailable
 from tests.log.mysql.servers import followed, on, replicate, take_address
 from tests.log.mysql.test_mirror import ROWS, TABLE
@@ -176,6 +181,42 @@ def test_a_snapshot_meets_the_log_while_others_commit(origin, scratch, follow, m
             thread.join()
     for service in services:
         service.after()
+
+
+def test_a_snapshot_has_every_xa_commit_before_its_place(origin):
+    origin.run("flush binary logs", "create table t (n int)")
+    done, seen = threading.Event(), []
+
+    def write(writer):
+        with closing(origin.connect()) as connection:
+            while not done.wait(0.002):
+                xid = f"'{origin.name}{writer}'"
+                for statement in (
+                    f"xa start {xid}",
+                    "insert into t values (1)",
+                    f"xa end {xid}",
+                    f"xa prepare {xid}",
+                    f"xa commit {xid}",
+                ):
+                    connection.cursor().execute(statement)
+
+    threads = [threading.Thread(target=write, args=[writer]) for writer in range(4)]
+    with closing(Database("source", System.model_validate(origin.url))) as database, database.session() as session:
+        for thread in threads:
+            thread.start()
+        try:
+            with closing(MySqlSnapshot(log := BinaryLog(session), log.timeline, list)) as snapshot:
+                for _ in range(int(os.environ.get("ISMSTREAM_SEEDS", 40))):
+                    snapshot.lsn = 0
+                    until(lambda: snapshot.is_ready(0))
+                    seen.append((snapshot.lsn % 2**FILE_SHIFT, snapshot.reader.session.value("select count(*) from t")))
+        finally:
+            done.set()
+            for thread in threads:
+                thread.join()
+    events = origin.run(f"show binlog events in '{origin.run('show binary logs')[-1][0]}'")
+    ends = [end for *_, end, text in events if text.startswith("XA COMMIT")]
+    assert [count for _, count in seen] == [bisect_right(ends, offset) for offset, _ in seen]
 
 
 @pytest.mark.parametrize("origin", ["mysql8"], indirect=True)

@@ -131,6 +131,23 @@ def test_generated_and_invisible_columns_come_and_those_of_indexes_do_not(origin
     }
 
 
+def test_a_large_block_has_the_values_of_a_small_one(origin, follow):
+    """numpy takes other paths from 256 kB on."""
+    values = {
+        "decimal(12, 2)": "id / 7 - 99", "datetime(3)": "from_unixtime(id * 1234.5)", "timestamp(3) null": "c1",
+        "time(2)": "sec_to_time(id / 3 - 999)", "date": "date(c1)", "bit(20)": "id", "float": "id / 3",
+        "mediumint": "-id",
+    }  # fmt: skip
+    numbers = "(" + " union select ".join(["select 0 n", *map(str, range(1, 200))]) + ")"
+    origin.run(f"create table ids as select a.n * 200 + b.n + 1 id from {numbers} a, {numbers} b")
+    timed = "(select id, from_unixtime(id * 1234.5) c1 from ids) timed"
+    write = f"insert into t select id, {', '.join(values.values())} from {timed}"
+    definition = ", ".join(f"c{at} {type_}" for at, type_ in enumerate(values))
+    logged, loaded = by_log_and_by_load(origin, follow, definition, lambda: origin.run(write))
+    assert len(logged["id"][2]) == 40_000
+    assert [name for name in loaded if logged[name] != loaded[name]] == []
+
+
 def test_a_value_larger_than_a_packet_is_whole(origin, follow):
     write = "insert into t values (1, concat(repeat('ab', 9000000), 'z')), (2, 'small')"
     logged, loaded = by_log_and_by_load(origin, follow, "b longblob", lambda: origin.run(write))

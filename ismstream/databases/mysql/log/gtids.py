@@ -76,7 +76,9 @@ class GtidState(Gtids):
     """MariaDB's: the last transaction of each domain."""
 
     def __init__(self, text: str) -> None:
-        entries = (map(int, entry.split("-")) for entry in text.split(",") if entry.strip())
+        entries = sorted(
+            (list(map(int, one.split("-"))) for one in text.split(",") if one.strip()), key=lambda one: one[2]
+        )
         self._last = {domain: (server, number) for domain, server, number in entries}
 
     def __str__(self) -> str:

@@ -22,12 +22,16 @@ class Data:
             order: np.ndarray((len(data) - 7,), f"{order}u8", data, strides=(1,)) for order in "<>"
         }
 
+    def _word(self, order: str, at: Numbers) -> NDArray[np.uint64]:
+        """In the machine's byte order. numpy computes in place on a large temporary array, which keeps its own."""
+        return self._words[order][at].astype(np.uint64, copy=False)
+
     def little(self, at: Numbers, width: int) -> Numbers:
         """Without a sign, unless it has eight bytes."""
-        return (self._words["<"][at] & np.uint64(2 ** (8 * width) - 1)).view(np.int64)
+        return (self._word("<", at) & np.uint64(2 ** (8 * width) - 1)).view(np.int64)
 
     def big(self, at: Numbers, width: int) -> Numbers:
-        return (self._words[">"][at] >> np.uint64(64 - 8 * width)).view(np.int64)
+        return (self._word(">", at) >> np.uint64(64 - 8 * width)).view(np.int64)
 
 
 @dataclass(frozen=True)

@@ -53,13 +53,17 @@ class Prepared:
 
     def _search(self, xid: Xid | None, before: int) -> int:
         for end in reversed(self._log().files().values()):
-            start, began, found = end >> FILE_SHIFT << FILE_SHIFT | FIRST_EVENT, 0, 0
+            start, began, undecided = end >> FILE_SHIFT << FILE_SHIFT | FIRST_EVENT, 0, dict[Xid | None, int]()
             with closing(self._from(start, lambda _: False)) as parts:
                 for part in parts if start < before else ():
                     if isinstance(part, Begin | End) and part.lsn >= min(end, before):
                         break
                     began = part.lsn if isinstance(part, Begin) else began
-                    found = began if part == Xa("PREPARE", xid) else found
+                    if isinstance(part, Xa):
+                        undecided.pop(part.xid, None)
+                        undecided |= {part.xid: began} if part.verb == "PREPARE" else {}
+            found = undecided.pop(xid, None)
+            self._found = {**undecided, **self._found}  # so that one search will do for all
             if found:
                 return found
         raise NotInLog("an XA transaction has committed whose rows were in a file that is gone")

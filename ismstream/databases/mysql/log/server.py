@@ -13,6 +13,8 @@ from ismstream.model.errors import Misconfigured, Superseded
 
 FILE_SHIFT = 40  # An LSN is a file's number, and below that an offset in it.
 FIRST_EVENT = 4
+# The first leaves out what was logged under another server's id.
+_MARIADB_GTIDS = "select concat(@@gtid_current_pos, ',', @@gtid_binlog_pos)"
 _NEEDED = {
     "binlog_format": ("ROW", "changes would be logged as statements"),
     "binlog_row_image": ("FULL", "the log would lack values"),
@@ -89,9 +91,7 @@ class BinaryLog:
         return Place(lsn_of(file, offset), str(GtidSet(gtids[0])) if self.has_gtids and not self.is_mariadb else None)
 
     def executed(self) -> Gtids:
-        return self.gtids(
-            self.session.value("select @@gtid_current_pos") if self.is_mariadb else self.end().gtids or ""
-        )
+        return self.gtids(self.session.value(_MARIADB_GTIDS) if self.is_mariadb else self.end().gtids or "")
 
     def files(self) -> dict[str, int]:
         """Each one's name with the LSN of its end, oldest first."""
@@ -109,7 +109,7 @@ class BinaryLog:
         return f"{self.session.quote(user)}@{self.session.quote(host)}"
 
     def grants(self) -> str:
-        rights = "replication slave, replication client, process" + ", reload" * (not self.is_mariadb)
+        rights = "replication slave, replication client, process, reload"
         return f"grant {rights} on *.* to {self.grantee};"
 
     def corrections(self) -> Iterator[tuple[str, str]]:
@@ -145,6 +145,10 @@ class BinaryLog:
         if is_replica:
             cause = f"{system} is a replica with {updates} = OFF, so its log lacks its primary's changes"
             yield Misconfigured(cause, "Turn that on, and restart it.")
+
+    @property
+    def has_filters(self) -> bool:
+        return any(self._status()[2:4])
 
     def filter_against(self, schema: str) -> str | None:
         """The setting that keeps a database's changes out of the log."""

@@ -10,7 +10,7 @@ from ismstream.databases.keyset import Term, beyond
 from ismstream.databases.log.positions import Timeline
 from ismstream.databases.log.snapshot import Outdated, Snapshot, TableReader, Texts
 from ismstream.databases.log.tables import LogColumn, LogTable, Partition
-from ismstream.databases.mysql.log.server import BinaryLog, Place, lsn_of
+from ismstream.databases.mysql.log.server import FILE_SHIFT, BinaryLog, Place, lsn_of
 from ismstream.databases.mysql.log.tables import column_names
 from ismstream.databases.mysql.types import from_declaration
 from ismstream.databases.schema import Column, Query
@@ -21,7 +21,7 @@ from ismstream.model.errors import Misconfigured, NoSuchTable, Unavailable
 from ismstream.model.sqltext import PARAM
 
 _TRIES_WITHOUT_LOCK, _RETRY_SECONDS, _ASKED_KEYS = 50, 3.0, 500
-_OTHERS = "from information_schema.processlist where id <> connection_id() and command in ('Query', 'Execute')"
+_OTHERS = "from information_schema.processlist where id <> connection_id() and info is not null"
 
 
 class MySqlReader(TableReader):
@@ -106,35 +106,57 @@ class MySqlSnapshot(Snapshot):
             time.sleep(max(0.0, min(patience, self._due - time.monotonic())))
         if not self.lsn and time.monotonic() >= self._due:
             self.tables = self._read_tables()
-            place = self._of_mariadb() if self._log.is_mariadb else self._in_a_pause() or self._under_lock()
+            place = self._in_a_pause() or self._under_lock()
             if place is None:
                 self._due = time.monotonic() + _RETRY_SECONDS
             elif self.tables == self._read_tables():
-                self.place, self.lsn = place, place.lsn
+                self.place, self.lsn = self._with_gtids(place), place.lsn
         return bool(self.lsn)
 
-    def _begin(self) -> None:
+    def _begin(self) -> Place:
+        """MySQL's place is the snapshot's only if nothing has committed meanwhile."""
         for statement in ("rollback", *self._log.session.snapshot_statements):
             self._log.session.execute(statement)
+        if not self._log.is_mariadb:
+            return self._log.end()
+        status = {name.lower(): value for name, value in self._log.session.rows("show status like 'binlog_snapshot_%'")}
+        return Place(lsn_of(status["binlog_snapshot_file"], status["binlog_snapshot_position"]))
 
-    def _of_mariadb(self) -> Place:
+    def _with_gtids(self, place: Place) -> Place:
+        if not self._log.is_mariadb:
+            return place
+        number, offset = divmod(place.lsn, 1 << FILE_SHIFT)
+        file = next((name for name, end in self._log.files().items() if end >> FILE_SHIFT == number), "")
+        gtids = self._log.session.value(f"select binlog_gtid_pos({PARAM}, {PARAM})", file, offset)
+        return place._replace(gtids=None if gtids is None else str(self._log.gtids(gtids)))
+
+    def _commits(self) -> object:
+        """Changes with each commit that a snapshot could see otherwise than the log. On MariaDB those are XA's."""
+        return (
+            self._log.session.rows("show global status like 'Com_xa_commit'")
+            if self._log.is_mariadb
+            else self._log.end()
+        )
+
+    def _is_committing(self) -> bool:
+        """MySQL's transactions own their GTID, or count as anonymous, from before they are logged until they show."""
         session = self._log.session
-        self._begin()
-        status = {name.lower(): value for name, value in session.rows("show status like 'binlog_snapshot_%'")}
-        file, offset = status["binlog_snapshot_file"], int(status["binlog_snapshot_position"])
-        gtids = session.value(f"select binlog_gtid_pos({PARAM}, {PARAM})", file, offset)
-        return Place(lsn_of(file, offset), None if gtids is None else str(self._log.gtids(gtids)))
+        if self._log.is_mariadb:
+            return bool(
+                session.rows(
+                    f"select 1 {_OTHERS} and info regexp 'xa[[:space:]]+commit' and info not like '%processlist%'"
+                )
+            )
+        [(_, anonymous)] = session.rows("show global status like 'Ongoing_anonymous_transaction_count'")
+        return bool(int(anonymous) or session.value("select @@global.gtid_owned"))
 
     def _in_a_pause(self) -> Place | None:
-        """A transaction owns its GTID, or counts as anonymous, from before it is logged until it is visible."""
-        session = self._log.session
         for _ in range(_TRIES_WITHOUT_LOCK):
-            before = self._log.end()
-            [(_, anonymous)] = session.rows("show global status like 'Ongoing_anonymous_transaction_count'")
-            if not (int(anonymous) or session.value("select @@global.gtid_owned")):
-                self._begin()
-                if self._log.end() == before:
-                    return before
+            before = self._commits()
+            if not self._is_committing():
+                place = self._begin()
+                if self._commits() == before:
+                    return place
         return None
 
     def _under_lock(self) -> Place | None:
@@ -142,14 +164,15 @@ class MySqlSnapshot(Snapshot):
         locker = BinaryLog(self._log.session.another())
         try:
             locker.confirm(self._log.timeline)
-            if locker.session.rows(f"select 1 {_OTHERS} and time > 1 and info is not null"):
+            if locker.session.rows(f"select 1 {_OTHERS} and time > 1"):
                 return None
             # If this process hangs, the server ends the session and with it the lock.
             locker.session.execute("set lock_wait_timeout = 1, wait_timeout = 2")
             with suppress(Unavailable):
                 locker.session.execute("flush no_write_to_binlog tables with read lock")
-                self._begin()
-                return locker.end()
+                place = self._begin()
+                locker.session.execute("unlock tables")  # It fails if the lock has not lasted.
+                return place
         except Misconfigured:
             self.waits_for = f"a pause in the source's commits. To do without one, run: {self._log.grants()}"
         finally:

@@ -12,7 +12,7 @@ _WORDS_OF_WRITE = 500  # Its tables are named before its values.
 _NOT_COLUMNS = ("INDEX", "KEY", "UNIQUE", "FULLTEXT", "SPATIAL", "CHECK", "CONSTRAINT", "FOREIGN", "PARTITION")
 _KEEP_ROWS = (
     "ALGORITHM", "LOCK", "COMMENT", "AUTO_INCREMENT", "FORCE", "ALTER", "ENABLE", "DISABLE", "ROW_FORMAT", "DEFAULT",
-    "KEY_BLOCK_SIZE", "CHARACTER", "CHARSET", "COLLATE", "ANALYZE", "OPTIMIZE", "REBUILD", "CHECK", "REORGANIZE",
+    "KEY_BLOCK_SIZE", "CHARACTER", "CHARSET", "COLLATE", "ANALYZE", "OPTIMIZE", "REBUILD", "CHECK",
     "COALESCE", "PARTITION", "REMOVE", "ENCRYPTION", "COMPRESSION", "TABLESPACE", "STATS_PERSISTENT",
     "STATS_AUTO_RECALC", "STATS_SAMPLE_PAGES",
 )  # fmt: skip
@@ -22,12 +22,13 @@ _SYNONYMS = {"integer": "int", "numeric": "decimal", "dec": "decimal", "bool": "
 class Clause(NamedTuple):
     """Of an ALTER TABLE."""
 
-    action: Literal["add", "drop", "change", "convert", "drop reference"]
+    action: Literal["add", "drop", "change", "convert", "set default", "drop reference"]
     name: str = ""
     new_name: str = ""
     type: str = ""  # as the catalog would spell it. Empty if it stays.
     is_required: bool = False
     is_filled: bool = False  # The rows get values that are not logged.
+    is_numbered: bool = False
 
 
 class Statement(NamedTuple):
@@ -61,9 +62,10 @@ def read_statement(text: Text) -> Statement | None:
 
 
 def _named(words: Words, schema: str) -> tuple[Name, ...]:
-    """Every word, as if it named a table."""
-    found = []
-    while words:
+    """Every word before the values and the conditions, as if it named a table."""
+    found, depth = [], 0
+    while words and (depth or words.key not in ("SET", "WHERE")):
+        depth += (words.key == "(") - (words.key == ")")
         found.append(words.table(schema))
     return tuple(name for name in dict.fromkeys(found) if name[1])
 
@@ -113,6 +115,8 @@ def _alter(words: Words, schema: str) -> Statement | None:
     if words.take("WAIT"):
         words.name()
     words.take("NOWAIT")
+    if words.key == "REORGANIZE":  # A list that leaves a value out drops its rows.
+        return Statement("replace", (table,)) if words.has("IN") else None
     others = tuple(_other_tables(Words(words.rest), schema))
     clauses = [clause for item in words.items() for clause in _clauses(item)]
     if drops_rows or None in clauses:
@@ -155,6 +159,9 @@ def _clauses(words: Words) -> Iterator[Clause | None]:
         words.take("IF EXISTS")
         old, _, new = words.name(), words.name(), words.name()
         yield Clause("change", old, new)
+    elif words.key == "ALTER" and words.has("DEFAULT"):
+        words.take("ALTER", "COLUMN", "IF EXISTS")
+        yield Clause("set default", words.name())
     elif words.take("CONVERT TO"):
         yield Clause("convert")
     elif words.take("ENGINE"):
@@ -171,6 +178,11 @@ def _column(action: Literal["add", "change"], old: str, words: Words) -> Clause:
     bare, bracket, sizes = type_.partition("(")
     type_ = _SYNONYMS.get(bare, bare) + bracket + sizes + " unsigned" * words.has("UNSIGNED", "ZEROFILL")
     keys = " ".join(word.key or "'" for word in words.rest)
-    is_required, is_computed = "NOT NULL" in keys, words.has("AS", "AUTO_INCREMENT", "SERIAL") or bare == "serial"
-    has_default = is_required or bare == "timestamp" or (words.has("DEFAULT") and "DEFAULT NULL" not in keys)
-    return Clause(action, old or name, name, type_, is_required, is_computed or (action == "add" and has_default))
+    is_required, is_computed = "NOT NULL" in keys, words.has("AS")
+    is_numbered = words.has("AUTO_INCREMENT", "SERIAL") or bare == "serial"
+    has_default = (
+        is_required or is_numbered or bare == "timestamp" or (words.has("DEFAULT") and "DEFAULT NULL" not in keys)
+    )
+    return Clause(
+        action, old or name, name, type_, is_required, is_computed or (action == "add" and has_default), is_numbered
+    )

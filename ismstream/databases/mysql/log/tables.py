@@ -12,6 +12,7 @@ from ismstream.model.cascades import Action, Name, Reference
 from ismstream.model.errors import Misconfigured, NoSuchTable
 from ismstream.model.hashing import short_hash
 
+NUMBERED = "auto_increment"  # as a column's version
 _TABLES = """
 select table_schema, table_name, table_type, engine from information_schema.tables
 where table_type in ('BASE TABLE', 'SYSTEM VERSIONED')
@@ -31,7 +32,18 @@ def read_tables(log: BinaryLog, is_wanted: Callable[[str, str], bool]) -> list[L
         if is_wanted(schema, name):
             with suppress(NoSuchTable):
                 tables.append(_table(log, (schema, name), kind, engine))
-    return parents_first(tables)
+    by_oid = {table.oid: table for table in tables}
+
+    def spelled(one: Reference) -> Reference:
+        """A foreign key that was made before its parent has the names as they were typed."""
+        if (parent := by_oid.get(oid_of(log, one.parent))) is None:
+            return one
+        names = {name.lower(): name for name in parent.names}
+        return one._replace(
+            parent=parent.place, parent_columns=tuple(names.get(name.lower(), name) for name in one.parent_columns)
+        )
+
+    return parents_first([replace(table, references=tuple(map(spelled, table.references))) for table in tables])
 
 
 def column_names(log: BinaryLog, table: LogTable) -> list[str]:
@@ -70,7 +82,16 @@ def _columns(log: BinaryLog, shown: Sequence[Sequence[str]], definition: str) ->
         is_json = log.is_mariadb and f"CHECK (json_valid({log.session.quote(name)}))" in definition
         type_ = "json" if is_json and type_ == "longtext" else type_.partition(" /*")[0]
         has_values = default is not None or nullable == "NO" or " GENERATED" in extra
-        yield LogColumn(name, 0, type_, 0, "", "" if has_values else None, collation or "", nullable == "YES")
+        yield LogColumn(
+            name,
+            0,
+            type_,
+            0,
+            NUMBERED * (NUMBERED in extra),
+            "" if has_values else None,
+            collation or "",
+            nullable == "YES",
+        )
 
 
 def _action(words: Words, event: str) -> Action:
@@ -84,9 +105,14 @@ def _with_constraints(log: BinaryLog, table: LogTable, definition: str) -> LogTa
     words, collations = Words(list(words_of(definition))), {one.name: one.collation for one in table.columns}
     while words and words.key != "(":
         words.name()
+    inputs: dict[str, str] = {}  # of virtual columns
     for item in words.items():
-        if item.take("PRIMARY KEY"):
-            table = replace(table, key=tuple(part.name() for part in item.items()))
+        if not item.key and item.has("VIRTUAL"):
+            virtual = item.name()
+            inputs |= {word.name: virtual for word in item.rest}
+        elif item.take("PRIMARY KEY"):
+            key = tuple(part.name() for part in item.items())
+            table = replace(table, key=key if collations.keys() >= set(key) else ())  # MariaDB's may name a period.
         elif item.take("CONSTRAINT") and (name := item.name()) and item.take("FOREIGN KEY"):
             columns, _ = tuple(part.name() for part in item.items()), item.take("REFERENCES")
             parent, theirs = log.folded(item.table(table.schema)), tuple(part.name() for part in item.items())
@@ -94,7 +120,17 @@ def _with_constraints(log: BinaryLog, table: LogTable, definition: str) -> LogTa
             texts = list(filter(None, map(collations.get, columns)))
             ignores_case = any(collation.endswith("_ci") for collation in texts)
             pads = any("_0900_" not in collation and "nopad" not in collation for collation in texts)
-            reference = Reference(name, table.place, columns, parent, theirs, *actions, ignores_case, pads)
+            reference = Reference(
+                name,
+                table.place,
+                columns,
+                parent,
+                theirs,
+                *actions,
+                ignores_case,
+                pads,
+                next(filter(None, map(inputs.get, columns)), ""),
+            )
             references = (*table.references, *[reference] * (any(actions) and not log.logs_cascades))
             table = replace(table, parents=(*table.parents, oid_of(log, parent)), references=references)
     return table

@@ -7,7 +7,7 @@ from ismstream.model.errors import Misconfigured
 from ismstream.model.findings import Notes
 from ismstream.producers.sources.timestamp.looking import look_at, window_of
 from ismstream.producers.sources.timestamp.reader import TimedRows
-from ismstream.producers.sources.timestamp.scans import SECOND
+from ismstream.producers.sources.timestamp.scans import SECOND, Look
 
 
 def without_time(source: TimedRows) -> Misconfigured | None:
@@ -18,6 +18,13 @@ def without_time(source: TimedRows) -> Misconfigured | None:
             "Give all such rows the present time, or list a second column, as in timestamp: [updated_at, created_at].",
         )
     return None
+
+
+def in_the_future(source: TimedRows, look: Look) -> str | None:
+    if look.latest is None or (hours := (look.latest - look.wall) / SECOND / 3600) < 0.1:
+        return None
+    remedy = "" if source.has_zone else ". Name its zone in source.timezone"
+    return f"{source.stamps[0].name} seems up to {hours:,.1f} h ahead, and such rows are read at every poll{remedy}"
 
 
 def check_timestamp(source: TimedRows, config: TimestampSource, clock: Clock) -> Notes:
@@ -32,10 +39,8 @@ def check_timestamp(source: TimedRows, config: TimestampSource, clock: Clock) ->
         yield "ok", f"late commits: exact, by the server's open transactions; {outside}"
     soft = "only those that source.deleted finds" if config.deleted else "none"
     yield "warning", f"a DELETE leaves no row to read, so of the deletions it sees {soft}"
-    look = look_at(source, config, clock)
-    if look.latest and (hours := (look.latest - look.wall) / SECOND / 3600) > 0.1:
-        remedy = "" if source.has_zone else ". If it is written in another zone, name that in source.timezone"
-        yield "warning", f"{name} is up to {hours:,.1f} h in the future, and such rows are read at every poll{remedy}"
+    if warning := in_the_future(source, look_at(source, config, clock)):
+        yield "warning", warning
     elif not (source.has_zone or config.timezone):
         yield (
             "warning",

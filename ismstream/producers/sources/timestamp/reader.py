@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -104,10 +105,14 @@ class TimedRows:
 
     def times(self, rows: pa.Table) -> Numbers:
         array = rows[TIME].combine_chunks()
-        if array.type == pa.string():  # SQLite's, or one that is finer than a microsecond
-            cut = pc.replace_substring_regex(array, r"(\.\d{6})\d+", r"\1")
-            array = cut.cast(pa.timestamp("us", "UTC" if self.has_zone else None))
-        return array.view(pa.int64()).to_numpy()  # type: ignore[no-any-return]
+        if array.type != pa.string():
+            return np.asarray(array.view(pa.int64()))
+        # It may be finer than a microsecond, or on a day such as 2020-00-00 or 2020-02-31, which MySQL can hold.
+        days = np.asarray(pc.utf8_slice_codeunits(array, 8, 10).cast(pa.int64()))
+        firsts = pc.replace_substring(pc.utf8_replace_slice(array, 8, 10, "01"), "-00-", "-01-")
+        cut = pc.replace_substring_regex(firsts, r"(\.\d{6})\d+", r"\1")
+        moments = cut.cast(pa.timestamp("us", "UTC" if self.has_zone else None))
+        return np.asarray(np.asarray(moments.view(pa.int64())) + (days - 1) * 86_400 * 10**6)
 
     def latest(self, before: int = LATEST) -> int | None:
         where, relation = self._between(None, before), replace(self.relation, columns=(self.time,))

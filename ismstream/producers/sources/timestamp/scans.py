@@ -7,6 +7,7 @@ from typing import Any
 from ismstream.databases.session import OpenTransaction
 
 SECOND = 10**6
+TIMED_SECONDS = 120  # the window where open transactions are not known
 _HOUR = 3600 * SECOND
 _ZONES = 26 * _HOUR  # by which any two clocks can differ
 
@@ -17,6 +18,7 @@ class Offset:
 
     of: str = ""  # a hash of the table, the timestamp and the key
     start: int | None = None  # No earlier row is delivered.
+    skips: bool = False  # The first scan only notes the rows that are there.
     # When the last scan began: the server's time in seconds, its zone's offset, and a time that the column's
     # clock had reached by then.
     began: float = 0.0
@@ -62,11 +64,20 @@ def next_scan(last: Offset, look: Look, window: int) -> Offset:
     is_open = _still_open(was_open, look.transactions, reached, earlier)
     margin, since = window + SECOND, None  # A stored time may have been rounded down.
     if earlier is not None:
-        since = min([earlier, *(time for name, (time, _) in was_open.items() if name not in is_open)]) - margin
+        since = (
+            min(
+                [
+                    earlier,
+                    *(time for name, (time, _) in was_open.items() if name not in is_open or look.transactions is None),
+                ]
+            )
+            - margin
+        )
         # Before that, rows would come twice. That is still better than to miss some after a clock was set back.
         since = max(since, last.remembered_from or since)
         since = min(since, reached - margin) if reached < earlier else since
     keep = min([reached, *(time for time, _ in is_open.values())]) - margin - 2 * SECOND - _HOUR * bool(look.zone)
+    since = keep if last.skips else since
     return replace(
         last,
         began=look.now,
@@ -83,7 +94,7 @@ def _still_open(
     was_open: dict[str, list[int]], transactions: Sequence[OpenTransaction] | None, reached: int, earlier: int | None
 ) -> dict[str, list[int]]:
     if transactions is None:  # Any may have begun, and none has surely ended.
-        return {"": [reached if earlier is None else earlier, False]} | was_open
+        return {"": [reached - TIMED_SECONDS * SECOND if earlier is None else earlier, False]} | was_open
     names = {one.name for one in transactions}
     ended = [time for name, (time, continues) in was_open.items() if name not in names and not continues]
     found = {}

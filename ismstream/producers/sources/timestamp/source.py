@@ -19,7 +19,7 @@ from ismstream.model.table_changes import DELETE, READ, SCHEMA, UPDATE, Mask, in
 from ismstream.producers.row_set import ChangeSet
 from ismstream.producers.source import Fetch, NewBlock, Remaining, Source, SourceContext, SourceTable
 from ismstream.producers.sources.timestamp import seen
-from ismstream.producers.sources.timestamp.check import check_timestamp, without_time
+from ismstream.producers.sources.timestamp.check import check_timestamp, in_the_future, without_time
 from ismstream.producers.sources.timestamp.deletions import Deletions
 from ismstream.producers.sources.timestamp.looking import look_at, start_of, window_of
 from ismstream.producers.sources.timestamp.reader import TIME, TimedRows
@@ -57,11 +57,8 @@ class TimestampReader(Source):
 
     def tables(self) -> list[SourceTable]:
         with self._rows() as source:
-            return [
-                SourceTable(
-                    source.info.label, loaded(source.info, source.blank().drop_columns(TIME), 0, 0), source.info.key
-                )
-            ]
+            info, rows = source.info, source.blank().drop_columns(TIME)
+        return [SourceTable(info.label, loaded(info, rows, 0, 0), info.key)]
 
     def start(self) -> Position:
         return Position(1, self.context.today, 0)
@@ -81,7 +78,11 @@ class TimestampReader(Source):
     def _begin(self, source: TimedRows, offset: Offset) -> Offset:
         look = look_at(source, self._config, self.context.clock)
         if not offset.began:
-            offset = replace(offset, start=start_of(source, self._config, look))
+            offset = replace(
+                offset, start=start_of(source, self._config, look), skips=self._config.start_after == "latest"
+            )
+        if not self._is_fresh and (warning := in_the_future(source, look)):
+            log.warning("%s: %s", self.context.name, warning)
         self._is_fresh, self._refusal = True, without_time(source)
         return next_scan(offset, look, int(window_of(source, self._config) * SECOND))
 
@@ -94,21 +95,17 @@ class TimestampReader(Source):
             if offset.of != what:
                 if offset.of:
                     log.warning("%s: its table, timestamp or key is another, so all rows come again", self.context.name)
-                offset = Offset(what, offset.start, offset.began, seen=[offset.seen[1]] * 2)
+                offset = Offset(what, offset.start, began=offset.began, seen=[offset.seen[1]] * 2)
                 return Fetch(replace(position, offset=asdict(offset)), again=True)
             if offset.before is None:
                 self._seen.forget_before(offset.remembered_from or 0)
                 offset = self._begin(source, offset)
             rows, has_more = self._page(source, offset)
-        last = (
-            base64.b64encode(pack([rows.select([TIME, *source.info.key]).take([len(rows) - 1])])).decode()
-            if has_more
-            else None
-        )
+        last = _packed(rows.select([TIME, *source.info.key])) if has_more else None
         rows, versions = self._unseen(source, position, offset, rows)
-        operation = UPDATE if offset.finished else READ
+        rows, operation = rows[:0] if offset.skips else rows, UPDATE if offset.finished else READ
         offset = replace(offset, after=last, seen=versions)
-        offset = offset if has_more else replace(offset, since=None, before=None, finished=offset.began)
+        offset = offset if has_more else replace(offset, since=None, before=None, skips=False, finished=offset.began)
         operations = np.where(self._deletions.among(rows), DELETE, operation)
         if not len(rows) and not position.serial:  # So that a sink can make its table.
             rows, operations = source.blank().take(pa.nulls(1, pa.int64())), np.array([SCHEMA])
@@ -122,9 +119,8 @@ class TimestampReader(Source):
         if rows.num_rows:  # To stop a read early costs the connection.
             self._fitting = max(1, len(rows) * 4 // 5 if is_cut else len(rows) * budget // (3 * rows.nbytes))
         key = rows.select(source.info.key)
-        if any(column.null_count for column in key.columns) or len(key.group_by(key.column_names).aggregate([])) < len(
-            key
-        ):
+        distinct = key.group_by(key.column_names).aggregate([])
+        if len(distinct) < len(key) or any(column.null_count for column in key.columns):
             cause = f"rows of {source.info.label} have no key or share one, near {shown(to_values(key[0])[0])}"
             raise BadRow(cause, "Name columns in source.key that are unique and never NULL.")
         return rows[:limit], is_cut or rows.num_rows > limit
@@ -165,6 +161,10 @@ class TimestampReader(Source):
         with self._rows() as source:
             count = source.count(offset.since, offset.before, _cursor(offset), _COUNTED)
         return Remaining(count, is_estimate=True) if count < _COUNTED else None
+
+
+def _packed(rows: pa.Table) -> str:
+    return base64.b64encode(pack([rows.take([len(rows) - 1])])).decode()
 
 
 def _cursor(offset: Offset) -> pa.Table | None:

@@ -30,6 +30,18 @@ def findings(log: BinaryLog, service: LogService, known: Known, tables: Sequence
                 f"the foreign key {reference.name} of {table.sql} may ignore accents, and a target's cascade does not"
             )
             yield "warning", cause
+    references = [one for table in tables for one in table.references]
+    middles = sorted(
+        {step.reference.table[1] for one in references for step in one.steps if any(step.onward(references))}
+    )
+    if middles and not (service.source.initial_load and service.commit.rollback == "all"):
+        lacking = "because of initial_load: false or a dead letter"
+        yield "warning", f"a cascade does not get past a row of {' or '.join(middles)} that a mirror lacks, {lacking}"
+    if log.has_filters:
+        cause = (
+            "with binlog_do_db or binlog_ignore_db, DDL and TRUNCATE are logged only if the session's own database is"
+        )
+        yield "warning", cause
     if not log.has_gtids:
         yield "warning", "gtid_mode is not ON, so the service cannot go on after a replica is promoted"
     if log.settings["sync_binlog"] != "1":

@@ -127,7 +127,9 @@ class Decoder:
         def typed(column: LogColumn) -> LogColumn:
             if column.name not in changed:
                 return known[column.name]
-            return now[column.name] if column.name in now and is_logged_as(now[column.name], column) else column
+            later = now[column.name] if column.name in now and is_logged_as(now[column.name], column) else column
+            before = known.get(column.name, column)  # The catalog may be ahead of the log in these two.
+            return later._replace(nullable=before.nullable, version=before.version)
 
         new = replace(table, columns=tuple(map(typed, logged)))
         altered = between(table, new, converts)

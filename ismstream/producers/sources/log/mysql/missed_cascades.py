@@ -29,6 +29,10 @@ def missed_cascades(
             config = sink.for_table(info)
             if not why and (own := cannot_apply(config, step)):
                 why = f"the sink {name} {own} of {info.label}"
+            if step.sets and step.reference.feeds:
+                found.setdefault(
+                    step.reference.table, f"the virtual column {step.reference.feeds} is computed from them"
+                )
             if why:
                 found.setdefault(step.reference.table, why)
             for following in step.onward(references):
