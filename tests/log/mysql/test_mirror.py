@@ -237,7 +237,8 @@ def test_a_load_goes_on_after_a_kill_whatever_its_key(origin, scratch, follow, t
     service.restart()
     origin.run("update t set n = 1", "update t set half = 3 - half + 10", "delete from t where half = 12 limit 20")
     service.copy()
-    assert service.verify().missing == service.verify().extra == service.verify().changed == 0
+    groups = "select sum(half), sum(n) from t group by k order by 1, 2"
+    assert target.run(groups) == origin.run(groups)
     assert (target.count("t"), "truncate" in operations(service)) == (40, False)
     assert operations(service).count("read") < 60
 

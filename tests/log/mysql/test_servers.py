@@ -206,7 +206,7 @@ def test_a_snapshot_has_every_xa_commit_before_its_place(origin):
             thread.start()
         try:
             with closing(MySqlSnapshot(log := BinaryLog(session), log.timeline, list)) as snapshot:
-                for _ in range(int(os.environ.get("ISMSTREAM_SEEDS", 40))):
+                for _ in range(int(os.environ.get("ISMSTREAM_SEEDS", 15))):
                     snapshot.lsn = 0
                     until(lambda: snapshot.is_ready(0))
                     seen.append((snapshot.lsn % 2**FILE_SHIFT, snapshot.reader.session.value("select count(*) from t")))

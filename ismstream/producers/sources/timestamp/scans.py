@@ -85,7 +85,7 @@ def next_scan(last: Offset, look: Look, window: int) -> Offset:
         reached=reached,
         open=is_open,
         since=max((one for one in (since, last.start) if one is not None), default=None),
-        before=(reached if look.latest is None else look.latest) + SECOND,
+        before=max(reached, look.latest or reached) + SECOND,
         remembered_from=keep if earlier and reached < earlier else max(keep, last.remembered_from or keep),
     )
 
