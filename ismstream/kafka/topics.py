@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from confluent_kafka import (
@@ -17,7 +18,7 @@ from confluent_kafka.cimpl import NewPartitions, NewTopic
 
 from ismstream.config.service import Service
 from ismstream.kafka.cluster import REQUEST_SECONDS, Cluster, translate
-from ismstream.model.errors import IsmError, Misconfigured
+from ismstream.model.errors import IsmError, Misconfigured, Unavailable
 
 T = TypeVar("T")
 _DEFAULT_LIMIT = 1_048_588  # Kafka's own max.message.bytes
@@ -195,6 +196,14 @@ class Topics:
         return [(resource.name, future) for resource, future in altered.items()]
 
     def offset(self, topic: str, partition: int, where: OffsetSpec) -> int:
+        try:
+            return self._offset(topic, partition, where)
+        except Unavailable:  # The client keeps a former leader until it is made to ask again.
+            with suppress(KafkaException):
+                self._admin.list_topics(topic, timeout=2)
+        return self._offset(topic, partition, where)
+
+    def _offset(self, topic: str, partition: int, where: OffsetSpec) -> int:
         asked = self._admin.list_offsets({TopicPartition(topic, partition): where}, request_timeout=REQUEST_SECONDS)
         found: Any = _answer(next(iter(asked.values())), topic)
         return int(found.offset)
