@@ -127,7 +127,7 @@ def test_a_user_who_sees_no_transactions_reads_the_window_again(scratch, follow,
 def test_a_row_that_changes_within_its_time_comes_with_its_last_values(scratch, follow, dialect):
     origin = with_table(scratch(dialect), 0)
     origin.run(f"insert into t values (1, 1, {origin.now}), (2, 1, {origin.now})")
-    service = follow(origin)
+    service = follow(origin, source={"window": "1h"})
     for n in (2, 1, 1):
         service.copy()
         origin.run(f"update t set n = {n} where id = 1")

@@ -128,7 +128,6 @@ READ_AGAIN = [
     "alter table t convert to character set ascii",
 ]
 REPLACED = [
-    "set sql_log_bin = 0; alter table t add extra int default 7",
     "drop table t; create table t (id int primary key, other text); insert into t values (7, 'x')",
     "create table fresh select id + 1 as id, n, name from t; alter table fresh add primary key (id); "
     "rename table t to gone, fresh to t; drop table gone",
@@ -152,6 +151,12 @@ def test_ddl_among_changes(mirrored, origin, ddl):
     assert (operations(service).count("read") > 3) == (ddl not in IN_PLACE)
     assert ("truncate" in operations(service)) == (ddl in REPLACED)
     assert service.target.column("select tablename from pg_tables where tablename like '\\_%'") == []
+
+
+def test_ddl_that_was_not_logged_shows_in_the_next_change(mirrored):
+    unlogged = "set sql_log_bin = 0", "alter table t add extra int default 7", "set sql_log_bin = 1"
+    service = mirrored(TABLE, ROWS)
+    service.after("update t set n = 5 where id = 1", *unlogged, "update t set n = 6 where id = 2")
 
 
 def test_what_a_column_was_before_decides_whether_its_values_have_changed(mirrored):

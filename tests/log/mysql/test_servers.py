@@ -224,11 +224,18 @@ def test_no_lock_is_asked_for_beside_a_long_statement(origin, scratch, follow, m
     origin.run(TABLE, ROWS)
     monkeypatch.setattr(MySqlSnapshot, "_in_a_pause", lambda _: None)
     service, flushes = follow(origin, scratch()), "show global status like 'Com_flush'"
-    (reader := threading.Thread(target=origin.run, args=["select sleep(4) from t limit 1"])).start()
-    until(lambda: origin.run("select 1 from information_schema.processlist where state = 'User sleep' and time > 1"))
+
+    def read():
+        with suppress(pymysql.OperationalError):
+            origin.run("select sleep(100) from t limit 1")
+
+    (reader := threading.Thread(target=read)).start()
+    sleeping = "select id from information_schema.processlist where state = 'User sleep' and time > 1"
+    [thread] = until(lambda: origin.column(sleeping))
     before = origin.run(flushes)
     assert "its long statements" in until(lambda: service.poll().waiting)
     assert origin.run(flushes) == before
+    origin.run(f"kill query {thread}")
     reader.join()
     service.after()
 
@@ -238,7 +245,7 @@ def test_a_load_lets_go_for_ddl(origin, scratch, follow):
     service = follow(origin, scratch(), source={"fetch_count": 10}, topic={"config": {"max.message.bytes": 65536}})
     until(lambda: service.poll() and service.changes("t"))
     (altering := threading.Thread(target=origin.run, args=["alter table t add extra int"])).start()
-    until(lambda: service.source.report(service.recorder.position) and not altering.is_alive(), 20)
+    until(lambda: service.source.report(service.recorder.position) and not altering.is_alive())
     service.rig.log_service()
     service.restart()
     service.after()

@@ -27,6 +27,7 @@ class Dump:
 
     def __init__(self, log: BinaryLog, timeline: Timeline | None, start: Place) -> None:
         self.patience = 0.1  # for which `events` waits before it gives None
+        self.reads = 0  # from the socket, so far
         self.log = BinaryLog(log.session.another())
         self._session = self.log.session
         try:
@@ -91,6 +92,7 @@ class Dump:
         try:
             self._socket.settimeout(max(0.001, self.patience))
             if piece := self._socket.recv(2**18):
+                self.reads += 1
                 return piece
         except TimeoutError:
             return None

@@ -77,7 +77,7 @@ class Stream:
 
     def read(self, limits: Limits, patience: float, upto: int) -> list[Transaction]:
         """Whole transactions that begin before `upto`, or a part of one that is too large. There may be none."""
-        deadline, is_gathering = time.monotonic() + patience, False
+        deadline, is_gathering, reads = time.monotonic() + patience, False, self._dump.reads
         usual, self._dump.patience = min(limits.size, limits.transaction_size), patience
         enough = min(usual, limits.changes * self.row_bytes)
         while self._lsn < upto:
@@ -93,8 +93,8 @@ class Stream:
                     return self._split(self._upto)
             elif not self._end(part) or self._size >= enough or self._count >= limits.changes:
                 break
-            else:
-                now = time.monotonic()
+            elif self._dump.reads != reads or (self._whole and not is_gathering):  # What has come is taken at once.
+                now, reads = time.monotonic(), self._dump.reads
                 if self._whole:
                     longest = now + (_GATHER_BEHIND_SECONDS if self.is_behind else _GATHER_SECONDS)
                     deadline, is_gathering = min(deadline, longest) if is_gathering else longest, True
