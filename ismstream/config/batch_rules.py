@@ -57,6 +57,9 @@ def _check_source(service: BatchService, settings: Settings) -> Findings:
     source = service.source
     if service.schedule and source.reads_files and not source.file:
         yield ("schedule",), "a scheduled job has no request that could name its file. Add source.file"
+    for name in sorted(name for name in service.row_parameters if name.startswith("SRC_FILE_")):
+        if not source.reads_files:
+            yield ("sinks",), f"#{name}# is not filled in, since the source is no file. Remove it"
     try:
         if source.query:
             dialect = settings.database(source.system).dialect

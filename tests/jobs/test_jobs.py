@@ -172,7 +172,7 @@ def test_files_are_merged_appended_and_their_bad_rows_kept(yard, place, scratch)
     yard.run("merge")
     yard.run("merge")
     assert files.files() == {"all.csv": b"id,a,b,day\n" + b'1,"a\nb","c,d",2024-01-31\n3,"",,\n4,x,y,\n' * 2}
-    assert "a\\nb" in yard.rig.cli("preview", "load", "--source-file", "1.csv")
+    assert "a\\nb" in yard.rig.cli("preview", "load", "--source-file", "1.csv", status=1)
     assert "1.csv with 4 columns" in yard.rig.cli("check")
 
 

@@ -67,7 +67,7 @@ def test_a_mainframes_file_loads_into_two_tables_and_is_written_back_byte_for_by
     save(inbox, "in_20240131.dat", ORDERS)
     with pytest.raises(WrongCall, match="#NOTE# has no value"):
         yard.request()
-    yard.rig.start()
+    yard.rig.start().logged("started the producer")
     yard.rig.cli("batch", "run", "load", "--date", "2024-01-31", "--param", "note=' or #x#", "--id", "one")
     assert yard.status("one").sinks == {"ledger.order": 3, "ledger.line": 4}
     assert target.run("select * from orders order by 1") == [

@@ -100,7 +100,7 @@ def test_parameters_as_a_list_and_in_a_tables_name(yard, scratch):
     ("kind", "sink"),
     [
         ("batch", {"columns": {"file": "'#SRC_FILE_NAME#'"}}),
-        ("batch", {"where": "branch = '#BRANCH#'"}),
+        ("batch", {"validate": {"branch": "branch = '#BRANCH#'"}}),
         ("deferred", {"table": "acct_#YM#"}),
         ("deferred", {"validate": {"day": "day = '#PROC_DT#'"}}),
     ],
@@ -111,6 +111,12 @@ def test_a_placeholder_that_nothing_fills_is_refused(depot, scratch, kind, sink)
         source={"table": "a"}, sinks={"out": {"table": "b", **sink}}
     )
     assert "# is not filled in" in depot.rig.cli("check", status=2)
+
+
+def test_a_jobs_parameter_without_a_value_is_not_taken_for_text(depot, scratch):
+    depot.systems(source=scratch().make_orders(1), target=scratch().make_copy())
+    depot.service(source={"table": "orders"}, sinks={"out": {"table": "copy", "where": "region = '#BRANCH#'"}})
+    assert "#BRANCH# has no value" in depot.rig.cli("preview", "load", status=1)
 
 
 def test_what_a_file_is_not(yard, place, scratch):

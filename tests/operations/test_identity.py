@@ -252,7 +252,7 @@ def test_what_would_be_ignored_is_said(rig, ends):
     shutil.copy(rig.folder / "topics/orders.yaml", rig.folder / "topics/team/x.yaml")
     assert "topics/team/x.yaml is not read" in rig.cli("check")
     assert "topics/team/x.yaml is not read" in rig.deliver()
-    assert "neither --source-file" in rig.cli("preview", "orders", "--source-file", "a.csv", status=2)
+    assert "takes no --source-file" in rig.cli("preview", "orders", "--source-file", "a.csv", status=2)
     rig.service(source={"start_after": 2})
     assert "start_after has no effect" in rig.cli("check")
 

@@ -14,12 +14,12 @@ def test_preview_shows_each_sinks_rows_and_changes_nothing(local_rig, scratch):
     }
     local_rig.service(sinks=sinks)
     before = set(local_rig.folder.iterdir())
-    copy, new, out = json.loads(local_rig.cli("preview", "orders", "-n", 3, "--json"))["sinks"]
+    copy, new, out = json.loads(local_rig.cli("preview", "orders", "-n", 3, "--json", status=1))["sinks"]
     assert [row["values"] for row in copy["rows"]] == [{"id": 20, "region": "US"}, None]
     assert "NOT NULL" in copy["rows"][1]["error"]
     assert [bool(row["error"]) for row in new["rows"]] == [False, False, True]
     assert out["rows"][2]["values"] == {"amount": "2.25"}
-    text = local_rig.cli("preview", "orders", "--sink", "copy", "--after", 27)
+    text = local_rig.cli("preview", "orders", "--sink", "copy", "--after", 27, status=1)
     assert "28      insert     280  EU" in text and "serial 30 would be refused" in text
     assert "has no sink nope" in local_rig.cli("preview", "orders", "--sink", "nope", status=2)
     assert "the topic out: avro" in local_rig.cli("check")

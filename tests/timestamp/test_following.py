@@ -226,9 +226,9 @@ def test_the_targets_triggers_act_and_a_handler_maps(scratch, follow):
     origin, target = with_table(scratch()), scratch("postgresql")
     target.run("create table p (n int primary key)", "create table t (id int primary key, n int references p)")
     origin.run(f"insert into t values (1, 7, {origin.now})")
-    sinks = {"copy": {"handler": "own:without_time"}}
+    sinks = {"copy": {"handler": "untimed:without_time"}}
     service = follow(origin, target, sinks=sinks, commit={"rollback": "failed_rows", "max_failed_share": "100%"})
-    (service.rig.folder / "own.py").write_text("def without_time(rows):\n    return rows.drop_columns('at')\n")
+    (service.rig.folder / "untimed.py").write_text("def without_time(rows):\n    return rows.drop_columns('at')\n")
     service.copy()
     origin.run(f"update t set n = 8, at = {origin.now}")
     target.run("insert into p values (7), (8)")
