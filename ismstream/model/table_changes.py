@@ -91,6 +91,13 @@ def loaded(info: TableInfo, rows: pa.Table, after: int, lsn: int, operations: Nu
     return make_changes(info, serials, np.full(count, operations), commits, columns_of(rows))
 
 
+def serials_by_place(places: Sequence[Numbers], after: int) -> list[Numbers]:
+    """Numbers several tables' changes in the order of their places in the log, from the serial after `after`."""
+    serials = np.empty(sum(map(len, places)), np.int64)
+    serials[np.argsort(np.concatenate(places), kind="stable")] = np.arange(after + 1, after + 1 + len(serials))
+    return np.split(serials, np.cumsum([len(some) for some in places[:-1]]))
+
+
 def own_names(changes: pa.Table) -> list[str]:
     return [name for name in changes.column_names if name not in ABOUT and not name.startswith((OLD, UNCHANGED))]
 

@@ -215,12 +215,12 @@ class MySqlSession(MySqlCatalog):
             self.execute("start transaction with consistent snapshot")
             listed = self.rows(f"select '{mark}', trx_id, trx_started, trx_query from information_schema.innodb_trx")
             self.commit()
-            for now in (started for _, _, started, query in listed if mark in (query or "")):
-                others = (
-                    (f"{name} {started}", started) for _, name, started, query in listed if mark not in (query or "")
-                )
+            own = [started for _, _, started, query in listed if mark in (query or "")]
+            if own:  # It has begun just now, by the clock that the others' starts are on.
                 return found + [
-                    OpenTransaction(name, (now - started).total_seconds() + 1, True) for name, started in others
+                    OpenTransaction(f"{name} {started}", (own[0] - started).total_seconds() + 1, continues=True)
+                    for _, name, started, query in listed
+                    if mark not in (query or "")
                 ]
         return None
 

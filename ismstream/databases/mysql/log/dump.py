@@ -55,10 +55,9 @@ class Dump:
         number, offset = divmod(start.lsn, 1 << FILE_SHIFT)
         if offset >= 2**32:  # Only a file's last transaction ends there.
             number, offset = number + 1, FIRST_EVENT
-        for name, end in self.log.files().items():
-            if end >> FILE_SHIFT == number:
-                return COMMAND.COM_BINLOG_DUMP, struct.pack("<IHI", offset, 0, replica) + name.encode()
-        raise NotInLog(f"the file {number} of its log is gone")
+        if (name := self.log.file_at(number << FILE_SHIFT)) is None:
+            raise NotInLog(f"the file {number} of its log is gone")
+        return COMMAND.COM_BINLOG_DUMP, struct.pack("<IHI", offset, 0, replica) + name.encode()
 
     def events(self) -> Iterator[bytes | None]:
         data, parts, needed = b"", list[bytes](), 4

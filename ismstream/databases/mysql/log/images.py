@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ismstream.databases.log.spans import values_between
 from ismstream.databases.mysql.log.table_map import SentColumn
 from ismstream.model.errors import Misconfigured
 from ismstream.model.table_changes import Mask, Numbers
@@ -55,10 +56,7 @@ class Cells:
         return self.data.big(self.starts + after, width) if width else np.zeros(len(self.starts), np.int64)
 
     def binary(self) -> pa.Array:
-        """Arrow sees the whole buffer as values and the gaps between them, and takes every other one."""
-        bounds = np.column_stack([self.starts, self.ends]).astype(np.int32).ravel()
-        both = pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), self.data.buffer])
-        return both.take(pa.array(np.arange(0, len(bounds), 2), mask=self.nulls))
+        return values_between(self.data.buffer, self.starts, self.ends, self.is_null, pa.binary())
 
 
 class Images:

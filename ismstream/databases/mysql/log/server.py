@@ -97,6 +97,10 @@ class BinaryLog:
         """Each one's name with the LSN of its end, oldest first."""
         return {name: lsn_of(name, size) for name, size, *_ in self.session.rows("show binary logs")}
 
+    def file_at(self, lsn: int) -> str | None:
+        """None if it is gone."""
+        return next((name for name, end in self.files().items() if end >> FILE_SHIFT == lsn >> FILE_SHIFT), None)
+
     def show(self, lsn: int) -> str:
         return f"offset {lsn % (1 << FILE_SHIFT)} of file {lsn >> FILE_SHIFT}"
 

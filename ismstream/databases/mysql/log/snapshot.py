@@ -125,8 +125,7 @@ class MySqlSnapshot(Snapshot):
     def _with_gtids(self, place: Place) -> Place:
         if not self._log.is_mariadb:
             return place
-        number, offset = divmod(place.lsn, 1 << FILE_SHIFT)
-        file = next((name for name, end in self._log.files().items() if end >> FILE_SHIFT == number), "")
+        file, offset = self._log.file_at(place.lsn) or "", place.lsn % (1 << FILE_SHIFT)
         gtids = self._log.session.value(f"select binlog_gtid_pos({PARAM}, {PARAM})", file, offset)
         return place._replace(gtids=None if gtids is None else str(self._log.gtids(gtids)))
 

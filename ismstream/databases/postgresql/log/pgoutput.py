@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ismstream.databases.log.spans import values_between
+
 Numbers = NDArray[np.int64]
 
 INSERT, UPDATE, DELETE, TRUNCATE = b"IUDT"
@@ -146,7 +148,4 @@ class Batch:
         )
 
     def _texts(self, span: Numbers) -> pa.Array:
-        """Arrow sees the whole buffer as values and the gaps between them, and takes every other one."""
-        bounds, is_null = span[1:].T.astype(np.int32).ravel(), span[0] != _TEXT
-        both = pa.StringArray.from_buffers(len(bounds) - 1, pa.py_buffer(bounds), pa.py_buffer(self.data))
-        return both.take(pa.array(np.arange(0, len(bounds), 2), mask=is_null if is_null.any() else None))
+        return values_between(pa.py_buffer(self.data), span[1], span[2], span[0] != _TEXT, pa.string())

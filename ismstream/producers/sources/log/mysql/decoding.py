@@ -20,7 +20,7 @@ from ismstream.databases.mysql.log.tables import read_tables
 from ismstream.databases.mysql.log.values import values_of
 from ismstream.model.cascades import Name
 from ismstream.model.errors import Misconfigured
-from ismstream.model.table_changes import DELETE, INSERT, UPDATE, Columns, Mask, make_changes
+from ismstream.model.table_changes import DELETE, INSERT, UPDATE, Columns, Mask, make_changes, serials_by_place
 from ismstream.producers.sources.log.alterations import between
 from ismstream.producers.sources.log.loading import Draft
 from ismstream.producers.sources.log.mysql.cascades import cascades_of
@@ -83,10 +83,8 @@ class Decoder:
             raise Misconfigured(
                 "a change was logged without all values: see binlog_row_image and binlog_row_value_options"
             )
-        new, images = (
-            self._as_sent(table, own[0].table),
-            Images(own[0].table.columns, [rows.images or b"" for rows in own]),
-        )
+        new = self._as_sent(table, own[0].table)
+        images = Images(own[0].table.columns, [rows.images or b"" for rows in own])
         types = {column.name: self._reader.column_type(column) for column in new.columns}
         columns: Columns = [
             (name, types[name], values_of(cells, types[name], self._charsets))
@@ -152,16 +150,13 @@ class Decoder:
         ).kept(is_in | was_in)
 
     def _number(self, found: Sequence[RowChanges], batch: Sequence[Transaction]) -> None:
-        draft, order = self._draft, np.concatenate([changes.places for changes in found])
-        serials = np.empty(len(order), np.int64)
-        serials[np.argsort(order, kind="stable")] = np.arange(draft.serial + 1, draft.serial + 1 + len(order))
+        draft = self._draft
+        serials = serials_by_place([changes.places for changes in found], draft.serial)
         begins = [transaction.begin for transaction in batch]
         commits = np.array([(one.lsn, one.gtid[1] if one.gtid else -1, one.committed_at) for one in begins], np.int64)
         of_event = np.repeat(np.arange(len(batch)), [len(transaction.rows) for transaction in batch])
-        for changes, own in zip(
-            found, np.split(serials, np.cumsum([len(one.places) for one in found[:-1]])), strict=True
-        ):
+        for changes, own in zip(found, serials, strict=True):
             lsn, number, time = commits[of_event[changes.places >> 32]].T
             about = [pa.array(lsn), pa.array(number, mask=number < 0), pa.array(time, pa.timestamp("us", "UTC"))]
             draft.put(make_changes(changes.info, own, changes.operations, about, changes.columns()))
-        draft.serial += len(order)
+        draft.serial += sum(map(len, serials))

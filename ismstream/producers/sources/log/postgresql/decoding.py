@@ -29,6 +29,7 @@ from ismstream.model.table_changes import (
     Mask,
     Numbers,
     make_changes,
+    serials_by_place,
 )
 from ismstream.producers.sources.log.position import Known, Mark, Offset
 from ismstream.producers.sources.log.postgresql.shapes import altered_between, as_sent, reads_as
@@ -91,11 +92,8 @@ class Decoder:
         gathered = [self._gathered[one.oid] for one in self.known.tables[::-1] if one.oid in now]
         if not gathered:
             return []
-        places = [own.places for own in gathered]
-        serials = np.empty(sum(map(len, places)), np.int64)
-        serials[np.argsort(np.concatenate(places), kind="stable")] = np.arange(after + 1, after + 1 + len(serials))
         commits = np.array(batch.transactions, np.int64)
-        split = np.split(serials, np.cumsum([len(some) for some in places[:-1]]))
+        split = serials_by_place([own.places for own in gathered], after)
         return [self._table(own, numbers, commits) for own, numbers in zip(gathered, split, strict=True)][::-1]
 
     def _catalog(self, table: LogTable) -> dict[str, LogColumn]:
