@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from ismstream.model.clock import wall_clock
+from tests.connect import Connect
 from tests.direct import Direct
 from tests.file_servers import OpenSsh, Place, Pyftpdlib, SeaweedFs, Vsftpd
 from tests.gpg import Gpg
@@ -113,6 +114,12 @@ def registry():
 def kafka(request):
     shared = getattr(request.config, "workerinput", {}).get("kafka")
     with nullcontext(Kafka(shared)) if shared else Kafka() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def connect(kafka):
+    with Connect(kafka) as server:
         yield server
 
 

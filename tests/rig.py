@@ -121,6 +121,13 @@ class Rig:
         table = {} if "query" in (source or {}) else {"table": "t"}
         self.log_service(name, {"follow": "timestamp", "timestamp": "at", **table, **(source or {})}, **sections)
 
+    def topic_service(self, topic, name="orders", source=None, sinks=None, **sections):
+        """By default, a topic's records go to a new table `copy` in the system `target`."""
+        sinks = sinks or {"copy": {"table": "copy", "create": True}}
+        sinks = {sink: own if "topic" in own else {"system": "target", **own} for sink, own in sinks.items()}
+        source = {"topic": topic, **(source or {})}
+        write_yaml(self.folder / "topics" / f"{name}.yaml", {"source": source, "sinks": sinks, **sections})
+
     @property
     def project(self):
         """Read again only when a file has changed, since tests ask many times a second."""

@@ -1,12 +1,14 @@
 """Real servers on loopback: containers where a Docker engine answers, else local processes."""
 
+import json
 import os
 import shutil
 import subprocess
 import tempfile
 import time
+import uuid
 from contextlib import closing, suppress
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from types import MappingProxyType
 
@@ -278,10 +280,34 @@ class Kafka(Server):
 
     def records(self, topic):
         """Each key and value that a `read_committed` reader gets from a topic of one partition."""
+        return [(message.key(), message.value()) for message in self.messages(topic)]
+
+    def messages(self, topic, partition=0):
         settings = {"group.id": "reader", "isolation.level": "read_committed", "enable.partition.eof": True}
         with closing(Consumer({"bootstrap.servers": self.address, **settings})) as consumer:
-            consumer.assign([TopicPartition(topic, 0, OFFSET_BEGINNING)])
+            consumer.assign([TopicPartition(topic, partition, OFFSET_BEGINNING)])
             found = []
             while not (message := consumer.poll(30)).error():
-                found.append((message.key(), message.value()))
+                found.append(message)
             return found
+
+    def new_topic(self, name=None, partitions=1, **settings):
+        name = name or f"t{uuid.uuid4().hex[:8]}"
+        self.topics.create(name, partitions, 1, {key.replace("_", "."): str(value) for key, value in settings.items()})
+        return name
+
+    @cached_property
+    def topics(self):
+        return Topics(self.cluster)
+
+    @cached_property
+    def _producer(self):
+        return self.cluster.producer()
+
+    def send(self, topic, *records, **about):
+        """Each is a value, or a key and a value. Any but bytes and None is written as JSON."""
+        for record in records:
+            pair = record if isinstance(record, tuple) else (None, record)
+            key, value = (one if one is None or isinstance(one, bytes) else json.dumps(one).encode() for one in pair)
+            self._producer.produce(topic, value, key, **about)
+        assert self._producer.flush(30) == 0

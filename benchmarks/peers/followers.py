@@ -8,8 +8,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.peers.others import connect_command, connect_files
+from benchmarks.peers.others import connect_files
 from ismstream.kafka.topics import Topics
+from tests.connect import connect_command
 from tests.log.follower import drop_slots
 from tests.rig import Rig
 from tests.servers import until

@@ -1,7 +1,6 @@
 """Commands for setting a project up and for taking a service out of it."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -37,11 +36,16 @@ def rename(context: typer.Context, old: ServiceName, new: ServiceName) -> None:
             print(printable(line), flush=True)
 
 
-def ddl(context: typer.Context, services: Services = None) -> None:
-    """Print the tables and grants that an administrator must provide."""
+def ddl(
+    context: typer.Context,
+    services: Services = None,
+    kafka: Annotated[bool, typer.Option("--kafka", help="Only the topics and ACLs, as a shell script.")] = False,
+) -> None:
+    """Print the tables, grants, topics and ACLs that an administrator must provide."""
     from ismstream.operations.ddl import ddl
+    from ismstream.operations.kafka_ddl import kafka_ddl
 
-    print(printable("\n".join(ddl(project_of(context, services, whole=True)))))
+    print(printable("\n".join((kafka_ddl if kafka else ddl)(project_of(context, services, whole=True)))))
 
 
 def schema(project: Annotated[bool, typer.Option("--project", help="That of ismstream.yaml.")] = False) -> None:
@@ -53,16 +57,16 @@ def schema(project: Annotated[bool, typer.Option("--project", help="That of isms
 
 def from_connect(
     context: typer.Context,
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="One JDBC source connector, and its sinks.")],
+    files: Annotated[
+        list[str], typer.Argument(metavar="FILE|URL...", help="Connectors' configs, or Connect's REST API.")
+    ],
     offset: Annotated[
-        str | None, typer.Option(metavar="N|FILE", help="Its last serial, or its offsets as JSON.")
+        str | None, typer.Option(metavar="N|FILE", help="A source's last serial, or its offsets as JSON.")
     ] = None,
+    connector: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this one. Can be repeated.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the files, and write none.")] = False,
 ) -> None:
-    """Turn Kafka Connect JDBC connectors into topic configs, and list what could not be carried over."""
-    from ismstream.operations.connect.connectors import read_connectors, read_offsets
-    from ismstream.operations.connect.conversion import convert
-    from ismstream.operations.connect.output import write_project
+    """Turn JDBC and Debezium connectors into topic configs, and list what could not be carried over."""
+    from ismstream.operations.connect.command import from_connect
 
-    conversion = convert([one for file in files for one in read_connectors(file)], read_offsets(offset))
-    print(printable("\n".join(write_project(folder_of(context), conversion, dry_run=dry_run))))
+    print(printable("\n".join(from_connect(folder_of(context), files, connector or (), offset, dry_run=dry_run))))

@@ -13,7 +13,7 @@ from ismstream.config.format import Format, SourceFormat
 from ismstream.config.pgp import Pgp
 from ismstream.config.service import Service
 from ismstream.config.sink import Sink
-from ismstream.config.source import Source
+from ismstream.config.source import PRIVATE_KEYS, Source
 from ismstream.config.task import PostTask
 from ismstream.config.values import AnyCase, Duration, HandlerName, Identifier, Section, Suffix, Text, target_pattern
 from ismstream.model import row_parameters
@@ -28,7 +28,7 @@ _OF_DEFERRED = (
 )  # fmt: skip
 _OF_WATCH = ("marker", "archive", "reject", "due")
 _OF_FILES = ("file", "format", "delete", "allow_missing", "settle", "pgp", "watch", *_OF_WATCH)
-_CONVERTING = ("record", "format", "handler", "where", "conditions", "columns", "date_formats")
+_CONVERTING = ("record", "format", "handler", "where", "conditions", "columns", "omit", "date_formats")
 
 
 def source_pattern(name: str) -> str:
@@ -255,7 +255,7 @@ class BatchService(Service):
     @property
     def is_direct(self) -> bool:
         plain = all(sink.writes_file and not sink.given(*_CONVERTING) for sink in self.sinks.values())
-        return self.source.reads_files and self.source.format is None and plain
+        return self.source.reads_files and self.source.format is None and plain and not self.source.given(*PRIVATE_KEYS)
 
     @property
     def needs_kafka(self) -> bool:

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field, SecretStr
 
 from ismstream.config.kinds import SOURCES
 from ismstream.config.service import Service
-from ismstream.config.source import Source
+from ismstream.config.source import PRIVATE_KEYS, Source
 from ismstream.config.values import Text
 from ismstream.model.columns import SERIAL
 
@@ -28,7 +28,7 @@ class CustomSource(Source):
         return False
 
     def check(self) -> None:
-        if idle := sorted(self.model_fields_set - _SHARED):
+        if idle := sorted(self.model_fields_set - {*_SHARED, *PRIVATE_KEYS}):
             raise ValueError(f"{idle[0]} has no effect with follow: {self.follow}. Remove it")
 
 

@@ -22,6 +22,7 @@ _SETTINGS = {
     "avro": ("compression",),
     "parquet": ("compression",),
     "json": (),
+    "raw": (),
 }
 _BY_SUFFIX = {
     "csv": {"type": "csv"}, "tsv": {"type": "csv", "delimiter": "\t"}, "jsonl": {"type": "jsonl"},
@@ -50,8 +51,8 @@ class Format(Section):
     suffixes: ClassVar[dict[str, dict[str, str]]] = _BY_SUFFIX
     reads: ClassVar[bool] = False
 
-    type: Annotated[Literal["csv", "delimited", "fixed", "jsonl", "avro", "parquet", "json"], AnyCase]
-    """The kind of file or record."""
+    type: Annotated[Literal["csv", "delimited", "fixed", "jsonl", "avro", "parquet", "json", "raw"], AnyCase]
+    """The kind of file or record. `json` and `raw` are for topics."""
     encoding: Encoding = "utf-8"
     """The text's encoding, by any name that Python knows."""
     compression: Annotated[Literal["none", "gzip", "zip"], AnyCase] | None = None
@@ -96,6 +97,8 @@ class Format(Section):
             raise ValueError("its name says that it is encrypted. Add pgp, with the keys")
         if layout is None:
             raise ValueError("give the file a format, such as format: csv")
+        if layout.type == "raw":
+            raise ValueError("raw is a format for topics. Write format: delimited, with one column")
         if layout.type == "json" and not cls.reads:
             raise ValueError("a file holds JSON as one object a line. Write format: jsonl")
         compression = layout.compression is None and compression_of(name)

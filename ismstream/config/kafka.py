@@ -1,6 +1,7 @@
 """Which librdkafka properties a project may set."""
 
 import logging
+import re
 from collections.abc import Iterator, Mapping
 
 from confluent_kafka import KafkaException, Producer
@@ -18,11 +19,28 @@ _SECURITY_FAUST_HONOURS = {
     "ssl.ca.location", "ssl.ca.pem", "ssl.certificate.location", "ssl.key.location", "ssl.key.password",
     "ssl.endpoint.identification.algorithm", "enable.ssl.certificate.verification",
 }  # fmt: skip
-_MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
+OAUTH = "sasl.oauthbearer."
+_OF_PROVIDER = tuple(OAUTH + name for name in ("token.endpoint.url", "client.id", "client.secret"))
+_SECURITY_FAUST_HONOURS |= {*_OF_PROVIDER, *(OAUTH + name for name in ("method", "scope", "extensions"))}
+_OF_PASSWORD = ("sasl.username", "sasl.password")
+_MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER", "AWS_MSK_IAM")
 
 
 def sasl_mechanism(properties: Mapping[str, str]) -> str:
     return properties.get("sasl.mechanism", properties.get("sasl.mechanisms", "GSSAPI"))
+
+
+def uses_msk(properties: Mapping[str, str]) -> bool:
+    return sasl_mechanism(properties) == "AWS_MSK_IAM"
+
+
+def uses_tokens(properties: Mapping[str, str]) -> bool:
+    return uses_msk(properties) or sasl_mechanism(properties) == "OAUTHBEARER"
+
+
+def msk_region(properties: Mapping[str, str]) -> str | None:
+    found = re.search(r"\.([a-z]{2}(?:-[a-z]+)+-\d+)\.amazonaws\.com", properties["bootstrap.servers"])
+    return found[1] if found else None
 
 
 def check_properties(properties: Mapping[str, str]) -> Iterator[tuple[str, str]]:
@@ -33,15 +51,20 @@ def check_properties(properties: Mapping[str, str]) -> Iterator[tuple[str, str]]
         elif key.startswith(("ssl.", "sasl.", "enable.sasl.")) and key not in _SECURITY_FAUST_HONOURS:
             usable = ", ".join(sorted(_SECURITY_FAUST_HONOURS))
             yield key, f"the processor's Kafka client cannot honour this property. It takes {usable}"
-        elif not key.startswith(("ssl.", "sasl.", "bootstrap.", "metadata.broker.")) and (
+        elif not key.startswith(("ssl.", "sasl.", "https.", "bootstrap.", "metadata.broker.")) and (
             refusal := _refusal(key, properties[key])
         ):
             yield key, refusal
     if properties.get("security.protocol", "").lower().startswith("sasl"):
         if sasl_mechanism(properties) not in _MECHANISMS:
             yield "sasl.mechanism", f"use one of {', '.join(_MECHANISMS)}"
-        for key in {"sasl.username", "sasl.password"} - set(properties):
+        if properties.get(OAUTH + "method", "oidc").lower() != "oidc":
+            yield OAUTH + "method", "use oidc. For Amazon MSK, write sasl.mechanism: AWS_MSK_IAM"
+        needed = () if uses_msk(properties) else _OF_PROVIDER if uses_tokens(properties) else _OF_PASSWORD
+        for key in sorted({*needed} - set(properties)):
             yield key, "SASL needs this property. Add it"
+    elif uses_tokens(properties):
+        yield "sasl.mechanism", "this needs security.protocol: SASL_SSL. Add it"
 
 
 def _refusal(key: str, value: str) -> str | None:

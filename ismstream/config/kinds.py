@@ -49,6 +49,7 @@ SOURCES = Kinds(
         "serial": "ismstream.producers.sources.serial.source:SerialSource",
         "log": "ismstream.producers.sources.log.source:LogReader",
         "timestamp": "ismstream.producers.sources.timestamp.source:TimestampReader",
+        "topic": "ismstream.producers.sources.topic.source:TopicReader",
     },
 )
 # In this order the targets of a lane take part in a commit.

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import SecretStr, TypeAdapter, ValidationError
 
 from ismstream.config.batch import BatchService, BatchSource
 from ismstream.config.batch_rules import check_batch
@@ -17,11 +17,12 @@ from ismstream.config.rules import Findings, check_service, check_shared_files
 from ismstream.config.service import Service
 from ismstream.config.source import Source
 from ismstream.config.timestamp import TimestampService, TimestampSource
+from ismstream.config.topic import DebeziumService, TopicService
 from ismstream.config.values import Identifier
 from ismstream.model.errors import WrongCall
 
 PROJECT_FILE = "ismstream.yaml"
-MODELS = (BatchService, LogService, TimestampService, CustomService, Service)
+MODELS = (BatchService, LogService, TimestampService, DebeziumService, TopicService, CustomService, Service)
 
 
 def topic_files(folder: Path) -> list[Path]:
@@ -48,9 +49,8 @@ def read_project(folder: Path) -> Project:
         )
     main = Document(folder / PROJECT_FILE, folder)
     settings = main.validate(Settings)
-    if settings and settings.kafka:
-        for key, text in check_properties({k: v.get_secret_value() for k, v in settings.kafka.items()}):
-            main.report(("kafka", key), text)
+    for place, text in _check_clusters(settings) if settings else ():
+        main.report(place, text)
     documents, services, origins = list[tuple[str, Document]](), dict[str, Service](), dict[str, Document]()
     files = topic_files(folder)
     for file in files:
@@ -63,6 +63,8 @@ def read_project(folder: Path) -> Project:
         if service and settings and not findings:
             services[file.stem] = service = _with_defaults(service, settings)
             origins[file.stem] = document
+            if file.stem in getattr(service.source, "wait_for", ()):
+                findings.append((("source", "wait_for"), "this is the service itself. Name another"))
             findings += (
                 check_batch(service, settings)
                 if isinstance(service, BatchService)
@@ -78,6 +80,14 @@ def read_project(folder: Path) -> Project:
     if main.findings or settings is None:
         raise WrongCall("\n".join([*map(str, sorted(main.findings)), *broken.values()]))
     return Project(folder, settings, {name: one for name, one in services.items() if name not in broken}, broken)
+
+
+def _check_clusters(settings: Settings) -> Findings:
+    clusters: dict[Place, dict[str, SecretStr]] = {("kafka",): settings.kafka or {}}
+    clusters |= {("systems", name): one.kafka for name in settings.systems if (one := settings.cluster(name))}
+    for place, properties in clusters.items():
+        for key, text in check_properties({key: value.get_secret_value() for key, value in properties.items()}):
+            yield ((*place, key), text) if len(place) == 1 else (place, f"{key}: {text}")
 
 
 def _with_defaults(service: Service, settings: Settings) -> Service:
@@ -101,7 +111,7 @@ def _check_name(file: Path, files: list[Path]) -> Findings:
 
 def _check_kind(data: dict[str, Any] | None) -> Findings:
     """A forgotten `kind` would otherwise read as keys that do not exist."""
-    if data is None or BatchService.suits(data):
+    if data is None or BatchService.suits(data) or TopicService.suits(data):
         return
     source = data["source"] if isinstance(data.get("source"), dict) else {}
     places: list[Place] = [(key,) for key in data if key in BatchService.model_fields.keys() - Service.model_fields]

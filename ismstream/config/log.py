@@ -5,23 +5,22 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, TypeAdapter, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from ismstream.config.format import Format
-from ismstream.config.service import Service
+from ismstream.config.service import Service, seconds_between_blocks
 from ismstream.config.sink import FILE_ONLY, TABLE_ONLY, Sink
-from ismstream.config.source import Source
-from ismstream.config.values import AnyCase, Duration, Identifier, Listed, Size, Text, TopicName
+from ismstream.config.source import PRIVATE_KEYS, Source
+from ismstream.config.topic_names import OF_TABLE, fill_topic
+from ismstream.config.values import AnyCase, Duration, Identifier, Listed, Size, Text
 from ismstream.model.columns import SERIAL, match_name
 from ismstream.model.parameters import OF_BLOCK, check_known, used_in
 from ismstream.model.table_changes import TableInfo
 
-OF_TABLE = ("TABLE_NAME", "SCHEMA_NAME")
 _SOURCE_KEYS = {
     "follow", "system", "tables", "exclude", "initial_load", "slot", "publication", "max_transaction_size",
-    "fetch_count", "interval", "timezone", "accept_missed_cascades",
+    "fetch_count", "interval", "timezone", "accept_missed_cascades", "start_after", "wait_for", *PRIVATE_KEYS,
 }  # fmt: skip
-_FILE_SECONDS = 5.0
 
 
 def _slot(name: str) -> str:
@@ -30,10 +29,10 @@ def _slot(name: str) -> str:
     return name
 
 
-def _topic_pattern(pattern: str) -> str:
-    check_known(used_in(pattern), OF_TABLE)
-    TypeAdapter(TopicName).validate_python(named(pattern, "s", "t"))
-    return pattern
+def _place(text: str) -> str:
+    if not re.fullmatch(r"slot|\S+\.\d{1,9}:\d{1,12}", text):
+        raise ValueError(f"'{text}' is neither slot nor a place such as binlog.000042:157")
+    return text
 
 
 def named(pattern: str, schema: str, table: str) -> str:
@@ -56,7 +55,7 @@ def matches(patterns: Iterable[str], schema: str, table: str, default_schema: st
 
 class LogSource(Source):
     follow: Annotated[Literal["log"], AnyCase]  # type: ignore[assignment]
-    """Reads the database's own log. Of the other keys, `system` and `timezone` apply."""
+    """Reads the database's own log. Of the other keys, `system`, `timezone`, `omit`, `mask` and `mask_key` apply."""
     serial: Text = SERIAL
     """The column in which the producer numbers the changes. It cannot be set."""
     tables: Annotated[tuple[Text, ...], Listed] = Field(default=("*",), min_length=1)
@@ -65,6 +64,10 @@ class LogSource(Source):
     """Patterns of tables to leave out."""
     initial_load: bool = True
     """Delivers the rows that are there at the start. With `false`, only changes from then on."""
+    start_after: Annotated[Text, AfterValidator(_place)] | None = None  # type: ignore[assignment]
+    """Goes on where another reader has stopped, without a load: `slot` on PostgreSQL, `FILE:POSITION` on MySQL."""
+    wait_for: Annotated[tuple[Identifier, ...], Listed] = ()
+    """Services that must have delivered all that their sources have, before a new task begins."""
     accept_missed_cascades: Annotated[tuple[Text, ...], Listed] = ()
     """MySQL, MariaDB: patterns of tables that are followed although a sink cannot repeat their cascades."""
     slot: Annotated[Text, AfterValidator(_slot)] | None = None
@@ -86,15 +89,17 @@ class LogSource(Source):
         if idle := sorted(self.model_fields_set - _SOURCE_KEYS):
             remedy = "Write tables: [...]" if idle[0] == "table" else "Remove it"
             raise ValueError(f"{idle[0]} has no effect with follow: log. {remedy}")
+        if self.start_after not in (None, "slot") and self.given("initial_load") and self.initial_load:
+            raise ValueError("start_after goes on without a load. Remove it or initial_load")
 
 
 class LogFormat(Format):
     settings: ClassVar[dict[str, tuple[str, ...]]] = {**Format.settings, "debezium": ("schemas",)}
 
     type: Annotated[  # type: ignore[assignment]
-        Literal["csv", "delimited", "fixed", "jsonl", "avro", "parquet", "json", "debezium"], AnyCase
+        Literal["csv", "delimited", "fixed", "jsonl", "avro", "parquet", "json", "raw", "debezium"], AnyCase
     ]
-    """The kind of file or record. `debezium` is for topics."""
+    """The kind of file or record. `json`, `raw` and `debezium` are for topics."""
     schemas: bool | None = None
     """Debezium's envelope as JSON, with or without its schema. Unless it is given, a schema registry means Avro."""
 
@@ -102,8 +107,6 @@ class LogFormat(Format):
 class TableKeys(Sink):
     """A sink's keys for one table."""
 
-    topic: Annotated[Text, AfterValidator(_topic_pattern)] | None = None
-    """The Kafka topic to write. It may hold `#TABLE_NAME#` and `#SCHEMA_NAME#`, as `table` and `file` may."""
     format: LogFormat = LogFormat(type="avro")
     """The layout of the file or of the topic's records. A word is short for `type`."""
     target_schema: Text | None = Field(default=None, alias="schema")
@@ -111,7 +114,7 @@ class TableKeys(Sink):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        beside = "follow: log or timestamp"
+        beside = "a source of changes"
         self._refuse(("table_handler", "statement", "statement_handler", "target", "options"), beside)
         if self.given("operation") and self.operation.name not in ("insert", "upsert"):
             raise ValueError("the source says each change's operation. Write upsert, or insert to keep a history")
@@ -126,6 +129,14 @@ class TableKeys(Sink):
         return self._check_columns()
 
     @property
+    def has_fixed_columns(self) -> bool:
+        return False
+
+    @property
+    def tells_operations(self) -> bool:
+        return True
+
+    @property
     def is_mirror(self) -> bool:
         return self.writes_table and not (self.given("operation") and self.operation.name == "insert")
 
@@ -135,10 +146,11 @@ class TableKeys(Sink):
 
     def check_whole(self) -> None:
         """With the keys that a table takes from its sink."""
+        self.check_records()
         if self.topic:
             self._refuse(("system", "target_schema", "operation", *TABLE_ONLY, *FILE_ONLY), "a topic sink")
-            if self.format.type not in ("avro", "json", "debezium") or self.format.compression:
-                raise ValueError("a topic's format is avro, json or debezium")
+            if self.format.type not in ("avro", "json", "raw", "debezium") or self.format.compression:
+                raise ValueError("a topic's format is avro, json, raw or debezium")
         elif self.system is None:
             raise ValueError("say where to write: give a system, with a file if it is no database, or a topic")
         elif self.writes_file:
@@ -213,8 +225,7 @@ class LogService(Service):
 
     @property
     def interval(self) -> float:
-        makes_files = any(one.has_file_per_block for sink in self.sinks.values() for one in sink.variants)
-        return _FILE_SECONDS if makes_files and not self.source.given("interval") else self.source.interval
+        return seconds_between_blocks(self.source, (one for sink in self.sinks.values() for one in sink.variants))
 
 
 def table_place(config: TableKeys, table: TableInfo, *, has_schemas: bool) -> tuple[str | None, str]:
@@ -227,4 +238,6 @@ def table_place(config: TableKeys, table: TableInfo, *, has_schemas: bool) -> tu
 
 
 def topic_name(config: TableKeys, table: TableInfo) -> str:
-    return re.sub(r"[^A-Za-z0-9_.-]", "_", named(str(config.topic), table.schema, table.name))
+    return fill_topic(
+        str(config.topic), {"TABLE_NAME": table.name, "SCHEMA_NAME": table.schema, "SRC_TABLE_NAME": table.label}
+    )

@@ -14,12 +14,14 @@ def check_log(service: LogService, settings: Settings) -> Findings:
         yield from wrong
     elif service.source.is_log and not (traits := settings.database(service.source.system).traits).log:
         yield ("source", "follow"), "only the log of PostgreSQL, MySQL or MariaDB can be followed. Follow a timestamp"
-    elif {"STARTSEQ", "DATE"} & sqltext.placeholders(
-        service.source.query or "", settings.database(service.source.system).dialect
+    elif service.source.query and {"STARTSEQ", "DATE"} & sqltext.placeholders(
+        service.source.query, settings.database(service.source.system).dialect
     ):
         yield ("source", "query"), "a timestamp source has no #STARTSEQ# and no #DATE#. It adds its own condition"
     elif (idle := service.source.given("slot", "publication")) and not traits.has_slots:
         yield ("source", idle[0]), "only PostgreSQL has one. Remove it"
+    elif service.source.is_log and (start := service.source.start_after) and (start == "slot") != traits.has_slots:
+        yield ("source", "start_after"), f"write {'slot' if traits.has_slots else 'a place such as binlog.000042:157'}"
     else:
         for at, task in enumerate(service.post_tasks):
             for name in sorted({"TGT_FILE_NAME", "FILE_SIZE", "TGT_TABLE_NAME"}.intersection(task.parameters))[:1]:
@@ -50,10 +52,9 @@ def _faults(service: LogService, name: str, settings: Settings) -> list[str]:
 
 def written_at_source(service: LogService, settings: Settings, name: str) -> list[tuple[str | None, str]]:
     """Patterns of the schemas and tables that a sink writes in the source's own database."""
-    sink, source = service.sinks[name], settings.database(service.source.system).address
-    if not sink.writes_table:
+    if not ((sink := service.sinks[name]).writes_table and service.source.reads_database):
         return []
-    system = settings.database(sink.system)
+    system, source = settings.database(sink.system), settings.database(service.source.system).address
     is_same = source.database == system.address.database
     # On MySQL, one log has all databases of the server.
     is_near = (source.host, source.port) == (system.address.host, system.address.port)

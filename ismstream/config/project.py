@@ -45,7 +45,7 @@ def database_url(text: str, folder: Path) -> URL:
 
 
 def _plain_url(url: URL) -> URL:
-    remedy = f"Use one of {', '.join(_SCHEMES)}, file, ftp, ftps, sftp, ssh, or install a SQLAlchemy dialect"
+    remedy = f"Use one of {', '.join(_SCHEMES)}, file, ftp, ftps, sftp, ssh, kafka, or install a SQLAlchemy dialect"
     try:
         dialect = url.get_dialect()
     except NoSuchModuleError:
@@ -98,10 +98,6 @@ class System(Section):
         return traits_of(self.dialect)
 
 
-def _system(value: Any, info: ValidationInfo) -> Section:
-    return (StoreSystem if StoreSystem.suits(value) else System).model_validate(value, context=info.context)
-
-
 def _cluster(value: Any) -> Any:
     if isinstance(value, str) and value.strip().lower() == "local":
         return None
@@ -130,6 +126,38 @@ class Registry(Section):
         return url
 
 
+class ClusterSystem(Section):
+    """Another Kafka cluster, whose topics a source reads. `kafka://host:9092` is short for it."""
+
+    kafka: Annotated[dict[str, SecretStr], BeforeValidator(lambda value: _cluster(value) or _cluster(None))]
+    """librdkafka properties with `bootstrap.servers`."""
+    schema_registry: Registry | None = None
+    """The registry of its records' schemas, if that is not the project's."""
+
+    @classmethod
+    def suits(cls, value: Any) -> bool:
+        if isinstance(value, dict):
+            return "kafka" in value or "bootstrap.servers" in value
+        return str(value).strip().lower().startswith("kafka://")
+
+    @classmethod
+    def from_short_form(cls, value: Any) -> Any:
+        return {"kafka": {"bootstrap.servers": str(value).strip()[len("kafka://") :].rstrip("/")}}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _properties_alone(cls, value: Any) -> Any:
+        return {"kafka": value} if isinstance(value, dict) and "bootstrap.servers" in value else value
+
+
+AnySystem = StoreSystem | ClusterSystem | System
+
+
+def _system(value: Any, info: ValidationInfo) -> Section:
+    kind = next(kind for kind in (ClusterSystem, StoreSystem, System) if kind.suits(value))
+    return kind.model_validate(value, context=info.context)
+
+
 class Settings(Section):
     kafka: Annotated[dict[str, SecretStr] | None, BeforeValidator(_cluster)] = None  # None: local
     """`local` for a broker of the project's own, or librdkafka properties with `bootstrap.servers`."""
@@ -137,16 +165,16 @@ class Settings(Section):
     """The database that keeps positions, the ledger and jobs: SQLite, or PostgreSQL for several hosts."""
     prefix: Identifier = "ismstream"
     """Begins the names of topics and groups. Projects that share a server need different ones."""
-    systems: dict[
-        Text, Annotated[StoreSystem | System, PlainValidator(_system, json_schema_input_type=StoreSystem | System)]
-    ] = Field(default_factory=dict)
-    """The databases and places for files that services refer to, by name."""
+    systems: dict[Text, Annotated[AnySystem, PlainValidator(_system, json_schema_input_type=AnySystem)]] = Field(
+        default_factory=dict
+    )
+    """The databases, places for files and other Kafka clusters that services refer to, by name."""
     parallel: Parallel = Parallel()
     """Defaults for the services that turn parallel mode on."""
     ignore_duplicates: bool = False
     """Every insert of the project passes over a row that repeats a unique value."""
     schema_registry: Registry | None = None
-    """Where topic sinks register their schemas."""
+    """Where topic sinks register their schemas, and topic sources find theirs."""
     ledger_retention: Duration = 7 * 86400.0
     """How long applied blocks stay in the ledger, and so how far back a restored target can catch up."""
     agents: dict[Text, AgentLink] = Field(default_factory=dict)
@@ -173,6 +201,12 @@ class Settings(Section):
         system = self.systems[str(name)]
         assert isinstance(system, StoreSystem)
         return system
+
+    def is_database(self, name: str | None) -> bool:
+        return isinstance(self.systems.get(name or ""), System)
+
+    def cluster(self, name: str | None) -> ClusterSystem | None:
+        return system if isinstance(system := self.systems.get(name or ""), ClusterSystem) else None
 
     def is_store(self, name: str | None) -> bool:
         return isinstance(self.systems.get(name or ""), StoreSystem)

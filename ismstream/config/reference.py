@@ -16,6 +16,7 @@ from ismstream.config.log import LogService
 from ismstream.config.project import Settings
 from ismstream.config.service import Service
 from ismstream.config.timestamp import TimestampService
+from ismstream.config.topic import DebeziumService, TopicService
 from ismstream.config.values import Section
 
 _HEAD = """# Reference
@@ -68,15 +69,17 @@ def _default(field: FieldInfo, kind: str) -> str:
 
 def reference() -> Iterator[str]:
     yield _HEAD
-    found: list[type[Section]] = [Settings, Service, BatchService, LogService, TimestampService, CustomService]
-    titles = {
+    titles: dict[type[Section], str] = {
         Settings: "ismstream.yaml.",
         Service: "A topic config.",
         BatchService: "A topic config with `kind: batch`.",
         LogService: "A topic config that [follows a log](log.md).",
         TimestampService: "A topic config that [follows a timestamp](timestamps.md).",
+        TopicService: "A topic config that [reads topics](topic-source.md) of JSON or Avro.",
+        DebeziumService: "A topic config that [reads Debezium's topics](topic-source.md#debeziums-envelope).",
         CustomService: "A topic config whose source comes from [another package](extending.md).",
     }
+    found = list(titles)
     for section in found:  # It grows meanwhile.
         base = cast(type[Section], section.__mro__[1])
         inherited: dict[str, FieldInfo] = base.model_fields if base in found else {}

@@ -10,6 +10,8 @@ from ismstream.config.service import Service
 from ismstream.config.sink import Sink
 from ismstream.config.source import Source
 from ismstream.config.task import PostTask
+from ismstream.config.topic import TopicSource
+from ismstream.config.topic_names import is_own_topic
 from ismstream.model import sqltext
 from ismstream.model.errors import Misconfigured
 from ismstream.model.parameters import OF_JOB, OF_TASK, check_known, used_in
@@ -24,6 +26,8 @@ def check_service(service: Service, settings: Settings) -> Findings:
     if wrong := list(check_kinds(service, settings, tasks, reads_files=False)):
         yield from wrong
         return
+    if isinstance(source := service.source, TopicSource):
+        yield from _check_topic_source(source, service, settings)
     if service.source.query or service.source.reset.query:
         yield from _check_queries(service.source, settings.database(service.source.system).dialect)
     if service.source.auto_serial and not settings.database(service.source.system).traits.numbers_rows:
@@ -41,6 +45,14 @@ def check_service(service: Service, settings: Settings) -> Findings:
         yield from (((*place, *inner), text) for inner, text in _check_task(task, service, settings))
 
 
+def _check_topic_source(source: TopicSource, service: Service, settings: Settings) -> Findings:
+    if source.system and not settings.cluster(source.system):
+        yield ("source", "system"), f"{source.system} is no Kafka cluster. Write its address like kafka://host:9092"
+    for name, sink in service.sinks.items():
+        if sink.topic in source.names and not source.system:
+            yield ("sinks", name, "topic"), "this is the source's own topic. Name another"
+
+
 def check_placeholders(service: Service, known: Collection[str]) -> Findings:
     """Where nothing fills one, it would be stored as it stands."""
     source, of_job = service.source, service.kind == "batch"
@@ -52,11 +64,12 @@ def check_placeholders(service: Service, known: Collection[str]) -> Findings:
             del names["sinks", name, "table"]
         names["sinks", name, "errors"] = sink.errors.table if sink.errors else None
         groups = {"columns": sink.columns, "validate": sink.conditions, "errors": sink.errors and sink.errors.columns}
+        groups["headers"] = sink.headers
         expressions = [
-            ("where", sink.where),
+            *((key, getattr(sink, key)) for key in ("where", "value", "partition", "time")),
             *((key, text) for key, one in groups.items() for text in (one or {}).values()),
         ]
-        for key, text in (one for one in expressions if not (of_job and one[0] in sink.expressions)):
+        for key, text in (one for one in expressions if not of_job or one[0] in ("validate", "errors")):
             if used := [one for one in sorted(used_in(text or "")) if one in known or f"#{one}#" in str(text)]:
                 yield (
                     ("sinks", name, key),
@@ -79,6 +92,11 @@ def check_sinks(service: Service, settings: Settings, names: Iterable[str]) -> F
             f"{' and '.join(files.values())} cannot commit together, because SQLite cannot prepare a "
             "transaction. Keep one SQLite file among the targets, or set commit: {two_phase: false}",
         )
+    hidden = [*service.source.omit, *(name for name, mask in service.source.mask.items() if mask.method != "hash")]
+    for name, sink in service.sinks.items():
+        for column in sink.key if sink.writes_table else ():
+            if (sink.columns or {}).get(column, column).casefold() in map(str.casefold, hidden):
+                yield ("sinks", name, "key"), f"without its values {column} tells no row from another. Mask it by hash"
     checks = {"table": _check_table, "file": _check_file, "topic": _check_topic}
     for name in names:
         if check := checks.get(service.sinks[name].kind):
@@ -104,14 +122,16 @@ def check_kinds(
 ) -> Findings:
     users: list[tuple[Place, str | None, bool]] = [
         (("source",), service.source.system, reads_files)
-    ] * service.source.is_built_in
+    ] * service.source.reads_database
     users += [
         (("sinks", name), sink.system, sink.writes_file) for name, sink in service.sinks.items() if not sink.target
     ]
     users = [] if service.given("agent") else users
     users += [(place, task.system, not task.is_sql) for place, task in tasks.items()]
     for place, system, needs_store in users:
-        if system and settings.is_store(system) != needs_store:
+        if settings.cluster(system):
+            yield (*place, "system"), f"{system} is a Kafka cluster, which only a source with `topic` can name"
+        elif system and settings.is_store(system) != needs_store:
             kinds = "is a database, and this needs a folder or a server" if needs_store else "is not a database"
             other = (
                 "Give it a table, or name" if needs_store and service.kind == "batch" and place not in tasks else "Name"
@@ -197,7 +217,7 @@ def _check_topic(name: str, service: Service, settings: Settings) -> Findings:
         yield ("topic",), "a topic takes one block at a time. Remove parallel"
     if (first := next(other for other, sink in service.sinks.items() if sink.topic == topic)) != name:
         yield ("topic",), f"the sink {first} writes to this topic too. Give each its own"
-    if topic.startswith(f"{settings.prefix}.") and topic.endswith((".source", ".routed", ".checkpoint")):
+    if is_own_topic(settings.prefix, topic):
         yield ("topic",), "names of this form are those of ismstream's own topics. Choose another"
 
 

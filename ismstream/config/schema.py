@@ -12,6 +12,7 @@ from ismstream.config.log import LogService
 from ismstream.config.project import Settings
 from ismstream.config.service import Service
 from ismstream.config.timestamp import TimestampService
+from ismstream.config.topic import DebeziumService, TopicService
 from ismstream.config.values import Section
 
 _SCALAR: JsonSchemaValue = {"type": ["string", "number", "boolean"]}
@@ -61,30 +62,31 @@ def _schema(model: type[BaseModel]) -> dict[str, Any]:
     return model.model_json_schema(schema_generator=_AsWritten)
 
 
+def _says(key: str, word: str) -> dict[str, Any]:
+    pattern = "".join(f"[{letter.upper()}{letter}]" for letter in word)
+    return {"properties": {key: {"pattern": f"^{pattern}$"}}, "required": [key]}
+
+
+def _in_source(condition: dict[str, Any]) -> dict[str, Any]:
+    return {"properties": {"source": condition}, "required": ["source"]}
+
+
 def topic_schema() -> dict[str, Any]:
-    deferred, batch, custom = _schema(Service), _schema(BatchService), _schema(CustomService)
-    is_batch = {"properties": {"kind": {"pattern": "^[Bb][Aa][Tt][Cc][Hh]$"}}, "required": ["kind"]}
-    follows_other = {
-        "properties": {"follow": {"not": {"pattern": "^[Ss][Ee][Rr][Ii][Aa][Ll]$"}}},
-        "required": ["follow"],
+    reads_topic = {"required": ["topic"]}
+    conditions: dict[type[Service], dict[str, Any]] = {
+        BatchService: _says("kind", "batch"),
+        LogService: _in_source(_says("follow", "log")),
+        TimestampService: _in_source(_says("follow", "timestamp")),
+        DebeziumService: _in_source({"allOf": [reads_topic, _says("format", "debezium")]}),
+        TopicService: _in_source(reads_topic),
+        CustomService: _in_source({"required": ["follow"], "not": _says("follow", "serial")}),
     }
-    is_custom = {"properties": {"source": follows_other}, "required": ["source"]}
-    log, follows_log = _schema(LogService), {"properties": {"follow": {"pattern": "^[Ll][Oo][Gg]$"}}}
-    timed, word = _schema(TimestampService), "".join(f"[{letter.upper()}{letter}]" for letter in "timestamp")
-    follows_time = {"properties": {"follow": {"pattern": f"^{word}$"}}}
-    other = {"if": {"properties": {"source": follows_time}}, "then": timed, "else": custom}
-    other = {"if": {"properties": {"source": follows_log}}, "then": log, "else": other}
-    definitions = (
-        deferred.pop("$defs") | batch.pop("$defs") | custom.pop("$defs") | log.pop("$defs") | timed.pop("$defs")
-    )
-    return {
-        "$schema": _DRAFT,
-        "title": "An ismstream topic config",
-        "if": is_batch,
-        "then": batch,
-        "else": {"if": is_custom, "then": other, "else": deferred},
-        "$defs": definitions,
-    }
+    whole = _schema(Service)
+    definitions = whole.pop("$defs")
+    for model, condition in reversed(conditions.items()):
+        definitions |= (own := _schema(model)).pop("$defs")
+        whole = {"if": condition, "then": own, "else": whole}
+    return {"$schema": _DRAFT, "title": "An ismstream topic config", **whole, "$defs": definitions}
 
 
 def project_schema() -> dict[str, Any]:

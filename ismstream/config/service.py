@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -12,6 +13,8 @@ from ismstream.config.task import PostTask
 from ismstream.config.values import AnyCase, Duration, HandlerName, Identifier, Section, Share, switch
 from ismstream.model.allowance import Allowance
 from ismstream.model.errors import BadRow
+
+_FILE_SECONDS = 5.0
 
 
 class Topic(Section):
@@ -65,6 +68,12 @@ class Parallel(Section):
     """A Python function that gets a fetch's serials and returns the one at which the block ends."""
 
 
+def seconds_between_blocks(source: Source, sinks: Iterable[Sink]) -> float:
+    """For a source that waits for its changes, and would else make a file of each."""
+    makes_files = any(sink.has_file_per_block for sink in sinks)
+    return _FILE_SECONDS if makes_files and not source.given("interval") else source.interval
+
+
 def task_checkpoint(system: str) -> str:
     """The name under which a database's post tasks have a checkpoint, as a sink has. No sink can have this name."""
     return f"@{system}"[:100]
@@ -91,6 +100,8 @@ class Service(Section):
     """Lets several workers apply the blocks of one sink. `true` takes the defaults."""
     sinks: dict[Identifier, Sink] = Field(min_length=1)
     """Where the rows go, each under a name of your choice."""
+    unmatched: Annotated[Literal["ignore", "stop"], AnyCase] = "ignore"
+    """Whether a row that no sink takes is only counted, or stops the service."""
     mapping_timeout: Duration = Field(default=300.0, gt=0)
     """How long the handlers and expressions of the sinks may take for one block before the service stops."""
     post_tasks: list[PostTask] = Field(default_factory=list, max_length=100)
@@ -115,8 +126,13 @@ class Service(Section):
 
     @property
     def message_limit(self) -> int:
-        """The largest message on this service's topics, in bytes."""
-        return int(self.topic.config.get("max.message.bytes", 2 * self.source.max_row_size + 2**20))
+        """The largest message that it asks for on its topics, in bytes. A larger block travels in parts."""
+        return int(self.topic.config.get("max.message.bytes", self.block_limit))
+
+    @property
+    def block_limit(self) -> int:
+        """The bytes of the rows that cannot be parted, such as those of one serial."""
+        return max(2 * self.source.max_row_size + 2**20, int(self.topic.config.get("max.message.bytes", 0)))
 
     @property
     def is_direct(self) -> bool:
@@ -163,5 +179,5 @@ class Service(Section):
     def routing(self) -> str:
         """A hash of all that decides what a routed block holds."""
         routes = {name: sink.mapping for name, sink in sorted(self.sinks.items())}
-        settings = [self.source.timezone, self.commit.rollback, routes]
+        settings = [self.source.timezone, self.commit.rollback, routes, *["stop"] * (self.unmatched == "stop")]
         return hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16]

@@ -1,5 +1,6 @@
 """One entry of the `sinks` section of a topic config."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, TypeAdapter, model_validator
@@ -8,6 +9,7 @@ from ismstream.config.format import Format
 from ismstream.config.kinds import TARGETS
 from ismstream.config.pgp import Pgp
 from ismstream.config.stores import Permissions, StoreSystem, TransferMode
+from ismstream.config.topic_names import check_topic_pattern, columns_in
 from ismstream.config.values import (
     AnyCase,
     FilePattern,
@@ -18,11 +20,11 @@ from ismstream.config.values import (
     TablePattern,
     Text,
     TimePattern,
-    TopicName,
 )
-from ismstream.model.columns import Operation, match_name
+from ismstream.model.columns import OPERATION, Operation, match_name
 from ismstream.model.errors import Misconfigured
 from ismstream.model.parameters import OF_BLOCK, check_known, used_in
+from ismstream.model.record_parts import OUT_HEADER, OUT_KEY, OUT_PARTITION, OUT_TIME, OUT_TOPIC, OUT_VALUE
 from ismstream.model.suffixes import without_pgp
 
 # YAML reads a bare `null` as nothing; in SQL it is a value.
@@ -31,6 +33,7 @@ _LETTERS: dict[str, Operation] = {"I": "insert", "U": "update", "D": "delete"}
 TABLE_ONLY = (
     "table", "table_handler", "create", "new_columns", "functions", "statement", "statement_handler", "errors",
 )  # fmt: skip
+TOPIC_ONLY = ("max_topics", "value", "headers", "partition", "time")
 FILE_ONLY = ("file", "file_handler", "if_exists", "permissions", "transfer_mode", "marker", "pgp")
 
 
@@ -97,8 +100,18 @@ class Sink(Section):
     """The table to write. It may hold `#TABLE_NAME#` or a date pattern."""
     table_handler: HandlerName | None = None
     """A Python function that returns the table's name for a period."""
-    topic: TopicName | None = None
-    """The Kafka topic to write, in place of a system."""
+    topic: Annotated[Text, AfterValidator(check_topic_pattern)] | None = None
+    """The Kafka topic to write, in place of a system. `#name#` in it is a parameter, or else a column's value."""
+    max_topics: int = Field(default=100, ge=1, le=10_000)
+    """How many topics the values of columns may name."""
+    value: Text | None = None
+    """With `format: raw`, an expression for the record's value."""
+    headers: dict[Text, Expression] = Field(default_factory=dict)
+    """The record's headers, each with an expression."""
+    partition: Text | None = None
+    """An expression for the record's partition, if its key is not to choose it."""
+    time: Text | None = None
+    """An expression for the record's time: a timestamp, or milliseconds since 1970."""
     file: FilePattern | None = None
     """The name of the file to write, with parameters and date patterns."""
     file_handler: HandlerName | None = None
@@ -131,6 +144,10 @@ class Sink(Section):
     """A SQL condition for each column. A row that fails one is a bad row."""
     columns: dict[Text, Expression] | None = Field(default=None, min_length=1)
     """The columns to write, each with a SQL expression. Without it, all are copied by name."""
+    other_columns: bool = False
+    """Beside `columns`, copies each of the source's columns whose name is not listed there."""
+    omit: Annotated[tuple[Text, ...], Listed] = ()
+    """Columns of the source that this sink does not copy."""
     date_formats: dict[Text, TimePattern] = Field(default={})
     """A Java pattern for each column that is converted between a date and text."""
     functions: dict[Text, Text] = Field(default={})
@@ -152,12 +169,13 @@ class Sink(Section):
             raise ValueError("key names a column twice")
         if self.options and not self.target:
             raise ValueError("options are for a target from another package. Add target, or remove them")
+        self.check_records()
         if self.target:
             self._refuse(("topic", "format", *TABLE_ONLY, *FILE_ONLY), f"target: {self.target}")
         elif self.topic:
             self._refuse(("system", *TABLE_ONLY, *FILE_ONLY), "a topic sink")
-            if self.format.type not in ("avro", "json") or self.format.compression:
-                raise ValueError("a topic's format is avro or json")
+            if self.format.type not in ("avro", "json", "raw") or self.format.compression:
+                raise ValueError("a topic's format is avro, json or raw")
         elif self.system is None:
             raise ValueError("say where to write: give a system and a table or a file, or a topic")
         elif self.writes_file:
@@ -177,6 +195,16 @@ class Sink(Section):
         else:
             self._refuse((*FILE_ONLY, "format"), "a table")
         return self
+
+    def check_records(self) -> None:
+        if not self.topic:
+            self._refuse(TOPIC_ONLY, "anything but a topic")
+        elif self.is_raw != bool(self.value):
+            raise ValueError("format: raw and value go together, as in value: payload. Give both or neither")
+        elif self.is_raw and len(self.key) > 1:
+            raise ValueError("a raw key is one value. Join the columns in one expression, as in key: \"a || ':' || b\"")
+        elif self.given("max_topics") and not columns_in(self.topic):
+            raise ValueError("max_topics has no effect unless a column names the topic. Remove it")
 
     def check_file(self) -> None:
         layout = self.file_format
@@ -198,7 +226,9 @@ class Sink(Section):
     def _check_columns(self) -> Self:
         if both := {name.casefold() for name in self.key} & {name.casefold() for name in self.functions}:
             raise ValueError(f"{min(both)} is in key, so it takes no function. Compute it in columns")
-        if self.new_columns == "ignore" and self.columns:
+        if self.omit and not self.copies_others:
+            raise ValueError("only the listed columns are written. Remove omit, or add other_columns: true")
+        if self.new_columns == "ignore" and self.columns and not self.other_columns:
             raise ValueError("with columns, a new source column is ignored anyway. Remove new_columns")
         return self
 
@@ -207,8 +237,8 @@ class Sink(Section):
             raise ValueError(f"{idle[0]} has no effect with {beside}. Remove it")
 
     def key_among(self, names: list[str]) -> list[str]:
-        """The key as the sink's columns spell it."""
-        key = [match_name(name, names) or "" for name in self.key]
+        """The key as the sink's columns spell it. A raw record's key is none of them."""
+        key = [match_name(name, names) or "" for name in self.key if not self.is_raw]
         if "" in key:
             raise Misconfigured(
                 f"the key column {self.key[key.index('')]} is not among the sink's columns",
@@ -267,10 +297,64 @@ class Sink(Section):
     @property
     def expressions(self) -> dict[str, list[str]]:
         """Those over the source's columns, by their key."""
-        return {"where": [self.where] if self.where else [], "columns": list((self.columns or {}).values())}
+        columns = [*(self.columns or {}).values(), *self.record_parts.values()]
+        return {"where": [self.where] if self.where else [], "columns": columns}
+
+    @property
+    def is_raw(self) -> bool:
+        return self.format.type == "raw"
+
+    @property
+    def copies_others(self) -> bool:
+        """Whether it takes the source's columns that `columns` does not list."""
+        is_unused = self.is_raw and not (self.conditions or self.date_formats)
+        return (self.other_columns or not self.columns) and not is_unused
+
+    @property
+    def has_fixed_columns(self) -> bool:
+        """Whether each block has all columns of the source."""
+        return True
+
+    @property
+    def tells_operations(self) -> bool:
+        """Whether it knows what to do with a change that is no insert."""
+        return bool(self.given("operation")) or self.has_statement
+
+    def refusal_of(self, operation: str) -> tuple[str, str]:
+        remedy = f'Give it a key and operation: {{column: "{OPERATION}"}}, or list that column in its `columns`.'
+        return f"would take a change that is {operation} for a new row", remedy
+
+    @property
+    def record_parts(self) -> dict[str, str]:
+        """The expressions for a topic's record beside its fields, by the columns in which their values travel."""
+        own = self.columns or {}
+        named = {OUT_TOPIC + name: name for name in columns_in(self.topic or "")}
+        named |= {OUT_KEY: self.key[0]} if self.is_raw and self.key else {}
+        parts = {OUT_VALUE: self.value, OUT_PARTITION: self.partition, OUT_TIME: self.time}
+        parts |= {part: own.get(name, name) for part, name in named.items()}
+        parts |= {OUT_HEADER + name: text for name, text in self.headers.items()}
+        return {part: text for part, text in parts.items() if text}
+
+    def written(self, names: Iterable[str]) -> dict[str, str]:
+        """Each column that it writes with its expression, in the order of these columns of the source."""
+        own, left_out = self.columns or {}, {name.casefold() for name in self.omit}
+        listed = {name.casefold(): name for name in own}
+        others = {
+            listed.get(name.casefold(), name): name
+            for name in names
+            if self.copies_others and name.casefold() not in left_out
+        }
+        return others | own | self.record_parts
+
+    def with_only(self, columns: dict[str, str]) -> Self:
+        """The same sink, writing these columns and nothing else."""
+        unset: dict[str, Any] = {**dict.fromkeys(("topic", "value", "partition", "time")), "headers": {}, "key": ()}
+        return self.model_copy(update={**unset, "columns": columns, "other_columns": False, "omit": ()})
 
     @property
     def mapping(self) -> list[object]:
         """All that the processor does for this sink."""
         operations = self.operation.column and [self.operation.column, self.operation.meanings]
-        return [self.handler, self.where, self.conditions, self.columns, self.date_formats, operations]
+        later = [self.other_columns, self.omit, self.record_parts]  # Left out if unset, as earlier versions hash it.
+        steps = [self.handler, self.where, self.conditions, self.columns, self.date_formats, operations]
+        return [*steps, *later * any(later)]

@@ -3,22 +3,27 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
+from pydantic import BeforeValidator, Field, SecretStr, TypeAdapter, model_validator
 
+from ismstream.config.mask import Mask
 from ismstream.config.values import (
     AnyCase,
     DatePattern,
     Day,
     Duration,
     HandlerName,
+    Listed,
     Section,
     Size,
     TablePattern,
     Text,
     Zone,
 )
+from ismstream.model.columns import plain_name
 from ismstream.model.dates import has_date
 from ismstream.model.errors import WrongCall
+
+PRIVATE_KEYS = ("omit", "mask", "mask_key")
 
 
 class Guard(Section):
@@ -117,7 +122,7 @@ class Source(Section):
     """The settings of a source. The class that reads it is `producers.source.Source`."""
 
     follow: Annotated[Literal["serial"], AnyCase] = "serial"
-    """How changes are found. Besides `serial` there are `log`, `timestamp`, and the names of sources from packages."""
+    """How changes are found: by `serial`, `log`, `timestamp` or `topic`, or by a source from another package."""
     system: Text
     """The entry of `systems` to read from."""
     table: TablePattern | None = None
@@ -152,6 +157,12 @@ class Source(Section):
     """The Java pattern of `date_column` and of `#DATE#`."""
     auto_serial: bool = False
     """Numbers the rows of a table whose writers leave the serial NULL."""
+    omit: Annotated[tuple[Text, ...], Listed] = ()
+    """Columns that never leave the producer, as `column`, or `table.column` where there are several tables."""
+    mask: dict[Text, Mask] = Field(default_factory=dict)
+    """For such a column, what the producer puts in place of its values."""
+    mask_key: Annotated[SecretStr, Field(min_length=1)] | None = None
+    """The secret with which `hash` is computed."""
 
     @model_validator(mode="before")
     @classmethod
@@ -163,16 +174,33 @@ class Source(Section):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         self.check()
+        hashes = any(mask.method == "hash" for mask in self.mask.values())
+        if hashes != bool(self.mask_key):
+            raise ValueError(
+                'hash needs a secret. Add mask_key: "${MASK_KEY}"' if hashes else "mask_key has no effect without hash"
+            )
+        private = {plain_name(name.rpartition(".")[2]) for name in (*self.omit, *self.mask)}
+        for name in filter(None, self.position_columns):
+            if plain_name(name.rpartition(".")[2]) in private:
+                raise ValueError(f"{name} gives the position, so it cannot be omitted or masked")
         return self
+
+    @property
+    def position_columns(self) -> Sequence[str | None]:
+        return self.serial, self.date_column, self.reset.field
 
     def require_serial(self, command: str) -> None:
         if self.follow != "serial":
-            other = f"a {self.follow}" if self.has_changes else self.follow
+            other = f"a {self.follow}" if self.is_built_in else self.follow
             raise WrongCall(f"{command} works on a source that follows a serial, and this one follows {other}")
 
     def refuse_tables(self, tables: Sequence[str]) -> None:
         if tables and not self.has_changes:
             raise WrongCall("--table chooses among the tables of a log, and this source follows none", "Leave it out.")
+
+    @property
+    def is_topic(self) -> bool:
+        return False
 
     @property
     def is_log(self) -> bool:
@@ -186,6 +214,11 @@ class Source(Section):
     @property
     def is_built_in(self) -> bool:
         return True
+
+    @property
+    def reads_database(self) -> bool:
+        """Or files, in a job."""
+        return self.is_built_in
 
     def check(self) -> None:
         if not (self.table or self.table_handler or self.query):

@@ -1,18 +1,19 @@
 """A topic config whose source is found by a column with the time of each row's last change."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from ismstream.config.log import LogService
-from ismstream.config.source import Source
+from ismstream.config.source import PRIVATE_KEYS, Source
 from ismstream.config.values import AnyCase, Duration, Listed, Text
 from ismstream.model.columns import SERIAL
 
 _SOURCE_KEYS = {
     "follow", "system", "table", "query", "timestamp", "key", "deleted", "window", "start_after", "fetch_count",
-    "interval", "busy_interval", "timezone",
+    "interval", "busy_interval", "timezone", *PRIVATE_KEYS,
 }  # fmt: skip
 
 
@@ -26,7 +27,7 @@ def _start(value: object) -> object:
 
 class TimestampSource(Source):
     follow: Annotated[Literal["timestamp"], AnyCase]  # type: ignore[assignment]
-    """Of the other keys, `system`, `table`, `query`, `busy_interval` and `timezone` apply."""
+    """Of the other keys, `system`, `table`, `query`, `busy_interval`, `timezone` and those for privacy apply."""
     serial: Text = SERIAL
     """The column in which the producer numbers the changes. It cannot be set."""
     timestamp: Annotated[tuple[Text, ...], Listed] = Field(min_length=1)
@@ -47,6 +48,10 @@ class TimestampSource(Source):
     @property
     def has_changes(self) -> bool:
         return True
+
+    @property
+    def position_columns(self) -> Sequence[str | None]:
+        return self.timestamp
 
     def check(self) -> None:
         if idle := sorted(self.model_fields_set - _SOURCE_KEYS):

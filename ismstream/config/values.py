@@ -9,6 +9,7 @@ from zoneinfo import available_timezones
 import ebcdic  # noqa: F401 - It adds the code pages that Python lacks.
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
 
+from ismstream.config.topic_names import is_topic_name
 from ismstream.model.columns import match_name
 from ismstream.model.dates import Pattern, fill_date, format_date, patterns_in, read_date
 
@@ -101,7 +102,7 @@ def _name(name: str) -> str:
 
 
 def _topic(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_.-]{1,249}", name) or not name.strip("."):
+    if not is_topic_name(name):
         raise ValueError(f"'{name}' is not a topic's name, which holds A-Z, a-z, 0-9, _, - and dots, 249 at most")
     return name
 

@@ -170,12 +170,13 @@ class Details:
         return ServiceDetail(
             *(
                 status,
-                source.system,
+                source.system or "kafka",
                 "a query"
                 if source.query
                 else "its log"
                 if source.is_log
-                else str(source.table or source.table_handler or getattr(source, "file", None) or "files"),
+                else ", ".join(getattr(source, "topic", ()))
+                or str(source.table or source.table_handler or getattr(source, "file", None) or "files"),
             ),
             task.source.backlog.rows if task and status.lag_rows is not None else None,
             sum(entry.number > task.published and not entry.void for entry in entries) if task else 0,
@@ -214,7 +215,7 @@ class Details:
             if settings.is_store(system):
                 page = Journal(self._context.state.database, task.id, sinks[0]).read()
                 found |= {InDoubt(system, str(page.held["xid"]))} if page and page.held else set()
-            elif system in settings.systems:
+            elif settings.is_database(system):
                 with self._databases.get(system, settings.database(system)).session() as session:
                     prefix = xid_prefix(settings.prefix, task.id, system)
                     found |= {InDoubt(system, xid) for xid in session.prepared() if xid.startswith(prefix)}

@@ -314,13 +314,15 @@ class Session(ABC):
         aliases = self.names([column.name for column in unique]) if repeated else ""
         return Relation(query, tuple(unique), aliases, repeated, self.paging)
 
-    def describe_table(self, table: Table) -> Relation:
-        """With the columns that `select *` leaves out."""
+    def describe_table(self, table: Table, omits: Callable[[str], bool] = lambda _: False) -> Relation:
+        """With the columns that `select *` leaves out. The user need not be allowed to read those that it omits."""
+        if len(names := [name for name in table.columns if not omits(name)]) < len(table.columns):
+            return self.describe(Query(f"select {self.names(names)} from {table.sql}", table=table))
         relation = self.describe(Query(f"select * from {table.sql}", table=table))
         if not (hidden := self.hidden_columns(table)):
             return relation
-        names = self.names([*(column.name for column in relation.columns), *hidden])
-        return self.describe(Query(f"select {names} from {table.sql}", table=table))
+        names = [*(column.name for column in relation.columns), *hidden]
+        return self.describe(Query(f"select {self.names(names)} from {table.sql}", table=table))
 
     def hidden_columns(self, table: Table) -> list[str]:
         return [name for name, column in table.columns.items() if column.hidden]

@@ -6,20 +6,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ismstream.config.batch import BatchService
-from ismstream.model.block import ENVELOPE_SIZE
 from ismstream.model.columns import KIND, RECORD, tighten
 from ismstream.model.errors import BadRow
-
-
-def row_limit(service: BatchService) -> int:
-    return min(service.source.max_row_size, service.message_limit - 8 * ENVELOPE_SIZE)
 
 
 class BlockSplitter:
     def __init__(self, next_table: Callable[[], pa.Table | None], service: BatchService) -> None:
         self._next_table = next_table
         self._details = pa.array([name for name, kind in service.source.kinds.items() if kind.parent], pa.string())
-        self._limit = min(row_limit(service), service.message_limit // 2)
+        self._limit = service.source.max_row_size
         self._rest: pa.Table | None = None
         self._ended = False
         self.empty: pa.Table | None = None  # the source's columns, once they are known

@@ -48,7 +48,7 @@ def known_names(project: Project, period: Period, databases: Databases) -> Known
         with suppress(Misconfigured):
             wanted += _in_expressions(sink, service.row_parameters)
         with suppress(Misconfigured):
-            wanted += [] if sink.columns else _copied(project, period, databases, sink)
+            wanted += _copied(project, period, databases, sink) if sink.copies_others else []
     spelled = tuple(text for sink in service.sinks.values() for text in (sink.columns or {}).values())
     # A handler is written for the file's own names.
     return KnownNames(tuple(wanted), spelled, not any(sink.handler for sink in service.sinks.values()))
@@ -66,7 +66,7 @@ def _in_expressions(sink: BatchSink, parameters: set[str]) -> Iterator[str]:
 
 
 def _copied(project: Project, period: Period, databases: Databases, sink: BatchSink) -> list[str]:
-    names = [*sink.key, *sink.date_formats, *sink.conditions, *sorted(used_in(sink.statement or ""))]
+    names = [*sink.key, *sink.omit, *sink.date_formats, *sink.conditions, *sorted(used_in(sink.statement or ""))]
     names += [str(field.name) for field in sink.format.groups["fields"] if field.is_column]
     if sink.writes_table and (name := table_namer(sink.table, sink.table_handler, project.folder)(period)):
         database = databases.get(str(sink.system), project.settings.database(sink.system))

@@ -1,7 +1,7 @@
 """The rows of a job's source, numbered, and read the same way on every attempt."""
 
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from zoneinfo import ZoneInfo
@@ -25,6 +25,7 @@ from ismstream.model.errors import BadRow, IsmError, Misconfigured
 from ismstream.model.handlers import Period, table_namer
 from ismstream.model.parameters import Parameters
 from ismstream.model.row_parameters import constants, with_constants
+from ismstream.producers.privacy import Privacy
 
 _CHUNK = 2**20  # Fixed, so that every attempt sees the same pieces.
 _COUNT_AFTER = 2.0
@@ -39,7 +40,7 @@ class FileRows:
         service = project.batch(period.service)
         source, parameters = service.source, {**period.parameters, **of_source(service, file.name, file.path)}
         of_header = service.row_parameters & (source.format.header_names if source.format else set())
-        zone, known = ZoneInfo(source.timezone or "UTC"), names.wanted + names.spelled
+        zone, known = ZoneInfo(source.timezone or "UTC"), (*names.wanted, *names.spelled, *source.omit, *source.mask)
         settings = ReadSettings(source.max_row_size, zone, project.folder, known, parameters, of_header)
         try:
             self.reader = reader_for_name(source.format, source.inner_name(file.name), settings)
@@ -49,6 +50,7 @@ class FileRows:
         self.position = 0  # in bytes
         self._names = names
         self._pgp = source.pgp
+        self._privacy = Privacy(source)
         self._constants = constants(parameters, service.row_parameters - of_header)
         self._chunks = transfer.read(file)
 
@@ -65,10 +67,18 @@ class FileRows:
             self.position += len(chunk)
             yield chunk
 
+    def _hidden(self, tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        while True:
+            with self._privacy.quietly():
+                if (rows := next(tables, None)) is None:
+                    return
+            self._privacy.check([(None, rows.column_names)])
+            yield self._privacy.hide(rows, None)
+
     def tables(self) -> Generator[pa.Table]:
         chunks = pgp.decrypted(self._counted(), self._pgp, self.name) if self._pgp else self._counted()
         with closing(self._chunks), closing(chunks):
-            for rows in self.reader.read(chunks):
+            for rows in self._hidden(self.reader.read(chunks)):
                 yield with_constants(self._names.renamed(rows), self._constants)
             for _ in chunks:  # A format may end before its file does, and only that end is checked.
                 pass
@@ -88,6 +98,7 @@ class QueryRows:
         patient = system.model_copy(update={"timeout": max(system.timeout, config.timeouts.read + 5)})
         self._database = Database(config.source.system, patient, source=True)
         self._query = config.source.query
+        self._privacy = Privacy(config.source)
         self._parameters = parameters
         self._constants = constants(parameters, config.row_parameters)
         self._session: Session | None = None
@@ -99,7 +110,8 @@ class QueryRows:
         if self._query is None:
             table = session.table(str(name))
             key = next((index.columns for index in session.indexes(table) if index.primary), ())
-            relation = session.describe_table(table)
+            relation = self._privacy.of_table(session, table)
+            key = key if all(map(relation.column, key)) else ()
             return relation, f"order by {session.names(key)}" if key else ""
         named = {"TABLE_NAME": name} if name else {}
         sql, values = sqltext.bind(self._query, session.dialect, {**self._parameters, **named}, lists=True)
@@ -112,6 +124,7 @@ class QueryRows:
         relation = session.describe(
             Query(*sqltext.bind(unordered, session.dialect, {**self._parameters, **named}, lists=True))
         )
+        self._privacy.check_query(relation, str(name or ""))
         return replace(
             relation, query=Query(session.ordered_subquery.format(query=sql) if is_ordered else sql, values)
         ), ""
@@ -129,7 +142,8 @@ class QueryRows:
                     counter.start()
                 with closing(session.chunks(relation, rest, (), limit, _CHUNK)) as chunks:
                     for rows, _ in chunks:
-                        yield with_constants(numbered(rows, count), self._constants)
+                        hidden = self._privacy.hide(rows, str(self._parameters["SRC_TABLE_NAME"] or ""))
+                        yield with_constants(numbered(hidden, count), self._constants)
                         count += rows.num_rows
         except UnreadableRow as error:
             raise BadRow(f"record {error.before + 1} cannot be read: {error.cause}", error.remedy) from None

@@ -7,7 +7,7 @@ from datetime import date
 
 import pyarrow as pa
 
-from ismstream.jobs.block_splitter import BlockSplitter, row_limit
+from ismstream.jobs.block_splitter import BlockSplitter
 from ismstream.model.block import digest
 from ismstream.model.columns import RECORD, row_label, tighten
 from ismstream.model.errors import BadRow, Diverged, Superseded
@@ -113,11 +113,11 @@ class JobSource(Source):
             yield RowSet(splitter.empty, RECORD, [])
 
     def _check(self, part: Part, rows: RowSet) -> None:
-        limit = row_limit(self._service)
+        limit = self._service.source.max_row_size
         if large := rows.first_larger_than(limit):
             raise BadRow(
                 f"{row_label(RECORD, large[0], part.name)} has {large[1]:,} bytes, and the limit is {limit:,}",
-                "Raise source.max_row_size (48MB at most), and max.message.bytes if the topic config sets it.",
+                "Raise source.max_row_size (48MB at most).",
             )
         if rows and rows.serials[0] == 1:
             self.input.first_block(part.name, rows.digest())

@@ -8,16 +8,20 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 from confluent_kafka.admin import AdminClient
 
+from ismstream.config.kafka import uses_tokens
+from ismstream.config.project import Settings
+from ismstream.kafka.tokens import tokens_for
 from ismstream.model.errors import IsmError, Misconfigured, Unavailable
 from ismstream.model.hashing import short_hash
 
 MAX_MESSAGE = 101 * 2**20  # above any topic's limit
 SESSION_SECONDS = 10
 REQUEST_SECONDS = 10
+IDLE_SECONDS = 180  # after which a connection is closed, before Event Hubs or a firewall cuts it in silence
 _log = logging.getLogger("librdkafka")
 _REFUSALS = {
-    KafkaError.TOPIC_AUTHORIZATION_FAILED: "Grant the project's user access to the topics with its prefix.",
-    KafkaError.GROUP_AUTHORIZATION_FAILED: "Grant the project's user access to the groups with its prefix.",
+    KafkaError.TOPIC_AUTHORIZATION_FAILED: "Have an administrator provide what `ismstream ddl --kafka` prints.",
+    KafkaError.GROUP_AUTHORIZATION_FAILED: "Have an administrator provide what `ismstream ddl --kafka` prints.",
     KafkaError.CLUSTER_AUTHORIZATION_FAILED: "Grant the project's user that operation.",
     KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED: "Grant the project's user the transactional ids with its prefix.",
     KafkaError.MSG_SIZE_TOO_LARGE: "Set max.message.bytes in the service's topic.config to what the topic allows.",
@@ -60,15 +64,26 @@ class Cluster:
     def processor_group(self) -> str:
         return f"{self.prefix}.processor"
 
+    def source_group(self, service: str) -> str:
+        """Shows how far a service has delivered the topics that it reads."""
+        return f"{self.prefix}.{service}.source"
+
     def sink_group(self, service: str, sinks: Sequence[str] | None) -> str:
         """The group of a service's sinks, or of those named if they advance alone."""
         return ".".join([self.prefix, service, "sink", *(sinks or ())])
 
     def _client(self, make: Callable[[Any], Any], tunable: dict[str, Any], fixed: dict[str, Any]) -> Any:
         common = {"client.id": self.prefix, "reconnect.backoff.max.ms": 1000, "socket.keepalive.enable": True}
+        common |= {"connections.max.idle.ms": IDLE_SECONDS * 1000}
         ours = {"message.max.bytes": MAX_MESSAGE, "allow.auto.create.topics": False, "logger": _log}
+        given: dict[str, Any] = dict(self.properties)
+        if uses_tokens(given):
+            tokens = tokens_for(self.properties)
+            tokens.get()  # librdkafka would hide why there is none.
+            given = {key: value for key, value in given.items() if not key.startswith(("sasl.", "https."))}
+            given |= {"sasl.mechanism": "OAUTHBEARER", "oauth_cb": lambda _: (*tokens.get(), "", tokens.extensions)}
         try:
-            return make({**common, **tunable, **self.properties, **ours, **fixed})
+            return make({**common, **tunable, **given, **ours, **fixed})
         except KafkaException as error:
             raise translate(error) from error
 
@@ -127,3 +142,33 @@ class Cluster:
             Consumer, tunable, fixed | ({"group.instance.id": instance} if instance else {})
         )
         return client
+
+    def source_consumer(self, group: str) -> Consumer:
+        """For other programs' topics. It never moves to another offset by itself."""
+        tunable = {
+            "fetch.wait.max.ms": 500,
+            "queued.max.messages.kbytes": 16384,
+            "max.partition.fetch.bytes": 2**21,
+            "fetch.queue.backoff.ms": 10,
+            "fetch.max.bytes": MAX_MESSAGE,
+            "receive.message.max.bytes": MAX_MESSAGE + 2**20,
+        }
+        fixed = {
+            "group.id": group,
+            "enable.auto.commit": False,
+            "auto.offset.reset": "error",
+            "enable.partition.eof": True,
+            "isolation.level": "read_committed",
+            "check.crcs": True,
+        }
+        client: Consumer = self._client(Consumer, tunable, fixed)
+        return client
+
+
+def source_cluster(settings: Settings, system: str, own: Cluster | None) -> Cluster:
+    """The one that a source names, or else the project's."""
+    if given := other.kafka if (other := settings.cluster(system)) else settings.kafka:
+        return Cluster(settings.prefix, {key: value.get_secret_value() for key, value in given.items()})
+    if own is None:
+        raise Unavailable("its topics are on the local broker, which is not running", "Start `ismstream broker`.")
+    return own

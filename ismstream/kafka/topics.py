@@ -1,13 +1,14 @@
 """Creates services' topics, and looks at what they hold."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from confluent_kafka import (
     ConsumerGroupTopicPartitions,
+    IsolationLevel,
     KafkaError,
     KafkaException,
     TopicCollection,
@@ -21,12 +22,24 @@ from ismstream.kafka.cluster import REQUEST_SECONDS, Cluster, translate
 from ismstream.model.errors import IsmError, Misconfigured, Unavailable
 
 T = TypeVar("T")
+Partition = tuple[str, int]
 _DEFAULT_LIMIT = 1_048_588  # Kafka's own max.message.bytes
+_MANAGED_LIMIT = 8 * 2**20  # the most that Confluent Cloud allows on most clusters
 
 
 class Layout(NamedTuple):
     partitions: int
     ids: str  # which change when a topic is deleted and made again
+
+
+class _Wanted(NamedTuple):
+    partitions: int
+    replication: int | None
+    choices: Sequence[dict[str, str]]  # of settings, the best first
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        return self.partitions, self.replication or -1
 
 
 def _answer(future: "Future[T]", about: str = "", *harmless: int) -> T | None:
@@ -91,43 +104,66 @@ class Topics:
         """Bring the topics in line with their configs. Returns why that failed, for each service where it did."""
         owners = {topic: name for name in services for topic in self.names(name)}
         existing = self.describe(list(owners))
-        wanted = {topic: (services[name], _settings(services[name])) for topic, name in owners.items()}
-        new = [
-            NewTopic(topic, service.partitions, service.topic.replication or -1, config=settings)
-            for topic, (service, settings) in wanted.items()
-            if topic not in existing
-        ]
+        wanted = {topic: services[name] for topic, name in owners.items()}
         grown = [
-            NewPartitions(topic, wanted[topic][0].partitions)
+            NewPartitions(topic, wanted[topic].partitions)
             for topic, found in existing.items()
-            if len(found.partitions) < wanted[topic][0].partitions
+            if len(found.partitions) < wanted[topic].partitions
         ]
+        new = {
+            topic: _Wanted(service.partitions, service.topic.replication, _choices(service))
+            for topic, service in wanted.items()
+            if topic not in existing
+        }
+        refused = {owners[topic]: error for topic, error in self._create(new).items()}
         asked = [
-            *(self._admin.create_topics(new, request_timeout=30).items() if new else ()),
             *(self._admin.create_partitions(grown, request_timeout=30).items() if grown else ()),
-            *self._reconfigure({topic: wanted[topic][1] for topic in existing}),
+            *self._reconfigure({topic: wanted[topic].topic.config for topic in existing}),
         ]
-        refused = {}
         for topic, future in asked:
             try:
-                # Another host may have been first.
-                _answer(future, topic, KafkaError.TOPIC_ALREADY_EXISTS, KafkaError.INVALID_PARTITIONS)
+                _answer(future, topic, KafkaError.INVALID_PARTITIONS)  # Another host may have been first.
             except Misconfigured as error:
                 refused[owners[topic]] = error
-        return dict(refused)
+        # Where the cluster keeps its own size, blocks travel in parts.
+        for _, future in self._reconfigure(
+            {topic: _choices(wanted[topic])[0] for topic in existing if owners[topic] not in refused}
+        ):
+            future.exception()
+        return refused
 
-    def create(self, topic: str, partitions: int, replication: int | None, settings: dict[str, str]) -> None:
-        """A topic that exists is left as it is."""
+    def _create(self, topics: Mapping[str, _Wanted]) -> dict[str, IsmError]:
+        """Each with the first of its settings that the cluster allows. Returns why some could not be made."""
+        refused: dict[str, IsmError] = {}
+        turn, left = 0, list(topics)
+        while left:
+            new = [NewTopic(name, *topics[name].counts, config=topics[name].choices[turn]) for name in left]
+            asked, left, turn = self._admin.create_topics(new, request_timeout=30), [], turn + 1
+            for name, future in asked.items():
+                is_last = turn == len(topics[name].choices)
+                code = error.args[0].code() if isinstance(error := future.exception(), KafkaException) else None
+                if code in (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG) and not is_last:
+                    left.append(name)
+                    continue
+                try:
+                    _answer(future, f"{name} cannot be created", KafkaError.TOPIC_ALREADY_EXISTS)
+                except Misconfigured as refusal:
+                    refused[name] = refusal
+        return refused
+
+    def create(self, topic: str, partitions: int, replication: int | None, *choices: dict[str, str]) -> None:
+        """With the first of these settings that the cluster allows. A topic that exists is left as it is."""
         if not self.describe([topic]):
-            new = NewTopic(topic, partitions, replication or -1, config=settings)
-            _answer(self._admin.create_topics([new], request_timeout=30)[topic], topic, KafkaError.TOPIC_ALREADY_EXISTS)
+            for refusal in self._create({topic: _Wanted(partitions, replication, choices)}).values():
+                raise refusal
             deadline = time.monotonic() + REQUEST_SECONDS
             while not self.describe([topic]) and time.monotonic() < deadline:  # Brokers learn of it a moment later.
                 time.sleep(0.05)
 
-    def message_limit(self, topic: str) -> int:
-        settings = self._configs([topic]).get(topic)
-        return int(str(settings["max.message.bytes"].value)) if settings else _DEFAULT_LIMIT
+    def settings(self, topic: str) -> dict[str, str]:
+        """None are known where they may not be read."""
+        found = self._configs([topic]).get(topic, {})
+        return {key: str(entry.value) for key, entry in found.items() if entry.value is not None}
 
     def all_names(self) -> list[str]:
         try:
@@ -153,7 +189,7 @@ class Topics:
                 found.append(
                     f"{topic} has {replicas} replicas, and the file says {service.topic.replication}; reassign them"
                 )
-        wanted = _settings(service)
+        wanted = service.topic.config
         for topic, actual in self._configs(list(existing)).items():
             now = {key: entry.value for key, entry in actual.items()}
             found += [
@@ -167,7 +203,7 @@ class Topics:
             found += [
                 f"{topic} has {key} = {now[key]}, which the file does not set; it is kept"
                 for key in own
-                if key not in wanted
+                if key not in wanted and key != "max.message.bytes"
             ]
         return found
 
@@ -196,28 +232,61 @@ class Topics:
         return [(resource.name, future) for resource, future in altered.items()]
 
     def offset(self, topic: str, partition: int, where: OffsetSpec) -> int:
+        return self.offsets([(topic, partition)], where, committed=False)[topic, partition]
+
+    def offsets(
+        self, partitions: Sequence[Partition], where: OffsetSpec, *, committed: bool = True
+    ) -> dict[Partition, int]:
+        """With `committed`, a partition ends where its first open transaction begins."""
         try:
-            return self._offset(topic, partition, where)
+            return self._offsets(partitions, where, committed)
         except Unavailable:  # The client keeps a former leader until it is made to ask again.
             with suppress(KafkaException):
-                self._admin.list_topics(topic, timeout=2)
-        return self._offset(topic, partition, where)
+                for topic in {topic for topic, _ in partitions}:
+                    self._admin.list_topics(topic, timeout=2)
+        return self._offsets(partitions, where, committed)
 
-    def _offset(self, topic: str, partition: int, where: OffsetSpec) -> int:
-        asked = self._admin.list_offsets({TopicPartition(topic, partition): where}, request_timeout=REQUEST_SECONDS)
-        found: Any = _answer(next(iter(asked.values())), topic)
-        return int(found.offset)
+    def _offsets(self, partitions: Sequence[Partition], where: OffsetSpec, committed: bool) -> dict[Partition, int]:
+        level = IsolationLevel.READ_COMMITTED if committed else IsolationLevel.READ_UNCOMMITTED
+        wanted = {TopicPartition(*partition): where for partition in partitions}
+        asked = (
+            self._admin.list_offsets(wanted, isolation_level=level, request_timeout=REQUEST_SECONDS) if wanted else {}
+        )
+        found: dict[Partition, Any] = {
+            (one.topic, one.partition): _answer(future, one.topic) for one, future in asked.items()
+        }
+        return {partition: int(answer.offset) for partition, answer in found.items()}
 
     def bounds(self, topic: str, partition: int) -> tuple[int, int]:
         """The offset of the first message that is still there, and that of the next to be written."""
         return self.offset(topic, partition, OffsetSpec.earliest()), self.offset(topic, partition, OffsetSpec.latest())
 
     def committed(self, group: str, topic: str, partition: int) -> int:
-        request = ConsumerGroupTopicPartitions(group, [TopicPartition(topic, partition)])
+        """-1 if the group has none."""
+        return self.group_offsets(group, [(topic, partition)]).get((topic, partition), -1)
+
+    def group_offsets(self, group: str, partitions: Sequence[Partition]) -> dict[Partition, int]:
+        """Those that it has committed."""
+        request = ConsumerGroupTopicPartitions(group, [TopicPartition(*partition) for partition in partitions])
         asked = self._admin.list_consumer_group_offsets([request], request_timeout=REQUEST_SECONDS)
         found: Any = _answer(asked[group], group)
-        return int(found.topic_partitions[0].offset)
+        for one in (one for one in found.topic_partitions if one.error):
+            raise translate(one.error, group)
+        return {(one.topic, one.partition): int(one.offset) for one in found.topic_partitions if one.offset >= 0}
+
+    def has_members(self, group: str) -> bool:
+        asked = self._admin.describe_consumer_groups([group], request_timeout=REQUEST_SECONDS)
+        found: Any = _answer(asked[group], group, KafkaError.GROUP_ID_NOT_FOUND)
+        return bool(found and found.members)
 
 
-def _settings(service: Service) -> dict[str, str]:
-    return {"max.message.bytes": str(service.message_limit), **service.topic.config}
+def _choices(service: Service) -> list[dict[str, str]]:
+    """A size that the topic config does not give may be lower, as on a managed cluster."""
+    sizes = dict.fromkeys((service.message_limit, min(service.message_limit, _MANAGED_LIMIT)))
+    return [*({"max.message.bytes": str(size), **service.topic.config} for size in sizes), service.topic.config]
+
+
+def message_limit_in(settings: Mapping[str, str], unknown: int = _DEFAULT_LIMIT) -> int:
+    return min(
+        (int(settings[key]) for key in ("max.message.bytes", "segment.bytes") if key in settings), default=unknown
+    )

@@ -1,7 +1,8 @@
 """Writes to Kafka in transactions, and reads back what they committed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from typing import NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
@@ -10,6 +11,15 @@ from ismstream.model.errors import IsmError, Superseded, Unavailable
 
 _TIMEOUT = 30
 _FENCED = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH)
+
+
+class Record(NamedTuple):
+    topic: str
+    key: bytes | None
+    value: bytes | None
+    partition: int = -1  # by the key
+    time: int = 0  # now, or else milliseconds since 1970
+    headers: Sequence[tuple[str, bytes | None]] = ()
 
 
 class Transactions:
@@ -34,12 +44,12 @@ class Transactions:
         with self._errors():
             self._producer.begin_transaction()
 
-    def send(self, topic: str, records: Iterable[tuple[bytes | None, bytes | None]], partition: int = -1) -> None:
+    def send(self, records: Iterable[Record]) -> None:
         with self._errors():
-            for key, value in records:
+            for topic, key, value, partition, time, headers in records:
                 while True:
                     try:
-                        self._producer.produce(topic, value, key, partition)
+                        self._producer.produce(topic, value, key, partition, timestamp=time, headers=[*headers])
                         break
                     except BufferError:  # It empties, at the latest when its records time out.
                         self._producer.poll(0.05)

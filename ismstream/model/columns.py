@@ -8,7 +8,9 @@ of several storage classes travels as `MIXED`.
 import json
 import math
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from decimal import Decimal, InvalidOperation
 from functools import cached_property, lru_cache
@@ -34,10 +36,11 @@ RECORD, PROBLEM = "#record", "#problem"
 KIND = "#kind"
 # The columns that a block of changes adds: each change's place in the source's order, its table, and what it does.
 SERIAL, TABLE, OPERATION = "#serial", "#table", "#operation"
-FILE = "file"  # the dialect of values that come from a file
+FILE, JSON = "file", "json"  # the dialects of values that come from a file, and from JSON without a schema
 _TYPE_KEY = b"ismstream.type"
 _FIRST_DAY, _LAST_DAY = -719162, 2932896  # 0001-01-01 and 9999-12-31, in days from 1970
 _DAY = 86_400_000_000
+_HIDES_VALUES = ContextVar("hides values", default=False)
 
 
 @dataclass(frozen=True)
@@ -232,10 +235,24 @@ def as_dicts(rows: pa.Table) -> list[dict[str, Any]]:
     return [dict(zip(rows.column_names, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
+@contextmanager
+def values_hidden() -> Iterator[None]:
+    """While rows are read whose private columns are not masked yet."""
+    token = _HIDES_VALUES.set(True)
+    try:
+        yield
+    finally:
+        _HIDES_VALUES.reset(token)
+
+
+def unless_hidden(text: str) -> str:
+    return "(hidden)" if _HIDES_VALUES.get() else text
+
+
 def shown(value: Any) -> str:
     """A value in a message."""
     text = repr(value) if isinstance(value, str | bytes) else "NULL" if value is None else str(value)
-    return text if len(text) <= 60 else text[:57] + "..."
+    return unless_hidden(text if len(text) <= 60 else text[:57] + "...")
 
 
 def match_name(wanted: str, names: Collection[str]) -> str | None:

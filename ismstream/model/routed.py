@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from ismstream.model.block import pack, unpack
 from ismstream.model.columns import Operation, columns_of, make_table
+from ismstream.model.record_parts import OFFSET, PARTITION
 
 
 @dataclass(frozen=True)
@@ -92,10 +94,20 @@ class Routed:
         own = self.routes[sink].operations
         return [fixed or "insert"] * self.count(sink) if own is None else list(own.to_pylist())
 
+    def origin(self, position: int) -> str:
+        """What follows a row's serial in a message: its table where a block has several, and its place in a topic."""
+        table, row = self.row(position)
+        place = [row[name][0].as_py() for name in (PARTITION, OFFSET) if name in row.column_names]
+        return (f" of {table}" if table else "") + (" (partition {}, offset {})".format(*place) if place[1:] else "")
+
+    def unmatched_positions(self) -> NDArray[np.int64]:
+        """The rows that no sink takes or rejects."""
+        is_unmatched = np.full(self.source.num_rows, bool(self.routes))
+        for route in self.routes.values():
+            if route.picked is None:
+                return np.empty(0, np.int64)
+            is_unmatched[np.asarray(route.picked)] = is_unmatched[list(route.rejected)] = False
+        return np.flatnonzero(is_unmatched)
+
     def unmatched(self) -> int:
-        """How many rows no sink takes or rejects."""
-        picked = [route.picked for route in self.routes.values()]
-        if not picked or any(positions is None for positions in picked):
-            return 0
-        picked += [pa.array(list(route.rejected), pa.int64()) for route in self.routes.values()]
-        return int(self.source.num_rows - len(pc.unique(pa.concat_arrays(picked))))
+        return len(self.unmatched_positions())

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ismstream.model.block import pack, unpack
-from ismstream.model.columns import SERIAL, make_table
+from ismstream.model.columns import PROBLEM, SERIAL, make_table
 from ismstream.model.routed import Route, Routed
 from ismstream.model.table_changes import NUMBER, SCHEMA, Numbers, info_of, operations_of, serials_of
 
@@ -22,6 +22,11 @@ class MappedChanges:
 
     tables: Mapping[int, pa.Table] = field(default_factory=dict)  # by their place. It takes the others as they are.
     rejected: Mapping[int, str] = field(default_factory=dict)  # serial: reason
+
+
+def _has_rows(changes: pa.Table) -> bool:
+    """Else it holds cascades, or records of a topic that cannot be read."""
+    return not info_of(changes).cascade and PROBLEM not in changes.column_names
 
 
 def pack_changes(source: bytes, sinks: Mapping[str, MappedChanges]) -> bytes:
@@ -43,7 +48,7 @@ class RoutedChanges(Routed):
         first, count = min(table[SERIAL][0].as_py() for table in tables), sum(map(len, tables))
         routes, by_sink = {}, {}
         for sink, own in sinks.items():
-            by_sink[sink] = [own.tables.get(place, one) for place, one in enumerate(tables) if not info_of(one).cascade]
+            by_sink[sink] = [own.tables.get(place, one) for place, one in enumerate(tables) if _has_rows(one)]
             taken = (serials_of(one)[operations_of(one) != SCHEMA] for one in by_sink[sink])
             serials = np.concatenate([np.empty(0, np.int64), *taken])
             rejected = {serial - first: reason for serial, reason in own.rejected.items()}
@@ -67,11 +72,14 @@ class RoutedChanges(Routed):
         table, at = next((table, at) for table, at in places if at < len(table) and table[SERIAL][at].as_py() == serial)
         return info_of(table).label, table.take([at])
 
-    def unmatched(self) -> int:
-        schemas = sum(int(np.sum(operations_of(table) == SCHEMA)) for table in self.tables)
-        schemas += sum(len(table) for table in self.tables if info_of(table).cascade)
-        is_any_whole = any(self.count(sink) + schemas == self.source.num_rows for sink in self.routes)
-        return 0 if is_any_whole else max(0, super().unmatched() - schemas)
+    def unmatched_positions(self) -> Numbers:
+        if not len(found := super().unmatched_positions()):
+            return found
+        no_rows = (
+            self.positions_of(table)[(operations_of(table) == SCHEMA) | bool(info_of(table).cascade)]
+            for table in self.tables
+        )
+        return np.setdiff1d(found, np.concatenate([found[:0], *no_rows]))
 
 
 def read_routed(body: bytes) -> Routed:

@@ -14,7 +14,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ismstream.model.cascades import Reference
-from ismstream.model.columns import OPERATION, SERIAL, ColumnType, columns_of, make_table
+from ismstream.model.columns import OPERATION, PROBLEM, SERIAL, ColumnType, columns_of, make_table
+from ismstream.model.record_parts import READ_PARTS
 
 # The commit's place in the log, its transaction and its time. A load has only the first.
 LSN, TRANSACTION, COMMITTED_AT = "#lsn", "#transaction", "#committed_at"
@@ -30,6 +31,7 @@ OPERATIONS = pa.array(["read", "insert", "update", "delete", "truncate", "schema
 NUMBER, TEXT, FLAG = ColumnType("integer", 64), ColumnType("text"), ColumnType("boolean")
 _TIME = ColumnType("timestamptz")
 _KEY = b"ismstream.table"
+_NOT_OWN = {*ABOUT, *READ_PARTS, PROBLEM}
 Numbers = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Columns = list[tuple[str, ColumnType, pa.Array]]
@@ -99,7 +101,12 @@ def serials_by_place(places: Sequence[Numbers], after: int) -> list[Numbers]:
 
 
 def own_names(changes: pa.Table) -> list[str]:
-    return [name for name in changes.column_names if name not in ABOUT and not name.startswith((OLD, UNCHANGED))]
+    return [name for name in changes.column_names if name not in _NOT_OWN and not name.startswith((OLD, UNCHANGED))]
+
+
+def about_names(changes: pa.Table) -> list[str]:
+    """ABOUT, and for a change from a topic the parts of its record."""
+    return [*ABOUT, *(name for name in changes.column_names if name in READ_PARTS)]
 
 
 def operations_of(changes: pa.Table) -> Numbers:

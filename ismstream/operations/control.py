@@ -20,6 +20,7 @@ from ismstream.producers.sources.serial.periods import Periods
 from ismstream.producers.sources.serial.position import SerialPosition
 from ismstream.producers.sources.serial.reader import SerialReader
 from ismstream.producers.sources.serial.start import first_position
+from ismstream.producers.sources.topic.position import Offset as TopicOffset
 from ismstream.sinks.commit.pause import fence_sinks
 from ismstream.state.audit import AuditEvent
 from ismstream.state.identity import check_not_copied, identity_of
@@ -70,6 +71,8 @@ class Operator:
         position = task.position
         if position and self._service.kind == "deferred" and self._service.source.follow == "serial":
             position = replace(SerialPosition.of(position), seen=None, closed=None).stored()
+        if position and self._service.source.is_topic:
+            position = replace(TopicOffset.of(position), is_adopted=True).at(position)
         self._state.control.adopt(task, identity_of(self._project, self._name), position)
         self._state.audit.record(self._event("adopt"))
         return f"{self._name} goes on {f'after {_place(task.position)}' if task.position else 'as it is'}"

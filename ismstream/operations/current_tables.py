@@ -46,18 +46,20 @@ class _LogTables(CurrentTables):
         self._log = open_log(project, service, lambda: session)
         known, self._end = stored_or_planned(self._log), 0
         self._tables = {known.info(table).label: table for table in self._log.tables(known)}
+        self._log.check_privacy(known, list(self._tables.values()))
         self.infos = {label: known.info(table) for label, table in self._tables.items()}
         self.refusals = {label: error for label, table in self._tables.items() for error in refusals([table])}
 
     def rows(self, label: str, limit: int | None = None) -> Iterator[pa.Table]:
         table, reader, count = self._tables[label], self._log.reader, 0
-        yield loaded(self.infos[label], reader.blank_row(table)[:0], 0, 0)
+        hide = self._log.privacy.hide_changes
+        yield hide(loaded(self.infos[label], reader.blank_row(table)[:0], 0, 0))
         order = reader.in_key_order(table, None).sql if limit else ""
         for partition in table.partitions:
             relation, left = reader.relation(table, partition), limit and limit - count
             with closing(reader.session.chunks(relation, order, (), left, _BUDGET)) as chunks:
                 for rows, _ in chunks:
-                    yield loaded(self.infos[label], rows, count, 0)
+                    yield hide(loaded(self.infos[label], rows, count, 0))
                     count += rows.num_rows
             if count == limit:
                 return
@@ -79,7 +81,7 @@ class _TimedTable(CurrentTables):
         count = 0
         for rows in chain([self._source.blank()], self._source.everything(limit, _BUDGET)):
             kept = rows.filter(pa.array(~self._deletions.among(rows))).drop_columns(TIME)
-            yield loaded(self._source.info, kept, count, 0)
+            yield self._source.privacy.hide_changes(loaded(self._source.info, kept, count, 0))
             count += kept.num_rows
 
     def is_read(self, state: State, task: Task) -> bool:

@@ -11,6 +11,7 @@ from ismstream.databases.pool import Databases
 from ismstream.databases.schema import spellings
 from ismstream.databases.session import Session
 from ismstream.model.errors import IsmError
+from ismstream.operations.kafka_ddl import kafka_ddl
 from ismstream.producers.sources.log.administration import stored_or_planned
 from ismstream.producers.sources.log.contract import open_log
 from ismstream.sinks.table.checkpoints import COLUMNS, KEY
@@ -44,12 +45,7 @@ def _gather(project: Project, name: str, service: Service, needs: dict[str, _Nee
     source = service.source
     if source.is_log:
         needs[source.system].logs.append(name)
-    elif (
-        source.is_built_in
-        and source.system in project.settings.systems
-        and not project.settings.is_store(source.system)
-        and not service.is_direct
-    ):
+    elif source.reads_database and project.settings.is_database(source.system) and not service.is_direct:
         table = None if source.query else source.table
         needs[source.system].table(table, "select update" if source.auto_serial else "select", f"the source of {name}")
     tables = {sink: config for sink, config in service.sinks.items() if config.writes_table}
@@ -101,6 +97,7 @@ def ddl(project: Project) -> Iterator[str]:
         yield _comment(
             "the state database: its user creates and owns the tables ismstream_*, so it needs CREATE on its schema"
         )
+    yield from (_comment(line.removeprefix("# ")) for line in kafka_ddl(project))
 
 
 def _statements(session: Session, needs: _Needs, checkpoints: str, user: str | None) -> Iterator[str]:

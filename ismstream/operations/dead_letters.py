@@ -10,6 +10,8 @@ from ismstream.databases.pool import Databases
 from ismstream.model.clock import iso_time, wall_clock
 from ismstream.model.columns import as_dicts
 from ismstream.model.errors import Diverged, WrongCall
+from ismstream.model.table_changes import info_of
+from ismstream.producers.privacy import Privacy
 from ismstream.producers.sources.serial.periods import Periods
 from ismstream.producers.sources.serial.reader import PeriodView, SerialReader
 from ismstream.state.audit import AuditEvent
@@ -95,6 +97,14 @@ class DeadLetters:
                 f"they cannot be replayed: {why}", "Deliver the rows with a new job, and discard them here."
             )
         rows: dict[int, bytes | None] = dict.fromkeys(self.waiting())
+        if service.source.has_changes and service.source.reads_database and (privacy := Privacy(service.source)):
+            for change in (row_of(letter) for letter in self._chosen() if letter.id in rows):
+                info = info_of(change)
+                if any(privacy.hides(info, name) for name in info.key) or not info.key:
+                    raise WrongCall(
+                        f"with its private columns hidden, a row of {info.label} cannot be found at the source",
+                        f"Discard the letters, and run `ismstream verify {self._task.service} --repair`.",
+                    )
         if from_source:
             service.source.require_serial("--from-source")
             with closing(Databases()) as databases:

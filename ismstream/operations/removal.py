@@ -50,7 +50,7 @@ def remove_service(project: Project, state: State, name: str, caller: str) -> It
         closing(Databases(writing=True)) as databases,
         reached_cluster(project) if has_kafka(project) else nullcontext() as cluster,
     ):
-        systems = [system for system in settings.systems if not settings.is_store(system)]
+        systems = [system for system in settings.systems if settings.is_database(system)]
         used = {system for system, _ in task.plan.targets or ()}
         if name in project.services:
             used |= {str(sink.system) for sink in project.services[name].sinks.values()}
@@ -90,7 +90,7 @@ def _in_doubt(project: Project, state: State, task: Task, databases: Databases) 
     for system, sinks in task.plan.targets or ():
         if (page := Journal(state.database, task.id, sinks[0]).read()) and page.held:
             return system
-        if system in settings.systems and not settings.is_store(system) and len(task.plan.targets or ()) > 1:
+        if settings.is_database(system) and len(task.plan.targets or ()) > 1:
             with databases.get(system, settings.database(system)).session() as session:
                 if any(xid.startswith(xid_prefix(settings.prefix, task.id, system)) for xid in session.prepared()):
                     return system
@@ -103,5 +103,6 @@ def clear_kafka(cluster: Cluster, task: Task) -> Iterator[str]:
     names = [
         name for name in topics.all_names() if re.fullmatch(rf"{own}(source|routed|[0-9a-f]{{8}}\.checkpoint)", name)
     ]
-    topics.delete(names, [cluster.sink_group(task.service, lane) for lane in (None, *([sink] for sink in task.sinks))])
+    groups = [cluster.sink_group(task.service, lane) for lane in (None, *([sink] for sink in task.sinks))]
+    topics.delete(names, [*groups, cluster.source_group(task.service)])
     yield from (f"deleted the topic {name}" for name in sorted(names))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import cast
 
 import pyarrow as pa
-from confluent_kafka import KafkaError, TopicPartition
+from confluent_kafka import Consumer, KafkaError, TopicPartition
 
 from ismstream.config.log import matches
 from ismstream.config.project import Project
@@ -51,15 +51,26 @@ def tail(
                 yield block, Routed.read(block.body).rows(sink) if sink else block.rows()
 
 
+def _start(consumer: Consumer, topic: str, partition: int, low: int, high: int, count: int) -> int:
+    """The offset of the first part of the last `count` blocks."""
+    for _ in range(count):
+        if (high := high - 1) <= low:
+            return low
+        consumer.assign([TopicPartition(topic, partition, high)])
+        if (message := consumer.poll(REQUEST_SECONDS)) and not message.error():
+            with suppress(NotABlock):
+                high -= Block.decode(message.value()).part - 1
+    return max(low, high)
+
+
 def _blocks(
     cluster: Cluster, topic: str, bounds: dict[int, tuple[int, int]], count: int, follow: bool
 ) -> Iterator[Block]:
     unread = {partition for partition, (low, high) in bounds.items() if low < high}
     parts: dict[int | None, Parts] = defaultdict(Parts)
     with closing(cluster.consumer(f"{cluster.prefix}.tail")) as consumer:
-        consumer.assign(
-            [TopicPartition(topic, number, max(low, high - count)) for number, (low, high) in bounds.items()]
-        )
+        starts = {number: _start(consumer, topic, number, *own, count) for number, own in bounds.items()}
+        consumer.assign([TopicPartition(topic, number, start) for number, start in starts.items()])
         while unread or follow:
             message = consumer.poll(REQUEST_SECONDS if unread else 0.5)
             if message is None:

@@ -23,6 +23,7 @@ from ismstream.model.table_changes import (
     Mask,
     Numbers,
     TableInfo,
+    about_names,
     chosen,
     info_of,
     joined,
@@ -54,14 +55,15 @@ class ChangeMapping:
         self._changes = changes
         self._info = info_of(changes)
         self._names = names = own_names(changes)
-        given = config.columns or {name: name for name in names}
+        self._about = about = about_names(changes)
+        given = config.written(names)
         self._copies = {target: match_name(text, names) for target, text in given.items()}
         self._uses = {
-            target: {copied} if (copied := self._copies[target]) else inputs(text, [*names, *ABOUT])
+            target: {copied} if (copied := self._copies[target]) else inputs(text, [*names, *about])
             for target, text in given.items()
         }
         tested = (inputs(text, given) for text in config.conditions.values())
-        self._where = inputs(config.where, [*names, *ABOUT]) if config.where else set()
+        self._where = inputs(config.where, [*names, *about]) if config.where else set()
         self._tested = self._where.union(*(self._uses[target] for some in tested for target in some))
 
     @property
@@ -83,7 +85,7 @@ class ChangeMapping:
 
     def _of_old_rows(self) -> TableKeys:
         """The mapping, as far as an old row's values are known."""
-        config, known = self._config, {*self._known, *ABOUT}
+        config, known = self._config, {*self._known, *self._about}
         if self._info.is_full:
             return config.model_copy(update={"conditions": {}})
         if config.handler and self._info.is_polled:
@@ -92,11 +94,11 @@ class ChangeMapping:
             raise needs_full(
                 self._info, f"the handler of the sink {self._sink} needs the old rows of {self._info.label}"
             )
-        given = config.columns or {name: name for name in self._names}
+        given = config.written(self._names)
         columns = {target: text for target, text in given.items() if self._uses[target] <= known} or {SERIAL: SERIAL}
         formats = {name: pattern for name, pattern in config.date_formats.items() if match_name(name, columns)}
-        where = config.where if self._where <= {*self._info.key, *ABOUT} else None
-        return config.model_copy(update={"conditions": {}, "columns": columns, "date_formats": formats, "where": where})
+        where = config.where if self._where <= {*self._info.key, *self._about} else None
+        return config.with_only(columns).model_copy(update={"conditions": {}, "date_formats": formats, "where": where})
 
     def _key(self, after: list[str], before: list[str]) -> tuple[str, ...]:
         """The sink's own, or the source's under its new names. None if `columns` leaves a part of that out."""
@@ -129,7 +131,7 @@ class ChangeMapping:
     def apply(self, route: RouteRows) -> tuple[pa.Table, dict[int, str]]:
         """The changes as the sink gets them, and why it refuses some, by their serials."""
         changes, operations, rejected = self._changes, operations_of(self._changes), dict[int, str]()
-        unchanged, about = self._unchanged(rejected), columns_of(changes.select(ABOUT))
+        unchanged, about = self._unchanged(rejected), columns_of(changes.select(self._about))
 
         def mapped(config: TableKeys, rows: pa.Table, mask: Mask) -> tuple[pa.Table, Numbers]:
             """With each change's place among the results, or -1."""
@@ -169,16 +171,19 @@ class ChangeMapping:
                 extra.append((OLD + name, type_, _taken(both, np.where(old < 0, main, old))))
             if name in unchanged:
                 extra.append((UNCHANGED + name, FLAG, pa.array(unchanged[name][kept] & (new >= 0))))
-        commits = [array.take(pa.array(kept)) for _, _, array in about[2:]]
+        commits = [array.take(pa.array(kept)) for _, _, array in about[2 : len(ABOUT)]]
         serials = serials_of(changes)
         result = make_changes(self._mapped_info(key), serials[kept], operations, commits, [*columns, *extra])
         return result, {int(serials[place]): why for place, why in rejected.items()}
 
     def _mapped_info(self, key: tuple[str, ...]) -> TableInfo:
-        """With `columns`, the sink's names are the user's, and do not follow the source's."""
-        info, is_own = self._info, bool(self._config.columns or self._config.handler)
+        """The names in `columns` are the user's, and do not follow the source's."""
+        info, config = self._info, self._config
+        own = {name.casefold() for name in (*(config.columns or ()), *config.omit)}
+        followed = info.former.items() if config.copies_others and not config.handler else ()
+        former = {old: new for old, new in followed if old.casefold() not in own}
         retyped = tuple(target for target, copied in self._copies.items() if copied in info.retyped)
-        return replace(info, key=key, former={} if is_own else info.former, retyped=retyped)
+        return replace(info, key=key, former=former, retyped=retyped)
 
 
 def _taken(array: pa.Array, places: Numbers) -> pa.Array:

@@ -8,7 +8,6 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ismstream.config.log import TableKeys
 from ismstream.config.sink import Sink
 from ismstream.model.columns import (
     OPERATION,
@@ -26,12 +25,13 @@ from ismstream.model.date_formats import convert_dates
 from ismstream.model.dates import Pattern
 from ismstream.model.errors import Misconfigured
 from ismstream.model.expressions import Evaluator, Expression
+from ismstream.model.record_parts import OUT, READ_PARTS
 from ismstream.model.routed import Route
 from ismstream.model.row_parameters import as_columns
 from ismstream.model.table_changes import ABOUT
 from ismstream.processors.handler import MappingHandler
 
-_OUR_COLUMNS = (RECORD, TABLE, *ABOUT)  # written only where `columns` lists them
+_OUR_COLUMNS = (RECORD, TABLE, *ABOUT, *READ_PARTS)  # written only where `columns` lists them
 Columns = dict[str, tuple[ColumnType, pa.Array]]
 
 
@@ -62,12 +62,7 @@ class Mapping:
         if not rows.num_columns:
             return Route(None, {}, rows)
         route, sink = self._select(rows), self._sink
-        if OPERATION in rows.column_names and not (
-            isinstance(sink, TableKeys)
-            or sink.given("operation")
-            or sink.has_statement
-            or OPERATION in route.columns.values()
-        ):
+        if OPERATION in rows.column_names and not (sink.tells_operations or OPERATION in route.columns.values()):
             self._check_only_inserts(rows[OPERATION] if route.picked is None else rows[OPERATION].take(route.picked))
         if not (self._handler or sink.date_formats or sink.conditions or sink.operation.column):
             return route
@@ -98,10 +93,8 @@ class Mapping:
 
     def _check_only_inserts(self, operations: pa.Array) -> None:
         if other := sorted(set(pc.unique(operations).to_pylist()) - {"insert"}):
-            raise Misconfigured(
-                f"{self._setting} would take a change that is {other[0]} for a new row",
-                f'Give it a key and operation: {{column: "{OPERATION}"}}, or list that column in its `columns`.',
-            )
+            cause, remedy = self._sink.refusal_of(other[0])
+            raise Misconfigured(f"{self._setting} {cause}", remedy)
 
     def _select(self, rows: pa.Table) -> Route:
         """A column that is only copied or renamed does not pass through DuckDB."""
@@ -109,13 +102,14 @@ class Mapping:
         marker = sink.operation.column and match_name(sink.operation.column, names)
         columns: dict[str, str | None] = {}
         outputs: dict[str, Expression] = {}
-        for target, text in (
-            sink.columns
-            or {name: name for name in names if name not in (marker, *_OUR_COLUMNS, *self._parameter_columns)}
-        ).items():
+        for name in sink.omit if sink.has_fixed_columns else ():  # A misspelt one would be copied.
+            self._find(name, names, "omit")
+        ours = {marker, *_OUR_COLUMNS, *self._parameter_columns}
+        for target, text in sink.written(name for name in names if name not in ours).items():
             columns[target] = match_name(text, names)
             if columns[target] is None:
-                expression = self._parse(f"{self._setting}.columns.{target}", text)
+                setting = target.removeprefix(OUT) if target.startswith(OUT) else f"columns.{target}"
+                expression = self._parse(f"{self._setting}.{setting}", text)
                 columns[target] = match_name(expression.names[0], names) if expression.is_column else None
                 outputs |= {} if columns[target] else {target: expression}
         where = self._parse(f"{self._setting}.where", sink.where) if sink.where else None
@@ -144,12 +138,14 @@ class Mapping:
     def _operations(self, rows: pa.Table, picked: pa.Array | None, reasons: dict[int, str]) -> pa.Array:
         name = self._find(str(self._sink.operation.column), rows.column_names, "operation.column")
         array, meanings = rows[name].combine_chunks(), self._sink.operation.meanings
-        values = to_values(array if picked is None else array.take(picked))
-        known = {value: None if value is None else meanings.get(str(value).strip().upper()) for value in set(values)}
-        for row, value in enumerate(values):
-            if known[value] is None:
-                reasons[row] = f"column {name}: the operation {shown(value)} is none of {', '.join(meanings)}"
-        return pa.array([known[value] for value in values], pa.string())
+        coded = (array if picked is None else array.take(picked)).dictionary_encode(null_encoding="encode")
+        values = to_values(coded.dictionary)
+        known = [None if value is None else meanings.get(str(value).strip().upper()) for value in values]
+        operations = pa.array(known, pa.string()).take(coded.indices)
+        for row in positions_of(operations.is_null()):
+            value = values[coded.indices[row].as_py()]
+            reasons[row] = f"column {name}: the operation {shown(value)} is none of {', '.join(meanings)}"
+        return operations
 
     def _convert_dates(self, columns: Columns, reasons: dict[int, str]) -> set[str]:
         converted = set()

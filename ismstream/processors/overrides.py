@@ -1,5 +1,6 @@
 """Every place at which we reach into Faust or work against its defaults."""
 
+import asyncio
 import ssl
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,12 +8,17 @@ from typing import Any
 
 import aiokafka.consumer.consumer
 import faust
+from aiokafka.abc import AbstractTokenProvider
 from aiokafka.consumer import fetcher
+from aiokafka.errors import KafkaConnectionError
+from faust.auth import OAuthCredentials
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP, TransportT
 
-from ismstream.config.kafka import sasl_mechanism
-from ismstream.kafka.cluster import MAX_MESSAGE, SESSION_SECONDS, Cluster
+from ismstream.config.kafka import sasl_mechanism, uses_tokens
+from ismstream.kafka.cluster import IDLE_SECONDS, MAX_MESSAGE, SESSION_SECONDS, Cluster
+from ismstream.kafka.tokens import Tokens, tokens_for
+from ismstream.model.errors import Unavailable
 
 _BUSY_WAIT_MS, _IDLE_WAIT_MS, _LONGEST_WAIT_MS = 50, 1500, 6000
 _WAIT_MS_PER_PARTITION = 30
@@ -71,6 +77,20 @@ class App(faust.App):
         """They are for tables, of which we have none, and the project's folder may be read-only."""
 
 
+class _TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens = tokens
+
+    async def token(self) -> str:
+        try:
+            return (await asyncio.to_thread(self._tokens.get))[0]
+        except Unavailable as error:  # aiokafka connects again only after an error of its own.
+            raise KafkaConnectionError(error.cause) from None
+
+    def extensions(self) -> dict[str, str]:
+        return self._tokens.extensions
+
+
 def credentials(properties: Mapping[str, str]) -> Any:
     """librdkafka's security properties as Faust takes them."""
     protocol = properties.get("security.protocol", "plaintext").lower()
@@ -84,6 +104,8 @@ def credentials(properties: Mapping[str, str]) -> Any:
         context.verify_mode = ssl.CERT_REQUIRED if verifies else ssl.CERT_NONE
         if certificate := properties.get("ssl.certificate.location"):
             context.load_cert_chain(certificate, properties.get("ssl.key.location"), properties.get("ssl.key.password"))
+    if uses_tokens(properties):
+        return OAuthCredentials(oauth_cb=_TokenProvider(tokens_for(properties)), ssl_context=context)
     if protocol.startswith("sasl"):
         # Only here does the context count: beside SASL credentials it is ignored, and the password travels in clear.
         return faust.SASLCredentials(
@@ -116,6 +138,8 @@ def make_app(cluster: Cluster, identity: str | None) -> App:
         consumer_max_fetch_size=4 * 2**20,
         producer_max_request_size=MAX_MESSAGE,
         producer_request_timeout=30,
+        producer_connections_max_idle_ms=IDLE_SECONDS * 1000,
+        consumer_connections_max_idle_ms=IDLE_SECONDS * 1000,
         consumer_group_instance_id=identity,
         broker_commit_interval=1,
         broker_heartbeat_interval=1,

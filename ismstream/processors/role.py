@@ -18,6 +18,7 @@ from faust.exceptions import ProducerSendError
 from faust.types import TP
 
 from ismstream.config.project import Project
+from ismstream.kafka.message_limit import MessageLimit
 from ismstream.model import faults
 from ismstream.model.block import Block, NotABlock, Parts
 from ismstream.model.errors import IsmError, Misconfigured, Unavailable
@@ -33,7 +34,12 @@ from ismstream.worker.timeouts import call_within
 log = logging.getLogger("ismstream")
 _STUCK_SECONDS = 60
 _QUEUE_BYTES = 32 * 2**20  # beyond which a service's partitions are not read
-_REFUSALS = (kafka_errors.MessageSizeTooLargeError, kafka_errors.TopicAuthorizationFailedError)
+_TOO_LARGE = (kafka_errors.MessageSizeTooLargeError, kafka_errors.RecordListTooLargeError)
+_REFUSALS = (*_TOO_LARGE, kafka_errors.TopicAuthorizationFailedError)
+
+
+class _TooLarge(Exception):
+    """The block must be sent again, in smaller parts."""
 
 
 class ServiceProcessor:
@@ -43,7 +49,9 @@ class ServiceProcessor:
         self._context = context
         self._app = app
         self._service = service
-        self._routed = app.topic(context.cluster.routed_topic(service))
+        self._topic = context.cluster.routed_topic(service)
+        self._routed = app.topic(self._topic)
+        self._limit: MessageLimit  # It comes with the router.
         self._partitions = context.partitions[service]
         self._router: Router | None = None
         self._task: Task | None = None
@@ -86,10 +94,14 @@ class ServiceProcessor:
 
     async def _forward(self, message: bytes, partition: int) -> None:
         parts = await asyncio.wrap_future(self._thread.submit(self._route, message, partition))
-        for part in parts:
+        rest = list(parts)
+        while rest:
             faults.reach(faults.Point.MAPPED)
-            if not await self._send(part):
-                return
+            try:
+                if not await self._send(rest.pop(0)):
+                    return
+            except _TooLarge:
+                rest = self._limit.split(Block.join(parts))
             faults.reach(faults.Point.ROUTED)
 
     def _load_task(self) -> None:
@@ -122,8 +134,9 @@ class ServiceProcessor:
             service = project.services[self._service]
             if self._router is None or self._router.service is not service:
                 self._router = Router(service, project.folder)
+                self._limit = MessageLimit(lambda: self._context.topics, self._topic, service.message_limit)
             routed = retry_until_stopped(partial(self._map, self._router, block), self._context.stop, reporter.retrying)
-            parts = routed.split(service.message_limit)
+            parts = retry_until_stopped(partial(self._limit.split, routed), self._context.stop, reporter.retrying)
             count_block(self._service, block.row_count, started)
         except Unavailable:  # A handler was still waiting when the worker had to stop.
             return []
@@ -159,6 +172,8 @@ class ServiceProcessor:
                 await sending
             except (kafka_errors.KafkaError, ProducerSendError) as error:
                 cause = error.__cause__ or error
+                if isinstance(cause, _TOO_LARGE) and self._limit.lower(part):
+                    raise _TooLarge from None
                 text = f"Kafka refuses the routed block: {type(cause).__name__}"
                 if isinstance(cause, _REFUSALS):
                     refusal = Misconfigured(text, "Check the routed topic's access rights and max.message.bytes.")

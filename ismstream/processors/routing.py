@@ -1,7 +1,7 @@
 """Turns a source block into a routed one, by each sink's mapping."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -18,9 +18,10 @@ from ismstream.model.block import Block, pack, unpack
 from ismstream.model.columns import PROBLEM, RECORD, SERIAL, match_name, positions_of, row_label, serials_in
 from ismstream.model.errors import BadRow, IsmError
 from ismstream.model.expressions import Evaluator
-from ismstream.model.routed import Route, pack_routed
-from ismstream.model.routed_changes import MappedChanges, pack_changes
-from ismstream.model.table_changes import info_of
+from ismstream.model.record_parts import OFFSET, PARTITION
+from ismstream.model.routed import Route, Routed, pack_routed
+from ismstream.model.routed_changes import MappedChanges, RoutedChanges, pack_changes
+from ismstream.model.table_changes import info_of, serials_of
 from ismstream.processors.changes import ChangeMapping
 from ismstream.processors.mapping import Mapping
 from ismstream.processors.record_kinds import route_kind
@@ -60,7 +61,10 @@ class Router:
         allowance = partial(self.service.allowance, rows.num_rows, replay=bool(block.replay_for))
         sinks = [sink for sink in self._mappings if sink in (block.replay_for or self._mappings)]
         routes = {sink: self.route_rows(sink, rows, block.serial_column, allowance(), block.table) for sink in sinks}
-        shared = {block.serial_column} | {origin for route in routes.values() for origin in route.columns.values()}
+        self._check_matched(block, lambda: Routed(rows, routes))
+        shared = {block.serial_column, PARTITION, OFFSET} | {
+            origin for route in routes.values() for origin in route.columns.values()
+        }
         needed, source = (
             [column for column in rows.column_names if column in shared],
             pack([rows]) if block.tables else block.body,
@@ -71,7 +75,8 @@ class Router:
 
     def _route_changes(self, block: Block) -> bytes:
         sinks = {name: MappedChanges() for name in self._mappings if name in (block.replay_for or self._mappings)}
-        mapping = [name for name in sinks if any(self.service.sinks[name].mapping)]
+        may_be_unread = not self.service.source.reads_database
+        mapping = [name for name in sinks if any(self.service.sinks[name].mapping) or may_be_unread]
         tables = unpack(block.body) if mapping else []
         for name in mapping:
             allowance = self.service.allowance(block.row_count, replay=bool(block.replay_for))
@@ -80,7 +85,17 @@ class Router:
                 {place: changes for place, (changes, _) in mapped.items() if changes is not tables[place]},
                 {serial: why for _, rejected in mapped.values() for serial, why in rejected.items()},
             )
+        if mapping:
+            self._check_matched(block, lambda: RoutedChanges.of(tables, sinks))
         return pack_changes(block.body, sinks)
+
+    def _check_matched(self, block: Block, routed: Callable[[], Routed]) -> None:
+        if self.service.unmatched == "stop" and not block.replay_for:
+            whole = routed()
+            for position in whole.unmatched_positions()[:1].tolist():
+                serial = serials_in(whole.source, block.serial_column)[position]
+                label = row_label(block.serial_column, serial, block.table) + whole.origin(position)
+                raise BadRow(f"no sink takes {label}", "Add a sink for it, widen a `where`, or set unmatched: ignore.")
 
     def change_mapping(self, sink: str, changes: pa.Table) -> ChangeMapping | None:
         """None if the sink takes this table as it is."""
@@ -104,6 +119,8 @@ class Router:
                 self._of_tables[known] = self._mapping(sink, config)
             return self._route_by(self._of_tables[known], sink, rows, SERIAL, allowance, None)
 
+        if PROBLEM in changes.column_names:
+            return changes[:0], dict(zip(serials_of(changes).tolist(), changes[PROBLEM].to_pylist(), strict=True))
         mapping = self.change_mapping(sink, changes)
         try:
             return mapping.apply(route) if mapping else (changes, {})
@@ -123,7 +140,7 @@ class Router:
         self, mapping: Mapping, sink: str, rows: pa.Table, serial: str, allowance: Allowance | None, table: str | None
     ) -> Route:
         unread = {}
-        if serial == RECORD and PROBLEM in rows.column_names:
+        if serial in (RECORD, SERIAL) and PROBLEM in rows.column_names:
             problems, rows = rows[PROBLEM].combine_chunks(), rows.drop_columns(PROBLEM)
             unread = {row: problems[row].as_py() for row in positions_of(problems.is_valid())}
 
@@ -133,7 +150,8 @@ class Router:
         def route_without(bad: dict[int, str]) -> Route:
             if not bad:
                 return mapping.route(rows, serial)
-            good = without(bad)
+            if not len(good := without(bad)) and serial == SERIAL:  # No record may have shown the columns yet.
+                return Route(good, {}, pa.table({}), rejected=bad)
             route = mapping.route(rows.take(good), serial)
             rejected = bad | {good[position].as_py(): reason for position, reason in route.rejected.items()}
             return replace(route, picked=good if route.picked is None else good.take(route.picked), rejected=rejected)
@@ -151,7 +169,8 @@ class Router:
             if not bad:
                 raise
         if not is_allowed:
-            first = f"{row_label(serial, serials_in(rows, serial)[min(bad)], table)}, sink {sink}: {bad[min(bad)]}"
+            label = row_label(serial, serials_in(rows, serial)[min(bad)], table) + Routed(rows, {}).origin(min(bad))
+            first = f"{label}, sink {sink}: {bad[min(bad)]}"
             if allowance is None:
                 raise BadRow(first, "Correct the mapping; in an expression, try(...) makes a value that fails NULL.")
             raise self.service.commit.too_many(first)

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from ismstream.kafka.cluster import translate
+from ismstream.kafka.message_limit import MessageLimit
 from ismstream.model.block import Block, pack
 from ismstream.model.columns import RECORD
 from ismstream.model.errors import Misconfigured, Unavailable
@@ -14,6 +15,7 @@ from ismstream.state.records import Entry, Task
 from ismstream.worker.threads import Worker
 
 _SILENCE_SECONDS = 3
+_TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
 
 
 def make_block(task: Task, entry: Entry, row_set: RowSet | None, generation: int) -> Block:
@@ -49,15 +51,21 @@ class Publisher:
         self._producer = producer
         self._topic = worker.context.cluster.source_topic(worker.task.service)
         self._partitions = worker.context.partitions[worker.task.service]
-        self._limit = worker.service.message_limit
+        self._limit = MessageLimit(lambda: worker.context.topics, self._topic, worker.service.message_limit)
+        self._block: Block | None = None
+        self._parts: list[Block] = []  # of that block, after the one in flight
         self._flying: tuple[Block, Future[KafkaError | None]] | None = None
         self.acknowledged = 0
 
     def send(self, block: Block) -> None:
-        """A block of changes may be larger than a message, since it holds whole transactions."""
-        for part in block.split(self._limit) if block.tables else [block]:
-            self.wait()
-            self._produce(part)
+        """Returns once its last part is on its way."""
+        self.wait()
+        self._begin(block)
+        self.wait(until_last=True)
+
+    def _begin(self, block: Block) -> None:
+        self._block, (first, *self._parts) = block, self._limit.split(block)
+        self._produce(first)
 
     def _produce(self, block: Block) -> None:
         report: Future[KafkaError | None] = Future()
@@ -75,9 +83,9 @@ class Publisher:
         except BufferError:
             report.set_result(KafkaError(KafkaError._QUEUE_FULL))
 
-    def wait(self) -> None:
+    def wait(self, *, until_last: bool = False) -> None:
         """Return once Kafka has the block. It is retried from memory, since the source may change meanwhile."""
-        while self._flying is not None:
+        while self._flying is not None and (self._parts or not until_last):
             block, report = self._flying
             try:
                 refusal = report.result(_SILENCE_SECONDS)
@@ -87,7 +95,12 @@ class Publisher:
                 if refusal is None:
                     self._flying = None
                     self.acknowledged = max(self.acknowledged, block.number * (block.part == block.parts))
-                    return
+                    if self._parts:
+                        self._produce(self._parts.pop(0))
+                    continue
+                if refusal.code() in _TOO_LARGE and self._block and self._limit.lower(block):
+                    self._begin(self._block)
+                    continue
                 if isinstance(failure := translate(refusal, self._topic), Misconfigured):
                     self._flying, failure.block = None, block.number
                     raise failure

@@ -67,6 +67,8 @@ class Recorder:
                 self._ledger.amend(self._holder.task.id, self._holder.owner, self.last_block, fetch.position)
                 self.position = fetch.position
             return Poll(again=fetch.again, waiting=fetch.waiting, held=fetch.held, refusal=fetch.refusal)
+        if block.rows:
+            block = replace(block, rows=self.source.hidden(block.rows, block.table))
         notes = replace(
             notes,
             found_in=block.found_in,
@@ -142,6 +144,7 @@ class Recorder:
             letters = self._holder.state.letters.replayed_by(self._holder.task.id, entry.number)
             return entry, rows_of_letters(list(letters))
         rows, name = self.source.reread(entry), self.source.context.name
+        rows = rows and self.source.hidden(rows, entry.table)
         if rows is None or (digest := rows.digest()) == entry.digest:
             return entry, rows
         if not accept:

@@ -5,6 +5,7 @@ from itertools import islice
 
 import pyarrow as pa
 
+from ismstream.model.record_parts import TOPIC
 from ismstream.producers.row_set import RowSet
 from ismstream.state.dead_letter_rows import row_of
 from ismstream.state.records import DeadLetter
@@ -16,7 +17,14 @@ def one_block(letters: Iterable[DeadLetter], count: int, budget: int) -> list[De
     shape, size = None, 0
     for letter in islice(letters, count):
         row = row_of(letter)
-        own = (letter.sinks, letter.period, letter.date, letter.table, row.schema.serialize().to_pybytes())
+        own: tuple[object, ...] = (
+            letter.sinks,
+            letter.period,
+            letter.date,
+            letter.table,
+            row.schema.serialize().to_pybytes(),
+        )
+        own += tuple(row[TOPIC].to_pylist() if TOPIC in row.column_names else ())
         size += row.nbytes
         if chosen and (own != shape or size > budget or letter.serial < chosen[-1].serial):
             break

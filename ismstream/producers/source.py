@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime
 from zoneinfo import ZoneInfo
 
@@ -11,10 +11,13 @@ import pyarrow as pa
 from ismstream.config.project import Project
 from ismstream.config.service import Service
 from ismstream.databases.pool import Databases
+from ismstream.kafka.cluster import Cluster
+from ismstream.model.changes import in_order
 from ismstream.model.clock import Clock, wall_clock
 from ismstream.model.errors import Diverged, IsmError, Superseded
 from ismstream.model.findings import Notes
-from ismstream.producers.row_set import RowSet
+from ismstream.producers.privacy import Privacy
+from ismstream.producers.row_set import ChangeSet, RowSet
 from ismstream.state.records import DeadLetter, Entry, Gap, LogReport, Position, Task
 from ismstream.state.store import State
 
@@ -45,6 +48,7 @@ class SourceContext:
     databases: Databases
     holder: LeaseHolder | None = None  # None for `check` and `preview`, under which a source must change nothing
     clock: Clock = wall_clock
+    cluster: Cluster | None = None  # the project's, which a command may not know while it is local
 
     @property
     def service(self) -> Service:
@@ -117,8 +121,20 @@ class Source(ABC):
 
     def __init__(self, context: SourceContext) -> None:
         self.context = context
+        self.privacy = Privacy(context.service.source)
         self.limit = context.service.source.fetch_count  # the rows wanted of the next fetch, which the loop sets
         self.is_awaited = False  # The run ends once all that the source has by now is delivered.
+
+    def hidden(self, rows: RowSet, table: str | None) -> RowSet:
+        """Without the plain values of private columns. Every block passes here, whether or not that is done by then."""
+        if not self.privacy:
+            return rows
+        if isinstance(rows, ChangeSet):
+            return replace(rows, by_table=self.privacy.hide_each(rows.by_table))
+        if not rows.by_table:
+            return replace(rows, rows=self.privacy.hide(rows.rows, table))
+        tables = {name: self.privacy.hide(own, name) for name, own in rows.by_table.items()}
+        return replace(rows, rows=in_order(list(tables), list(tables.values())), by_table=tables)
 
     @abstractmethod
     def tables(self) -> list[SourceTable]:

@@ -55,7 +55,9 @@ class ServiceProducer(Worker):
             raise Superseded("an operator's command has come")
         holder = LeaseHolder(self.state, task, self._role.owner)
         kind = SOURCES.load(self.service.source.follow)
-        source = kind(SourceContext(self.project, task.service, self._role.databases, holder))
+        source = kind(
+            SourceContext(self.project, task.service, self._role.databases, holder, cluster=self.context.cluster)
+        )
         return ProducerLoop(self, holder, Recorder(source, holder), self._publisher)
 
     def step(self) -> None:

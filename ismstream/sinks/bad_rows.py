@@ -12,7 +12,7 @@ from functools import cached_property
 from ismstream.config.service import Service
 from ismstream.model.allowance import SHARE_ROWS, Allowance
 from ismstream.model.block import Block
-from ismstream.model.columns import RECORD, row_label, serials_in
+from ismstream.model.columns import RECORD, SERIAL, row_label, serials_in
 from ismstream.model.errors import BadRow
 from ismstream.model.faults import Point, reach
 from ismstream.model.routed import Routed
@@ -74,12 +74,12 @@ class BadRows:
         assert self._block is not None
         outcome = f"cannot be written to {place}" if place else "is refused"
         label = row_label(self._block.serial_column, self._serials[position], self._block.table)
-        label += f" of {table}" if (table := self._routed.row(position)[0]) else ""
+        label += self._routed.origin(position)
         cause = f"{label} {outcome} (sink {sink}): {reason}"
         again = "batch retry ID" if self._block.serial_column == RECORD else f"task resend {self._block.service}"
         if self._allowance is not None:
             error = self._store.commit.too_many(cause)
-        elif table:  # A log has the change as it was.
+        elif self._block.serial_column == SERIAL:  # A log or a topic has the change as it was.
             remedy = (
                 "Change the target or the sink's mapping, or keep such rows aside with commit: {rollback: failed_rows}."
             )

@@ -93,7 +93,8 @@ class BlockSelector:
     def _is_unrecorded(self, number: int) -> bool:
         """A block of a load is sent before it is recorded, and counts only after that."""
         lane = self._lane
-        if not lane.service.source.has_changes or number <= lane.current.last_block:
+        source = lane.service.source
+        if not (source.has_changes or source.is_topic) or number <= lane.current.last_block:
             return False
         self._entry = lane.state.ledger.get(lane.task.id, number)
         return self._entry is None

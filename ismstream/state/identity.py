@@ -19,7 +19,7 @@ def identity_of(project: Project, name: str) -> dict[str, Any]:
     identity = {"state": settings.state.address.database if settings.state.traits.is_file else None}
     if project.services[name].kind == "batch":
         return identity
-    if not source.is_built_in:
+    if not source.reads_database:
         return identity | {"follow": source.follow}
     system = settings.database(source.system)
     address = system.address

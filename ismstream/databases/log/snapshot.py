@@ -1,7 +1,7 @@
 """Reads the rows of a log's tables, at a snapshot that meets the log exactly or as they are now."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 
 import pyarrow as pa
@@ -29,6 +29,10 @@ class TableReader(ABC):
 
     def __init__(self, session: Session) -> None:
         self.session = session
+        self.omits: Callable[[LogTable, str], bool] = lambda _table, _column: False
+
+    def _columns(self, table: LogTable) -> list[Column]:
+        return [Column(one.name, self.column_type(one)) for one in table.columns if not self.omits(table, one.name)]
 
     @abstractmethod
     def column_type(self, column: LogColumn) -> ColumnType: ...
@@ -45,14 +49,12 @@ class TableReader(ABC):
         """A WHERE clause."""
 
     def relation(self, table: LogTable, partition: Partition) -> Relation:
-        columns = tuple(Column(one.name, self.column_type(one)) for one in table.columns)
-        origin = self.origin.format(partition.sql)
-        return Relation(Query(f"select {self.session.names(table.names)} from {origin}"), columns)
+        columns, origin = tuple(self._columns(table)), self.origin.format(partition.sql)
+        return Relation(Query(f"select {self.session.names([one.name for one in columns])} from {origin}"), columns)
 
     def blank_row(self, table: LogTable) -> pa.Table:
         """One row of NULLs, for a change that has no values."""
-        types = zip(table.names, map(self.column_type, table.columns), strict=True)
-        return make_table((name, type_, pa.nulls(1, type_.arrow)) for name, type_ in types)
+        return make_table((one.name, one.type, pa.nulls(1, one.type.arrow)) for one in self._columns(table))
 
 
 class Snapshot(ABC):

@@ -17,6 +17,7 @@ from ismstream.databases.values.text import as_text
 from ismstream.model.bisect_rows import failing_rows
 from ismstream.model.columns import (
     FILE,
+    JSON,
     MIXED,
     ColumnType,
     columns_of,
@@ -223,24 +224,28 @@ def _has_offset_text(array: pa.Array, target: ColumnType) -> bool:
     return target.dialect == "mysql" and target.kind == "timestamptz" and bool(array.type == pa.string())
 
 
+def _at_once(texts: pa.Array, target: ColumnType) -> pa.Array | None:
+    # SQLite keeps a date or a decimal as text, whose spelling must not depend on the other rows.
+    is_native = target.kind == "integer" or target.dialect in ("", "postgresql", "mysql")
+    whole = parsed(texts, target) if is_native else None
+    return whole if whole is not None and _fits(whole, replace(target, native=""), target) else None
+
+
 def converted(array: pa.Array, source: ColumnType, target: ColumnType, reasons: dict[int, str]) -> pa.Array:
     """A value that the target cannot hold becomes NULL, and its reason is added."""
     if source.dialect == FILE and array.type == pa.string() and target.kind not in _TEXTS:
         array = empty_as_null(array, target.kind)
         if family(target) in _NUMBERS:
             array = with_point(array, source, reasons)
-        # SQLite keeps a date or a decimal as text, whose spelling must not depend on the other rows.
-        is_native = target.kind == "integer" or target.dialect in ("", "postgresql", "mysql")
-        if (
-            is_native
-            and (whole := parsed(array, target)) is not None
-            and _fits(whole, replace(target, native=""), target)
-        ):
+        if (whole := _at_once(array, target)) is not None:
             return whole
         if target.kind == "integer" and not has_separators(source):
             grouped = pc.match_substring_regex(array, r"^\s*[-+]?[1-9]\d{0,2}\.000\s*$").fill_null(False)
             why = f"may be thousands or a fraction. {SEPARATOR_ADVICE}"
             reasons |= {row: f"the value {shown(array[row].as_py())} {why}" for row in positions_of(grouped)}
+    is_json = source.dialect == JSON and array.type == pa.string() and converts(source, target)
+    if is_json and (whole := _at_once(array, target)) is not None:
+        return whole
     convert = converter(source, target)
     values = to_values(array)
     for row, value in enumerate(values):

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ismstream.files.readers.reader import Damaged, ReadSettings, too_large
-from ismstream.model.columns import shown
+from ismstream.model.columns import shown, unless_hidden
 from ismstream.model.errors import IsmError, Misconfigured
 from ismstream.model.handlers import load_handler
 
@@ -36,7 +36,8 @@ def decoded(file: IO[bytes], encoding: str) -> Iterator[str]:
         except UnicodeDecodeError as error:
             before = error.object[: error.start].decode(encoding, "replace")
             wrong, line = error.object[error.start : error.end].hex(" "), lines + before.count("\n")
-            cause = f"the bytes {wrong} after {shown(before[-30:].rpartition(chr(10))[2])} are not {encoding} text"
+            last = shown(before[-30:].rpartition("\n")[2])
+            cause = f"the bytes {unless_hidden(wrong)} after {last} are not {encoding} text"
             raise Damaged(cause, _ENCODING, place=f"line {line}") from None
         except UnicodeError as error:
             raise Damaged(f"it is not {encoding} text: {error}", _ENCODING, place=f"line {lines}") from None

@@ -10,7 +10,7 @@ from ismstream.config.fields import MAX_DIGITS, FileField
 from ismstream.config.format import SourceFormat
 from ismstream.databases.values.file_text import blanks_as_null, empty_as_null, with_separators
 from ismstream.databases.values.fit import converted
-from ismstream.model.columns import FILE, PROBLEM, ColumnType, from_text, make_table, positions_of, shown
+from ismstream.model.columns import FILE, PROBLEM, ColumnType, from_text, make_table, positions_of, shown, unless_hidden
 from ismstream.model.date_formats import convert_dates
 from ismstream.model.dates import Pattern
 
@@ -57,7 +57,9 @@ def _without_wrong_codes(field: FileField, texts: pa.Array, reasons: dict[int, s
     wrong = pc.starts_with(texts, "\\x")
     for row in positions_of(wrong):
         data, what = bytes.fromhex(texts[row].as_py()[2:]), "date" if field.format else "number"
-        reasons[row] = f"the bytes {data.hex(' ')} are no {'' if field.signed else 'unsigned '}{field.type} {what}"
+        reasons[row] = (
+            f"the bytes {unless_hidden(data.hex(' '))} are no {'' if field.signed else 'unsigned '}{field.type} {what}"
+        )
     return pc.if_else(wrong, None, texts) if wrong.true_count else texts
 
 

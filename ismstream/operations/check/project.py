@@ -111,7 +111,11 @@ def _deferred(context: TargetContext) -> Iterator[Result]:
     def source() -> Iterator[Result]:
         nonlocal samples
         kind = SOURCES.load(service.source.follow)
-        with closing(kind(SourceContext(context.project, name, context.databases))) as reader:
+        cluster = running_cluster(context.project) if service.source.is_topic else None
+        if service.source.is_topic and not (cluster or service.source.system):
+            yield Result(name, "source", "warning", "its topics are on the local broker, which is not running")
+            return
+        with closing(kind(SourceContext(context.project, name, context.databases, cluster=cluster))) as reader:
             position = context.task.position if context.task else None
             found = [
                 result for subject, notes in reader.check(position) for result in _run(name, subject, notes.__iter__)
@@ -143,7 +147,7 @@ def _deferred(context: TargetContext) -> Iterator[Result]:
 def _samples(name: str, source: Source, position: Position | None) -> list[Sample]:
     """One for each table of a log, and else one for all."""
     at, tables = position or source.start(), source.tables()
-    if source.context.service.source.has_changes:
+    if (config := source.context.service.source).has_changes or config.is_topic:
         return [Sample(Period(name, at.date, at.period), table.name, table.columns) for table in tables]
     names, columns = [str(table.name) for table in tables], [table.columns for table in tables]
     rows = in_order(names, columns) if SERIAL in columns[0].column_names else columns[0]

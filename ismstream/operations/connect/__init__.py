@@ -1,1 +1,1 @@
-"""`ismstream from-connect`: from the configs of Kafka Connect's JDBC connectors to topic configs."""
+"""`ismstream from-connect`: from the configs and offsets of Kafka Connect's connectors to topic configs."""

@@ -8,12 +8,10 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from ismstream.config.batch import BatchService
-from ismstream.config.loader import PROJECT_FILE
-from ismstream.config.service import Service
+from ismstream.config.loader import MODELS, PROJECT_FILE
 from ismstream.config.writing import as_yaml, check_free
 from ismstream.model.errors import WrongCall
-from ismstream.operations.connect.conversion import Conversion
+from ismstream.operations.connect.result import Conversion
 
 
 def _settings(file: Path) -> Any:
@@ -44,19 +42,23 @@ def write_project(folder: Path, conversion: Conversion, *, dry_run: bool) -> Ite
         for section in (service["source"], *service["sinks"].values()):
             section |= {"system": names[section["system"]]} if "system" in section else {}
         try:
-            (BatchService if BatchService.suits(service) else Service).model_validate(service)
+            next(model for model in MODELS if model.suits(service)).model_validate(service)
         except ValidationError as error:
             first = error.errors()[0]
             raise WrongCall(f"{name} cannot be converted: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
         files[f"topics/{name}.yaml"] = as_yaml(service)
+    registry = (
+        {"schema_registry": conversion.registry} if conversion.registry and "schema_registry" not in settings else {}
+    )
     if dry_run:
-        files = {PROJECT_FILE: as_yaml({"systems": added}, with_variables=True), **files}
+        files = {PROJECT_FILE: as_yaml({"systems": added, **registry}, with_variables=True), **files}
         yield from (f"# {name}\n{text}" for name, text in files.items())
     else:
         check_free(folder, files)
         settings["systems"].update(added)
+        settings.update(registry)
         (folder / "topics").mkdir(parents=True, exist_ok=True)
-        files = {PROJECT_FILE: as_yaml(settings, with_variables=True), **files} if added else files
+        files = {PROJECT_FILE: as_yaml(settings, with_variables=True), **files} if added or registry else files
         for name, text in files.items():
             (folder / name).write_text(text, encoding="utf-8")
         yield from (f"wrote {name}" for name in files)
@@ -66,6 +68,7 @@ def write_project(folder: Path, conversion: Conversion, *, dry_run: bool) -> Ite
         for one in added.values()
         if isinstance(one, dict)
     )
+    yield from (lead + step for step in conversion.steps)
     for name in (name for name, service in conversion.services.items() if "enabled" in service):
         yield f"{lead}{name} has enabled: false, since it would deliver other data. Correct the following first."
     yield f"{lead}Not carried over:" if conversion.notes else f"{lead}Everything is carried over."

@@ -16,12 +16,21 @@ _URLS = {
     "db2": rf"db2://{_PLACE}/(?P<database>[^:;]+)",
     "informix": rf"informix-sqli://{_PLACE}/(?P<database>[^:;]+)",
 }
-_KNOWN = {"user", "password", "databasename", "database"}
+# The last three only tune a JDBC driver.
+_KNOWN = {
+    "user",
+    "password",
+    "databasename",
+    "database",
+    "rewritebatchedinserts",
+    "rewritebatchedstatements",
+    "usebulkstmts",
+}
 
 
 def system_of(connector: Connector, notes: list[str]) -> tuple[str, dict[str, Any]]:
     """Its name, and its entry in ismstream.yaml."""
-    url = connector.take("connection.url").removeprefix("jdbc:")
+    url = connector.take("connection.url").removeprefix("jdbc:") or _of_debezium(connector)
     if url.startswith("sqlite:"):
         file = url.removeprefix("sqlite:").partition("?")[0]
         return _name(file.rpartition("/")[2].partition(".")[0]), {"url": f"sqlite:///{file}"}
@@ -31,7 +40,7 @@ def system_of(connector: Connector, notes: list[str]) -> tuple[str, dict[str, An
         remedy = "Write it like jdbc:postgresql://host:5432/name, with one host and no placeholder."
         raise WrongCall(f"{connector.name}: its connection.url is not understood", remedy)
     options = {key.lower(): value for key, value in re.findall(r"[?&;:](\w+)=([^&;]*)", url)}
-    user = connector.take("connection.user", "connection.username") or options.get("user", "")
+    user = connector.take("connection.user", "connection.username", "database.user") or options.get("user", "")
     name, database = _name(found["database"]), quote(found["database"], "")
     path = f"?service_name={database}" if found.groupdict().get("kind") == "/" else database
     if scheme == "postgresql" and "sslmode" in options:
@@ -46,8 +55,15 @@ def system_of(connector: Connector, notes: list[str]) -> tuple[str, dict[str, An
         notes.append(f"{connector.name}: the user comes from a config provider. Put it into the URL of {name}")
         user = ""
     system = {"url": f"{scheme}://{quote(user, '')}{'@' * bool(user)}{found['host']}{found['port'] or ''}/{path}"}
-    has_password = connector.take("connection.password") or "password" in options
+    has_password = connector.take("connection.password", "database.password") or "password" in options
     return name, system | ({"password": True} if has_password else {})
+
+
+def _of_debezium(connector: Connector) -> str:
+    host, port = connector.take("database.hostname"), connector.take("database.port")
+    mode = connector.take("database.sslmode") if connector.dialect == "postgresql" else ""
+    place = f"{host}{':' * bool(port)}{port}/{connector.take('database.dbname') or 'mysql'}"
+    return f"{connector.dialect}://{place}" + f"?sslmode={mode}" * bool(mode)
 
 
 def _name(database: str) -> str:

@@ -152,6 +152,7 @@ class TableVerifier:
         only_copies = origins == table.origins and not (config.where or config.conditions or config.operation.column)
         # Rows of different ranges must not replace each other.
         is_apart = config.operation.possible <= _ADDS_ROWS and (not table.fold or table.key == [serial])
+        only_copies = only_copies and not self._source.config.mask
         if serial and only_copies and is_apart and self._sink.database.system.traits.makes_digests:
             self._progress(f"{self._sink.name}: the servers compare ranges of serials", None)
             relation = session.describe_table(table.destination.table)

@@ -34,7 +34,11 @@ def verify(
         raise WrongCall(
             f"{service} has no serial to compare by", "`ismstream batch list --json` has each job's counts."
         )
-    if not (config := project.service(service).source).has_changes:
+    if (config := project.service(service).source).is_topic:
+        raise WrongCall(
+            f"{service} reads topics, which need no longer hold what was delivered, so it cannot be verified"
+        )
+    if not config.has_changes:
         config.require_serial("`verify`")
         config.refuse_tables(tables)
     project = _patient(project)

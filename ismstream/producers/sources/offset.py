@@ -74,7 +74,9 @@ class OffsetSource(Source):
 
     @cached_property
     def _declared(self) -> dict[str, pa.Schema]:
-        return self.schemas()
+        schemas = self.schemas()
+        self.privacy.check((table, schema.names) for table, schema in schemas.items())
+        return schemas
 
     @cached_property
     def _empty(self) -> list[Changes]:
@@ -106,7 +108,7 @@ class OffsetSource(Source):
         typed = (replace(run, rows=_typed(run.table, self._as_declared(run))) for run in runs if run.rows.num_rows)
         tables = by_table([*self._empty, *typed], after)
         rows = in_order(list(tables), list(tables.values()))
-        return RowSet(rows, SERIAL, range(after + 1, after + 1 + rows.num_rows), by_table=tables)
+        return self.hidden(RowSet(rows, SERIAL, range(after + 1, after + 1 + rows.num_rows), by_table=tables), None)
 
     def _as_declared(self, run: Changes) -> pa.Table:
         """A column of nothing but NULL has no type yet."""

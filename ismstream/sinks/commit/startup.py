@@ -135,7 +135,7 @@ class LaneStartup:
         context, settings = self._context, self._project.settings
         if settings.is_store(name):
             return FileTarget(context, name, sinks[0])
-        if name in settings.systems:
+        if settings.is_database(name):
             return TableTarget(context, name, sinks)
         present = targets_of(context, [sink for sink in sinks if sink in self._service.sinks])
         return next((target for target in present if target.name == name), None)

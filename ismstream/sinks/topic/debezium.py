@@ -29,8 +29,7 @@ from ismstream.model.table_changes import (
     unchanged_in,
 )
 from ismstream.sinks.topic.debezium_types import Schema, carried, carried_values, field_schema, struct_schema
-
-Record = tuple[bytes | None, bytes | None]
+from ismstream.sinks.topic.record_parts import Pair
 
 UNAVAILABLE = "__debezium_unavailable_value"
 _VERSION = version("ismstream")
@@ -99,7 +98,7 @@ def _encoder(schema: Schema, register: Register | None, *, with_schema: bool) ->
 
 def debezium_records(
     service: str, topic: str, changes: pa.Table, registers: tuple[Register | None, Register | None], *, schemas: bool
-) -> tuple[list[list[Record]], dict[int, str]]:
+) -> tuple[list[list[Pair]], dict[int, str]]:
     """Each change's records, and why some cannot be written. No change may be one of a key or a schema."""
     info, names, rejected = info_of(changes), own_names(changes), dict[int, str]()
     rows, space = changes.select(names), ".".join(map(_avro_name, topic.split(".")))
@@ -133,7 +132,7 @@ def debezium_records(
     for name in (name for name in names if fields[name]["type"] in ("float", "double") and not registers[0]):
         for image in (image for image in (*after, *(before or ())) if image[name] and not math.isfinite(image[name])):
             image[name] = json.dumps(image[name])  # JSON has no such numbers.
-    now, records = int(time.time() * 1000), list[list[Record]]()
+    now, records = int(time.time() * 1000), list[list[Pair]]()
     source = {"version": _VERSION, "connector": connector, "name": service, "ts_ms": now, "snapshot": "false"}
     source |= {"db": info.schema} if connector == "mysql" else {"db": info.database, "schema": info.schema}
     source["table"] = info.name

@@ -10,6 +10,7 @@ from ismstream.databases.mysql.session import MySqlSession
 from ismstream.databases.session import Session
 from ismstream.model.cascades import Name
 from ismstream.model.errors import Misconfigured, Superseded
+from ismstream.model.sqltext import PARAM
 
 FILE_SHIFT = 40  # An LSN is a file's number, and below that an offset in it.
 FIRST_EVENT = 4
@@ -92,6 +93,12 @@ class BinaryLog:
 
     def executed(self) -> Gtids:
         return self.gtids(self.session.value(_MARIADB_GTIDS) if self.is_mariadb else self.end().gtids or "")
+
+    def gtids_before(self, file: str) -> Gtids:
+        if self.is_mariadb:
+            return self.gtids(self.session.value(f"select binlog_gtid_pos({PARAM}, {FIRST_EVENT})", file) or "")
+        events = self.session.rows(f"show binlog events in {PARAM} limit 3", file)
+        return self.gtids(next((info for _, _, kind, *_, info in events if kind == "Previous_gtids"), ""))
 
     def files(self) -> dict[str, int]:
         """Each one's name with the LSN of its end, oldest first."""

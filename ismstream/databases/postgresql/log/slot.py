@@ -16,7 +16,7 @@ OLDEST, _HAS_FAILOVER, _SENDS_GENERATED = 150_000, 170_000, 180_000
 _SLOT = f"""
 select confirmed_flush_lsn::text, database = current_database() and plugin = 'pgoutput',
     wal_status = 'lost' or to_jsonb(s) ->> 'invalidation_reason' is not null,
-    (pg_current_wal_lsn() - restart_lsn)::bigint, safe_wal_size
+    (pg_current_wal_lsn() - restart_lsn)::bigint, safe_wal_size, active
 from pg_replication_slots s where slot_name = {PARAM}
 """
 _PUBLICATION = f"""
@@ -34,6 +34,7 @@ class SlotState(NamedTuple):
     is_lost: bool
     held_bytes: int | None
     margin_bytes: int | None  # that may still be written before the server gives the slot up
+    has_reader: bool
 
 
 class Slot:

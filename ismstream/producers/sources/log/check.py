@@ -19,7 +19,7 @@ def check_log(log: Log, known: Known, offset: Offset) -> Notes:
             log.resumed(known, offset)
         except LogGap as gap:
             raise log.diverged(known, offset, str(gap)) from None
-    tables = log.tables(known)
+    log.check_privacy(known, tables := log.tables(known))
     yield from (("warning", text) for text in _warnings(log.service, known, tables))
     yield from log.findings(known, tables)
 

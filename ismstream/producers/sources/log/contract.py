@@ -13,6 +13,7 @@ from ismstream.databases.pool import Database
 from ismstream.databases.session import Session
 from ismstream.model.errors import Diverged, Misconfigured
 from ismstream.model.findings import Notes
+from ismstream.producers.privacy import Privacy
 from ismstream.producers.sources.log.alterations import Alteration
 from ismstream.producers.sources.log.loading import Draft
 from ismstream.producers.sources.log.position import Known, Offset
@@ -70,10 +71,20 @@ class Log(ABC):
         self.session = session
         self.service = log_service(project, name)
         self.catalog = Catalog()
+        self.privacy = Privacy(self.service.source)
 
     @property
     def reader(self) -> TableReader:
-        return self.reader_class(self.session())
+        return self.omitting(self.reader_class(self.session()))
+
+    def omitting(self, reader: TableReader) -> TableReader:
+        reader.omits = lambda table, column: self.privacy.omits(f"{table.schema}.{table.name}", column)
+        return reader
+
+    def check_privacy(self, known: Known, tables: Sequence[LogTable]) -> None:
+        self.privacy.check((known.info(table), table.names) for table in tables)
+        for table in tables if self.privacy else ():
+            self.privacy.check_key(known.info(table))
 
     def selection(self, known: Known) -> Selection:
         return Selection(self.project, self.name, known)

@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 import uuid
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from ismstream.model.block import pack, unpack
 from ismstream.model.columns import tighten
 from ismstream.model.errors import Unavailable
 from ismstream.model.table_changes import READ, Numbers, TableInfo, info_of, loaded, stacked, with_info
+from ismstream.producers.privacy import Privacy
 from ismstream.producers.sources.log.position import Known, Offset
 
 log = logging.getLogger("ismstream")
@@ -30,12 +31,14 @@ class Draft:
     serial: int
     tables: dict[str, pa.Table] = field(default_factory=dict)
     is_of_log: bool = False  # and so can be read again
+    hide: Callable[[pa.Table], pa.Table] = lambda changes: changes  # so that pieces which are stacked are alike
 
     def add(self, info: TableInfo, rows: pa.Table, operations: Numbers | int) -> None:
         self.put(loaded(info, rows, self.serial, self.offset.lsn, operations))
         self.serial += rows.num_rows
 
     def put(self, changes: pa.Table) -> None:
+        changes = self.hide(changes)
         earlier = self.tables.get(label := info_of(changes).label)
         self.tables[label] = changes if earlier is None else with_info(stacked([earlier, changes]), info_of(earlier))
 
@@ -51,8 +54,9 @@ class Loader:
     One without is first staged whole on this host, since no later snapshot could say which rows are left.
     """
 
-    def __init__(self, service: str, folder: Path, budget: int) -> None:
+    def __init__(self, service: str, folder: Path, budget: int, privacy: Privacy) -> None:
         self._service = service
+        self._privacy = privacy
         self._folder = folder
         self._budget = budget
         self._pieces: Generator[tuple[pa.Table, bool]] | None = None
@@ -89,7 +93,7 @@ class Loader:
                 assert snapshot is not None
                 rows, has_more = self._next(draft, snapshot, table, limit - count)
                 if not table.key and (has_more or self._staging):
-                    self._stage(draft, rows, has_more)
+                    self._stage(draft, self._privacy.hide(rows, draft.known.info(table)), has_more)
                     return
             if rows.num_rows:
                 draft.add(draft.known.info(table), tighten(rows), READ)

@@ -1,5 +1,6 @@
 """How far a log has been read, and what is known about its tables at that place."""
 
+import json
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from ismstream.databases.log.positions import Timeline
 from ismstream.databases.log.tables import LogTable
 from ismstream.model.table_changes import TableInfo
+from ismstream.producers.privacy import Privacy
 
 Mark = Literal["to_replace", "to_read_again"]
 
@@ -30,8 +32,15 @@ class Offset:
     loaded: int = 0
 
     @classmethod
-    def of(cls, stored: dict[str, Any] | None) -> "Offset":
-        return cls(**stored or {})
+    def of(cls, stored: dict[str, Any] | None, privacy: Privacy | None = None) -> "Offset":
+        """Without `privacy`, `after` may stay sealed."""
+        offset = cls(**stored or {})
+        if privacy is not None and isinstance(sealed := (stored or {}).get("after"), str):
+            return replace(offset, after=json.loads(privacy.unseal(sealed)))
+        return offset
+
+    def stored(self, privacy: Privacy) -> dict[str, Any]:
+        return asdict(self) | ({"after": privacy.seal(json.dumps(self.after))} if privacy and self.after else {})
 
     @property
     def progress(self) -> "Offset":

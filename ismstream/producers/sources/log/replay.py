@@ -9,6 +9,7 @@ import pyarrow as pa
 from ismstream.databases.log.snapshot import Snapshot
 from ismstream.model.columns import columns_of, make_table
 from ismstream.model.table_changes import DELETE, OLD, READ, SCHEMA, UPDATE, info_of, old_rows, operations_of, own_names
+from ismstream.producers.privacy import Privacy
 from ismstream.producers.sources.log.loading import Draft
 from ismstream.state.dead_letter_rows import row_of
 from ismstream.state.records import DeadLetter
@@ -16,12 +17,15 @@ from ismstream.state.records import DeadLetter
 log = logging.getLogger("ismstream")
 
 
-def add_replays(service: str, draft: Draft, snapshot: Snapshot, letters: Sequence[DeadLetter]) -> None:
+def add_replays(
+    service: str, draft: Draft, snapshot: Snapshot, letters: Sequence[DeadLetter], privacy: Privacy
+) -> None:
     """The letters are of one table, and have the same columns."""
     first = row_of(letters[0])
     was, names = info_of(first), own_names(first)
     table = next((one for one in draft.known.tables if draft.known.info(one).label == was.label), None)
     is_full = table is not None and was.is_full and set(names) == set(table.names)
+    is_full = is_full and not any(privacy.hides(was, name) for name in names)
     if table is None or not (table.key == was.key if table.key else is_full):
         log.warning("%s: %s is gone or has another key, so its dead letters deliver nothing", service, was.label)
         draft.add(replace(was, former={}, retyped=()), first.select(names), SCHEMA)

@@ -1,7 +1,7 @@
 """Which of a database's tables a service follows."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -24,7 +24,7 @@ def log_service(project: Project, name: str) -> LogService:
 
 class Selection:
     def __init__(self, project: Project, name: str, known: Known) -> None:
-        self._project = project
+        self._project, self._name = project, name
         self._service = service = log_service(project, name)
         self._known = known
         self._has_tools_tables = project.settings.database(known.system).traits.swaps_tables
@@ -53,25 +53,30 @@ class Selection:
         yield from (*refusals(tables), *self.collisions(tables))
 
     def collisions(self, tables: Sequence[LogTable]) -> Iterator[Misconfigured]:
-        """Two tables in one place would delete each other's rows, or mix their columns."""
-        for name, sink in self._service.sinks.items():
-            places: dict[str, str] = {}
-            for info in map(self._known.info, tables):
-                place = self._place(sink.for_table(info), info)
-                if place and (other := places.setdefault(place.casefold(), info.label)) != info.label:
-                    yield Misconfigured(
-                        f"the sink {name} would write both {other} and {info.label} to {place}",
-                        f"Put #TABLE_NAME# or #SCHEMA_NAME# into the name, or rename one in sinks.{name}.tables.",
-                    )
-                    break
+        return collisions(self._project, self._name, {info.label: info for info in map(self._known.info, tables)})
 
-    def _place(self, config: TableKeys, info: TableInfo) -> str | None:
-        if config.topic:
-            return topic_name(config, info)
-        if config.writes_file:
-            return config.file and named(config.file.replace("#SRC_TABLE_NAME#", info.label), info.schema, info.name)
-        has_schemas = self._project.settings.database(config.system).traits.has_schemas
-        return ".".join(filter(None, table_place(config, info, has_schemas=has_schemas)))
+
+def collisions(project: Project, service: str, tables: Mapping[str, TableInfo]) -> Iterator[Misconfigured]:
+    """Two tables in one place would delete each other's rows, or mix their columns."""
+    for name, sink in log_service(project, service).sinks.items():
+        places: dict[str, str] = {}
+        for label, info in tables.items():
+            place = _place(project, sink.for_table(info), info)
+            if place and (other := places.setdefault(place.casefold(), label)) != label:
+                yield Misconfigured(
+                    f"the sink {name} would write both {other} and {label} to {place}",
+                    f"Put #TABLE_NAME# or #SCHEMA_NAME# into the name, or rename one in sinks.{name}.tables.",
+                )
+                break
+
+
+def _place(project: Project, config: TableKeys, info: TableInfo) -> str | None:
+    if config.topic:
+        return None if config.is_raw else topic_name(config, info)
+    if config.writes_file:
+        return config.file and named(config.file.replace("#SRC_TABLE_NAME#", info.label), info.schema, info.name)
+    has_schemas = project.settings.database(config.system).traits.has_schemas
+    return ".".join(filter(None, table_place(config, info, has_schemas=has_schemas)))
 
 
 def refusals(tables: Sequence[LogTable]) -> Iterator[Misconfigured]:

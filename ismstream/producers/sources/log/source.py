@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from ismstream.databases.log.positions import NO_END, Limits
 from ismstream.databases.log.snapshot import Snapshot
@@ -12,6 +12,7 @@ from ismstream.databases.session import Session
 from ismstream.model.errors import IsmError
 from ismstream.model.findings import Notes
 from ismstream.model.table_changes import SCHEMA, TRUNCATE, loaded
+from ismstream.producers.other_service import has_delivered_all
 from ismstream.producers.row_set import ChangeSet, RowSet
 from ismstream.producers.source import Fetch, NewBlock, Remaining, Source, SourceContext, SourceTable
 from ismstream.producers.sources.log.administration import source_database, stored_or_planned
@@ -51,7 +52,7 @@ class LogReader(Source):
         self._config = log_service(context.project, context.name).source
         self._database = source_database(context.project, context.name, context.databases)
         task = context.holder.task.id if context.holder else ""
-        self._loader = Loader(context.name, context.project.home / "loads" / task, context.budget)
+        self._loader = Loader(context.name, context.project.home / "loads" / task, context.budget, self.privacy)
         self._log = open_log(context.project, context.name, self._session)
         self._playback = self._log.playback
         self._open_session: Session | None = None
@@ -64,6 +65,7 @@ class LogReader(Source):
         self._is_last_end = False  # The run ends there.
         self._stored_at = self._fetched_at = self._look_due = 0.0
         self._pruned = 0
+        self._private_in: Known | None = None  # the last version whose private columns were found
         self._report: LogReport | None = None
 
     def _session(self) -> Session:
@@ -80,7 +82,8 @@ class LogReader(Source):
     def tables(self) -> list[SourceTable]:
         known = stored_or_planned(self._log)
         found = [(known.info(one), self._log.reader.blank_row(one)) for one in self._log.tables(known)]
-        return [SourceTable(info.label, loaded(info, row, 0, 0)[:0], info.key) for info, row in found]
+        hide = self.privacy.hide_changes
+        return [SourceTable(info.label, hide(loaded(info, row, 0, 0)[:0]), info.key) for info, row in found]
 
     def start(self) -> Position:
         return Position(1, self.context.today, 0)
@@ -93,15 +96,18 @@ class LogReader(Source):
         return self.replay(position, ())
 
     def replay(self, position: Position, letters: Sequence[DeadLetter]) -> Fetch:
-        offset = Offset.of(position.offset)
+        offset = Offset.of(position.offset, self.privacy)
         known = self._known(offset.version) or self._plan()
-        draft = Draft(known, offset, position.serial)
+        draft = Draft(known, offset, position.serial, hide=self.privacy.hide_changes)
         try:
             outcome = self._step(draft, letters) if offset.lsn else self._set_up(draft)
         except LogGap as gap:
             self._store(position, offset.version, replace(known, gap=str(gap)))
             raise self._log.diverged(known, offset, str(gap)) from None
         self._fetched_at = time.monotonic()
+        if draft.tables and draft.known is not self._private_in:
+            self._log.check_privacy(draft.known, draft.known.tables)
+            self._private_in = draft.known
         if draft.known is not known or not offset.version:
             draft.offset = replace(draft.offset, version=offset.version + 1)
             self._store(position, draft.offset.version, draft.known)
@@ -111,7 +117,7 @@ class LogReader(Source):
             draft.offset = offset
         elif draft.offset != offset:
             self._stored_at = time.monotonic()
-        moved = Position(position.period, position.date, draft.serial, asdict(draft.offset))
+        moved = Position(position.period, position.date, draft.serial, draft.offset.stored(self.privacy))
         block = None
         if draft.tables:
             bounds = (position.serial, moved.serial, [position.offset, moved.offset if draft.is_of_log else None])
@@ -131,14 +137,18 @@ class LogReader(Source):
         known = self._log.planned()
         if error := first_of(self._log.obstacles(known, is_new=True)):
             raise error
+        self._log.check_privacy(known, self._log.tables(known) if self.privacy else ())
         return self._log.claimed(known)
 
     def _set_up(self, draft: Draft) -> _Outcome:
         if draft.offset.version:
             if isinstance(start := self._log.set_up(draft.known, draft.offset, _WAIT_SECONDS), str):
                 return _Outcome(held=True, waiting=start)
+            for first in (name for name in self._config.wait_for if not has_delivered_all(self.context, name)):
+                return _Outcome(held=True, waiting=f"the service {first} to deliver all that its source has")
             draft.offset, tables = start
-            if not self._config.initial_load:
+            is_taken_over = self._config.start_after and "slot" not in draft.known.made
+            if is_taken_over or not self._config.initial_load:
                 draft.known = replace(draft.known, tables=tuple(followable(tables)))
                 for table in draft.known.tables:
                     draft.add(draft.known.info(table), self._log.reader.blank_row(table), SCHEMA)
@@ -227,12 +237,13 @@ class LogReader(Source):
     def _at_snapshot(self, draft: Draft, snapshot: Snapshot, letters: Sequence[DeadLetter]) -> bool:
         """Returns whether the draft is the letters' replay."""
         self._playback.close()
+        self._log.omitting(snapshot.reader)
         if not self._is_reconciled:
             self._reconcile(draft, snapshot)
             self._is_reconciled, self._is_altered = True, False
         self._loader.fill(draft, snapshot, self.limit)
         if is_replay := bool(letters and not (draft.tables or draft.known.loads)):
-            add_replays(self.context.name, draft, snapshot, letters)
+            add_replays(self.context.name, draft, snapshot, letters, self.privacy)
         if not draft.known.loads and (is_replay or not letters):
             self._end_snapshot()
         return is_replay
@@ -265,7 +276,7 @@ class LogReader(Source):
 
     def reread(self, entry: Entry) -> RowSet | None:
         before, after = entry.offsets or (None, None)
-        offset = Offset.of(before)
+        offset = Offset.of(before, self.privacy)
         if after is None or (known := self._known(offset.version)) is None:
             return super().reread(entry)
         draft = Draft(known, offset, entry.after)

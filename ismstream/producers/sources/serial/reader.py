@@ -12,12 +12,12 @@ from ismstream.databases.schema import Column, Query, Relation, Table
 from ismstream.databases.session import Session, UnreadableRow
 from ismstream.databases.sqlite.session import turns_text_into_numbers
 from ismstream.model import sqltext
-from ismstream.model.block import ENVELOPE_SIZE
 from ismstream.model.columns import read_serial
 from ismstream.model.dates import format_date, has_date
 from ismstream.model.errors import BadRow, Misconfigured, NoSuchTable
 from ismstream.model.handlers import Period, table_namer
 from ismstream.model.sqltext import PARAM
+from ismstream.producers.privacy import Privacy
 from ismstream.producers.row_set import RowSet
 from ismstream.producers.source import BLOCK_BUDGET
 
@@ -78,6 +78,7 @@ class SerialReader:
         service = project.services[name]
         self.name = name
         self.config = config = service.source
+        self.privacy = Privacy(config)
         self.folder = project.folder
         self.database = databases.get(config.system, project.settings.database(config.system), source=True)
         self.dialect = self.database.kind.dialect
@@ -87,7 +88,7 @@ class SerialReader:
             self._query or "", self.dialect
         )
         self.table_changes = bool(config.table_handler) or has_date(config.table or "")
-        self._block_limit = service.message_limit - 8 * ENVELOPE_SIZE  # with room for the schema
+        self._block_limit = service.block_limit
         self.budget = min(BLOCK_BUDGET, service.message_limit // 5)
         self._fitting = config.fetch_count  # rows, by the bytes that the last ones had
         self._full = self.budget  # the bytes in memory at which a read has reached its budget
@@ -117,11 +118,12 @@ class SerialReader:
     def _describe(self, session: Session, view: PeriodView, after: object) -> Relation:
         if self._query:
             relation = session.describe(Query(*sqltext.bind(self._query, self.dialect, self.values(view, after))))
+            self.privacy.check_query(relation, view.table)
         else:
             name = str(view.table)
-            if name not in self._tables:
+            if name not in self._tables or self.config.omit:  # Without `select *`, a new column must be looked for.
                 self._tables = {name: session.table(name)}
-            relation = session.describe_table(self._tables[name])
+            relation = self.privacy.of_table(session, self._tables[name])
         if not self.config.date_column:
             return relation
         dated = session.quote(relation.named(self.config.date_column, "date_column").name)
@@ -204,7 +206,7 @@ class SerialReader:
             serials = among or self.serials(view, after, None, error.before + 1)
             serial = serials[min(error.before, len(serials) - 1)]
             raise BadRow(f"the row with serial {serial} cannot be read: {error.cause}", error.remedy) from None
-        row_set = RowSet.of(rows, reading.serial.name)
+        row_set = RowSet.of(self.privacy.hide(rows, view.table), reading.serial.name)
         self._empty = None if row_set else (view, reading, row_set)
         if (
             self._is_text
@@ -272,8 +274,8 @@ class SerialReader:
 
     def _too_large(self, row_set: RowSet) -> BadRow:
         return BadRow(
-            f"the rows with serial {row_set.serials[-1]} do not fit into a message of {self._block_limit:,} bytes",
-            "Raise source.max_row_size (48MB at most), and max.message.bytes if the topic config sets it.",
+            f"the rows with serial {row_set.serials[-1]} do not fit into a block of {self._block_limit:,} bytes",
+            "Raise source.max_row_size (48MB at most).",
         )
 
     def between(self, view: PeriodView, after: int, upto: int, among: Sequence[int] = ()) -> RowSet:

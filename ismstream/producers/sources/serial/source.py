@@ -90,7 +90,7 @@ class SerialSource(Source):
         if not self._config.query and (behind := table_behind(self.reader, self.view)):
             with self.reader.database.session() as session:
                 key = next((index.columns for index in session.indexes(behind[0]) if index.primary), ())
-        return [SourceTable(self.view.table, columns, key)]
+        return [SourceTable(self.view.table, self.reader.privacy.hide(columns, self.view.table), key)]
 
     @property
     def start_settings(self) -> str:

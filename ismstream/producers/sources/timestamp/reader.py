@@ -17,6 +17,7 @@ from ismstream.model import sqltext
 from ismstream.model.columns import ColumnType, columns_of, make_table
 from ismstream.model.errors import IsmError, Misconfigured
 from ismstream.model.table_changes import Numbers, TableInfo
+from ismstream.producers.privacy import Privacy
 
 TIME = "ismstream_time"
 # Microseconds from 1970 to 1900 and to 9999. Outside these lie only zero dates, infinities and the like.
@@ -36,15 +37,20 @@ class TimedRows:
         assert isinstance(config, TimestampSource)
         self.session = session
         self.table = session.table(str(config.table)) if not config.query else None
+        self.privacy = Privacy(config)
         if self.table:
-            own = session.describe_table(self.table)
+            own = self.privacy.of_table(session, self.table)
             key = config.key or next((index.columns for index in session.indexes(self.table) if index.primary), ())
         else:
             query = sqltext.without_tail(str(config.query), session.dialect)[0]
             own = session.describe(Query(*sqltext.bind(query, session.dialect, {"TABLE_NAME": config.table})))
+            self.privacy.check_query(own, config.table)
             key = config.key
         if not key:
             raise Misconfigured(f"{config.table} has no primary key", "Name its unique columns in source.key.")
+        schema, name = (self.table.schema, self.table.bare_name) if self.table else ("", config.table or service)
+        database = project.settings.database(config.system).address.database or ""
+        self.privacy.check_key(info := TableInfo(database, schema, name, True, tuple(key), False, is_polled=True))
         self.key = [own.named(name, "key") for name in key]
         self.stamps = [own.named(name, "timestamp") for name in config.timestamp]
         self.time = Column(TIME, self._time_type())
@@ -52,9 +58,7 @@ class TimedRows:
         time = session.as_moment(f"coalesce({names})" if self.stamps[1:] else names)
         listed = f"{session.names([column.name for column in own.columns])}, {time} as {session.quote(TIME)}"
         self.relation = Relation(own.select(listed), (*own.columns, self.time), paging=own.paging)
-        schema, name = (self.table.schema, self.table.bare_name) if self.table else ("", config.table or service)
-        database = project.settings.database(config.system).address.database or ""
-        self.info = TableInfo(database, schema, name, True, tuple(one.name for one in self.key), False, is_polled=True)
+        self.info = replace(info, key=tuple(one.name for one in self.key))
 
     def _time_type(self) -> ColumnType:
         first = self.stamps[0].type
@@ -128,7 +132,7 @@ class TimedRows:
             [value for test in tests for value in test.parameters],
             replace(self.relation, columns=tuple(self.key)),
         )
-        return self.session.read(keys, where, *values, limit=1, budget=2**20)[0]
+        return self.privacy.hide(self.session.read(keys, where, *values, limit=1, budget=2**20)[0], self.info)
 
     def page(self, since: int | None, before: int, after: pa.Table | None, limit: int, budget: int) -> Chunk:
         """`after` has the time and the key of the last row that was read. Says whether the budget has cut it short."""

@@ -58,7 +58,7 @@ class TimestampReader(Source):
     def tables(self) -> list[SourceTable]:
         with self._rows() as source:
             info, rows = source.info, source.blank().drop_columns(TIME)
-        return [SourceTable(info.label, loaded(info, rows, 0, 0), info.key)]
+        return [SourceTable(info.label, self.privacy.hide_changes(loaded(info, rows, 0, 0)), info.key)]
 
     def start(self) -> Position:
         return Position(1, self.context.today, 0)
@@ -101,7 +101,7 @@ class TimestampReader(Source):
                 self._seen.forget_before(offset.remembered_from or 0)
                 offset = self._begin(source, offset)
             rows, has_more = self._page(source, offset)
-        last = _packed(rows.select([TIME, *source.info.key])) if has_more else None
+        last = self.privacy.seal(_packed(rows.select([TIME, *source.info.key]))) if has_more else None
         rows, versions = self._unseen(source, position, offset, rows)
         rows, operation = rows[:0] if offset.skips else rows, UPDATE if offset.finished else READ
         offset = replace(offset, after=last, seen=versions)
@@ -115,10 +115,10 @@ class TimestampReader(Source):
 
     def _page(self, source: TimedRows, offset: Offset) -> tuple[pa.Table, bool]:
         limit, budget = min(self.limit, self._fitting), self.context.budget
-        rows, is_cut = source.page(offset.since, offset.before or 0, _cursor(offset), limit + 1, budget)
+        rows, is_cut = source.page(offset.since, offset.before or 0, self._cursor(offset), limit + 1, budget)
         if rows.num_rows:  # To stop a read early costs the connection.
             self._fitting = max(1, len(rows) * 4 // 5 if is_cut else len(rows) * budget // (3 * rows.nbytes))
-        key = rows.select(source.info.key)
+        key = self.privacy.hide(rows.select(source.info.key), source.info)
         distinct = key.group_by(key.column_names).aggregate([])
         if len(distinct) < len(key) or any(column.null_count for column in key.columns):
             cause = f"rows of {source.info.label} have no key or share one, near {shown(to_values(key[0])[0])}"
@@ -132,7 +132,7 @@ class TimestampReader(Source):
         assert self._seen is not None and self.context.holder is not None and offset.remembered_from is not None
         times = source.times(rows)
         first = 0 if offset.finished else int(np.searchsorted(times, offset.remembered_from))
-        entries = seen.entries_of(rows[first:], source.info.key, times[first:])
+        entries = seen.entries_of(self.privacy.hide(rows[first:], source.info), source.info.key, times[first:])
         is_new: Mask = ~self._seen.has(entries)
         rows = rows.filter(pa.array(np.concatenate([np.ones(first, np.bool_), is_new])))
         if not len(entries := entries[is_new & (entries[:, seen.TIME] >= offset.remembered_from)]):
@@ -154,21 +154,20 @@ class TimestampReader(Source):
             )
         return replace(_with_block(position, changes), again=True, is_replay=True)
 
+    def _cursor(self, offset: Offset) -> pa.Table | None:
+        return unpack(base64.b64decode(self.privacy.unseal(offset.after)))[0] if offset.after else None
+
     def remaining(self, position: Position) -> Remaining | None:
         offset = Offset.of_position(position.offset)
         if offset.before is None:
             return None
         with self._rows() as source:
-            count = source.count(offset.since, offset.before, _cursor(offset), _COUNTED)
+            count = source.count(offset.since, offset.before, self._cursor(offset), _COUNTED)
         return Remaining(count, is_estimate=True) if count < _COUNTED else None
 
 
 def _packed(rows: pa.Table) -> str:
     return base64.b64encode(pack([rows.take([len(rows) - 1])])).decode()
-
-
-def _cursor(offset: Offset) -> pa.Table | None:
-    return unpack(base64.b64decode(offset.after))[0] if offset.after else None
 
 
 def _with_block(position: Position, changes: pa.Table) -> Fetch:

@@ -4,8 +4,8 @@ from contextlib import closing, suppress
 
 from ismstream.databases.mysql.log.dump import Dump, NotInLog
 from ismstream.databases.mysql.log.events import Begin, End, Parser
-from ismstream.databases.mysql.log.server import FILE_SHIFT, BinaryLog, Place
-from ismstream.model.errors import Unavailable
+from ismstream.databases.mysql.log.server import FILE_SHIFT, FIRST_EVENT, BinaryLog, Place, lsn_of
+from ismstream.model.errors import Misconfigured, Unavailable
 from ismstream.producers.sources.log.contract import LogGap
 from ismstream.producers.sources.log.position import Known, Offset
 
@@ -39,3 +39,23 @@ def _has_event(log: BinaryLog, event: list[int] | None) -> bool:
             if not (isinstance(part, End) and part.lsn <= event[0]):
                 return isinstance(part, Begin) and [part.lsn, part.checksum] == event[:2]
     return False
+
+
+def transaction_at(log: BinaryLog, start: str) -> Place:
+    """Where the transaction begins that another reader's FILE:POSITION is in, or is the start of."""
+    file, _, offset = start.rpartition(":")
+    if (end := log.files().get(file)) is None or (wanted := lsn_of(file, offset)) > end:
+        remedy = "Correct source.start_after, or remove it to load all tables."
+        raise Misconfigured(f"the log of {log.session.server.name} does not have {start}", remedy)
+    lsn, gtids, gtid = lsn_of(file, FIRST_EVENT), log.gtids_before(file) if log.has_gtids else None, None
+    with closing(Dump(log, None, Place(lsn))) as dump:
+        for part in Parser(dump, lambda _: False):
+            if isinstance(part, Begin):
+                gtid = part.gtid
+            elif isinstance(part, End) and part.lsn <= wanted:
+                if gtids is not None and gtid:
+                    gtids.add(gtid)
+                lsn, gtid = max(lsn, part.lsn), None
+            if isinstance(part, End) and part.lsn >= wanted:
+                break
+    return Place(lsn, None if gtids is None else str(gtids))

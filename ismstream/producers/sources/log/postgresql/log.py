@@ -58,7 +58,12 @@ class PostgresLog(Log):
         return self._publication(known).tables()
 
     def obstacles(self, known: Known, *, is_new: bool) -> list[Misconfigured]:
-        return setup.obstacles(self._publication(known), is_new=is_new)
+        found = setup.obstacles(self._publication(known), is_new=is_new)
+        needs_slot = self.service.source.start_after and not self.service.source.given("initial_load")
+        if is_new and needs_slot and not found and self._slot(known).state() is None:
+            remedy = "Correct source.slot, or add initial_load: true to load all tables."
+            found.append(Misconfigured(f"{known.system} has no slot {known.slot} to go on with", remedy))
+        return found
 
     def findings(self, known: Known, tables: Sequence[LogTable]) -> Notes:
         return check.findings(known, self._slot(known), tables)
@@ -75,6 +80,8 @@ class PostgresLog(Log):
         self._maker = self._maker or setup.SlotMaker(self._publication(known))
         if (lsn := self._maker.start(self._slot(known), patience)) is None:
             return PostgresSnapshot.waits_for
+        if not (state := self._slot(known).state()) or state.has_reader or state.confirmed != lsn:
+            return f"the other reader of the slot {known.slot} to stop"
         return replace(offset, lsn=lsn, last=[lsn]), self._maker.tables
 
     def resumed(self, known: Known, offset: Offset) -> tuple[Known, Offset]:

@@ -1,0 +1,1 @@
+"""The source for `topic`: the records of Kafka topics."""

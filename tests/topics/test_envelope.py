@@ -1,0 +1,86 @@
+"""What Debezium's envelope may hold, in records that the tests write. `test_debezium.py` has Debezium write them."""
+
+import pytest
+
+from ismstream.model.errors import BadRow, Misconfigured
+from tests.topics.test_rows import LENIENT, replay
+
+DEBEZIUM = {"format": "debezium", "columns": {"id": "integer", "v": "text"}}
+MIRROR = {"copy": {"table": "t", "create": True}}
+
+
+def change(op, key, v=None, before=None):
+    after = {"id": key, "v": v} if op in "rcu" else None
+    return {"id": key}, {"before": before, "after": after, "op": op, "source": {"ts_ms": 1}}
+
+
+def test_a_tombstone_deletes_only_where_its_delete_is_gone(kafka, reader, scratch):
+    topic, target = kafka.new_topic(), scratch()
+    sinks = MIRROR | {"history": {"table": "h", "create": True, "operation": "insert"}}
+    service = reader(topic, target, source=DEBEZIUM, sinks=sinks)
+    kafka.send(topic, *(change("r", n, "a") for n in (1, 2, 3, 4)), change("d", 1), ({"id": 1}, None), change("d", 2))
+    service.copy()
+    kafka.send(topic, ({"id": 2}, None), ({"id": 3}, None))
+    service.copy()
+    assert target.run("select * from t") == [(4, "a")]
+    assert target.column("select id from h where _operation = 'delete'") == [1, 2, 3]
+
+
+def test_records_without_a_key_need_their_old_rows(kafka, reader, scratch):
+    topic, target = kafka.new_topic(), scratch()
+    one = {"id": 1, "v": "a"}
+    records = [
+        change("c", 1, "a"),
+        change("c", 1, "a"),
+        change("u", 1, "b", one),
+        change("c", 2, "c"),
+        change("d", 1, before=one),
+    ]
+    kafka.send(topic, *(value for _, value in [*records, change("u", 2, "d")]))
+    service = reader(topic, target, source=DEBEZIUM, sinks=MIRROR, commit=LENIENT)
+    service.copy()
+    assert sorted(target.run("select * from t")) == [(1, "b"), (2, "c")]
+    assert ["neither an old row nor a key" in letter.reason for letter in service.letters()] == [True]
+
+
+def test_a_truncate_is_followed_only_in_a_topic_of_one_partition(kafka, reader, scratch):
+    for partitions in (1, 2):
+        topic, target = kafka.new_topic(partitions=partitions), scratch()
+        kafka.send(topic, change("c", 1, "a"), {"op": "t"}, {"op": "m"}, change("c", 2, "b"), {"id": 3}, partition=0)
+        service = reader(topic, target, source=DEBEZIUM, sinks=MIRROR, commit=LENIENT)
+        service.copy()
+        assert target.column("select id from t") == [1, 2][-partitions:] and len(service.letters()) == partitions
+
+
+def test_a_dead_letter_does_not_overwrite_a_newer_change(kafka, reader, scratch):
+    topic, target = kafka.new_topic(), scratch("postgresql").make_copy("t", "id int primary key, v varchar(2)")
+    kafka.send(topic, change("c", 1, "long"), change("c", 2, "long"), change("c", 3, "ok"))
+    service = reader(topic, target, source=DEBEZIUM, sinks=MIRROR, commit=LENIENT)
+    service.copy()
+    kafka.send(topic, change("u", 1, "ne"))
+    service.copy()
+    target.run("alter table t alter v type text")
+    replay(service)
+    assert (
+        target.run("select id, v from t order by id") == [(1, "ne"), (2, "long"), (3, "ok")] and not service.letters()
+    )
+
+
+def test_without_schemas_and_without_a_target_nothing_is_guessed(kafka, reader, scratch):
+    topic = kafka.new_topic()
+    kafka.send(topic, change("c", 1, 1700000000123))
+    with pytest.raises(Misconfigured, match=r"no target has id.*source\.columns"):
+        reader(topic, scratch(), source={"format": "debezium"}, sinks=MIRROR).drain()
+    target = scratch("postgresql").make_copy("t", "id int primary key, v timestamp")
+    with pytest.raises(BadRow, match="looks like milliseconds"):
+        reader(topic, target, source={"format": "debezium"}, sinks=MIRROR).drain()
+    reader(topic, target, source={"format": "debezium", "columns": {"v": "timestamp(3)"}}, sinks=MIRROR).copy()
+    assert target.column("select v::text from t") == ["2023-11-14 22:13:20.123"]
+
+
+def test_two_topics_cannot_share_a_mirror(kafka, reader, scratch):
+    prefix = kafka.new_topic()
+    for shard in "ab":
+        kafka.send(kafka.new_topic(f"{prefix}.{shard}.t"), change("c", 1, shard))
+    with pytest.raises(Misconfigured, match="would write both"):
+        reader(f"{prefix}.*", scratch(), source=DEBEZIUM, sinks={"copy": {"create": True}}).drain()
