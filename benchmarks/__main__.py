@@ -16,6 +16,7 @@ from benchmarks.partners import format_memory, look, packed_job
 from benchmarks.peers.others import pipe, staged_upsert
 from benchmarks.peers.race import SHAPES, race
 from benchmarks.scale import idle, latency, start
+from benchmarks.topics import topic_backlog, topic_memory
 
 MILLION = 1_000_000
 SLOW = (
@@ -232,6 +233,7 @@ def main(names):
         peers,
     ]
     cases += [log_backlog, log_load, log_latency, log_memory, debezium_sink, mysql_backlog, mysql_memory]
+    cases += [topic_backlog, topic_memory]
     known = {case.__name__: case for case in cases + [baseline] * ("ISMSTREAM_BASELINE" in os.environ)}
     if set(names) - set(known):
         sys.exit(f"The benchmarks are: {', '.join(known)}")

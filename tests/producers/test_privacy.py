@@ -82,12 +82,17 @@ def test_no_topic_state_or_log_has_a_private_value_from_any_source(rig, kafka, s
             rig.folder / f"topics/{name}.yaml", service | {"kind": "batch" if name in ("query", "file") else "deferred"}
         )
     try:
-        said = [rig.cli("check"), *(rig.cli("preview", name, status=1) for name in ("log", "topic")), rig.deliver()]
+        said = [
+            rig.cli("check"),
+            *(rig.cli("preview", name, status=1) for name in ("log", "topic")),
+            rig.deliver(),
+            rig.cli("verify", "serial"),
+        ]
         source.run("update people set ssn = 'SECRET-new', card = 'SECRET1231', at = now() where seq = 1")
         said += [rig.deliver(), rig.cli("batch", "run", "query"), rig.cli("batch", "run", "file")]
         said.append(rig.cli("batch", "run", "file", "--source-file", "damaged.csv", status=1))
         said += [rig.cli("dead-letters", "list", name, "--json") for name in ("log", "topic")]
-        said += [rig.cli("verify", "serial"), rig.cli("verify", "log", status=1)]
+        said.append(rig.cli("verify", "log", status=1))
         assert "--repair" in rig.cli("dead-letters", "replay", "log", status=2)
     finally:
         drop_slots(source)

@@ -1,9 +1,11 @@
 """Real Debezium in real Kafka Connect: its topics are read, and a pair of its connectors is replaced."""
 
+import json
 import random
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from decimal import Decimal
 
 import pytest
 
@@ -32,6 +34,12 @@ TYPES = {
     "note text": "né '\"\n",
 }
 TABLE = f"create table typed (id int primary key, big text, {', '.join(TYPES)})"
+
+
+def rows(database, table):
+    """Debezium drops the final zeros of a decimal without a scale, so numbers are compared by value."""
+    texts = database.column(f"select to_jsonb(x)::text from {table} x order by id")
+    return [json.loads(text, parse_float=Decimal) for text in texts]
 
 
 @contextmanager
@@ -94,18 +102,19 @@ def test_tables_are_rebuilt_exactly_from_its_topics_in_each_format_under_kills(
         source.run(
             "update typed set small = 7", "delete from typed where id = 2", "update typed set id = 4 where id = 3"
         )
+        until(lambda: targets["json"].count("t"))
         for role in ("producer", "sink", "processor", "producer"):
             before = targets["json"].count("h_t")
             until(lambda: targets["json"].count("h_t") > before + 30)  # noqa: B023
             run.child(role).kill()
     targets["bare"].run("alter table t add later date")
     source.run("alter table t add later date", "insert into t values (0, 0, '2024-01-31')")
-    query = "select to_jsonb(x)::text from {} x order by id"
     for form, target in targets.items():
         for table in ("t", "typed"):
-            expected = source.column(query.format(table))
-            until(lambda: rig.status(form)["error"] or target.column(query.format(table)) == expected)  # noqa: B023
-            assert target.column(query.format(table)) == expected, rig.status(form)["error"]
+            expected = rows(source, table)
+            with suppress(AssertionError):  # The comparison says more than the wait.
+                until(lambda: rows(target, table) == expected, 40)  # noqa: B023
+            assert rows(target, table) == expected, (form, rig.status(form)["error"])
         topic = f"{rig.prefix}{form}.public.t"
         changes = sum(message.value() is not None for at in (0, 1) for message in kafka.messages(topic, at))
         assert target.count("h_t") == changes

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property, lru_cache
+from itertools import repeat
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 import numpy as np
@@ -90,6 +91,11 @@ class Decoder:
         return AvroReader(list(map(_read_json, found[1]))) if found[0] == "AVRO" else None
 
     def decode(self, records: Sequence[bytes | None]) -> Decoded:
+        decoded, whole = Decoded(), cast(Sequence[bytes], records)
+        is_framed = records and None not in records and (head := _head_of(whole[0])) and not head.startswith(_SCHEMA)
+        if is_framed and all(map(bytes.startswith, whole, repeat(head))):  # as most are, which spares the loop below
+            self._add(decoded, head, np.arange(len(records)), whole)
+            return decoded
         groups: dict[bytes, list[int]] = defaultdict(list)
         head, group = b"", groups[b""]
         for place, record in enumerate(records):
@@ -97,7 +103,6 @@ class Decoder:
                 if not (head and record.startswith(head) and (head[0] != 123 or record[-1] == 125)):  # { and }
                     group = groups[head := _head_of(record)]
                 group.append(place)
-        decoded = Decoded()
         for head, places in groups.items():
             if places:
                 own: Any = records if len(places) == len(records) else [records[place] for place in places]

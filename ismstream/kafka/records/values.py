@@ -97,7 +97,7 @@ def spelled(type_: ColumnType, texts: pa.Array) -> Typed:
         texts = pc.utf8_rtrim(texts, "Z")
     parsed = from_text(texts, type_)
     is_infinite = parsed.type != type_.arrow and pc.any(pc.ends_with(texts, "infinity")).as_py()
-    return replace(type_, dialect="postgresql") if is_infinite else type_, parsed
+    return replace(type_, dialect="postgresql", native=type_.kind) if is_infinite else type_, parsed
 
 
 def decimal_text(unscaled: bytes | None, scale: int | None) -> str:

@@ -57,7 +57,7 @@ def _common(pieces: Sequence[Typed]) -> tuple[ColumnType, list[pa.Array]]:
     if kinds == {"integer"} or kinds == {"float"}:
         type_ = ColumnType(type_.kind, 64)
     elif len(kinds) == 1:
-        type_ = ColumnType(type_.kind, dialect=next(filter(None, (one.dialect for one in types)), ""))
+        type_ = next((one for one in types if one.native), ColumnType(type_.kind))
     else:
         type_ = ColumnType("decimal") if kinds == {"integer", "decimal"} else _TEXT
     is_text = type_.arrow == pa.string() or type_.kind == "float"
