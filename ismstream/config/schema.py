@@ -9,6 +9,7 @@ from ismstream.config.batch import BatchService
 from ismstream.config.custom import CustomService
 from ismstream.config.descriptions import descriptions
 from ismstream.config.log import LogService
+from ismstream.config.mask import Mask
 from ismstream.config.project import Settings
 from ismstream.config.service import Service
 from ismstream.config.timestamp import TimestampService
@@ -48,7 +49,7 @@ class _AsWritten(GenerateJsonSchema):
         for key, text in descriptions(section).items():
             found["properties"][key]["description"] = text
         is_short = any("from_short_form" in vars(base) for base in section.__mro__ if base is not Section)
-        return {**found, "type": ["object", *_SCALAR["type"]]} if is_short else found
+        return {**found, "type": ["object", *_SCALAR["type"], *["null"] * (section is Mask)]} if is_short else found
 
     def get_default_value(self, schema: Any) -> Any:
         default = super().get_default_value(schema)
