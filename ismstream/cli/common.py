@@ -21,6 +21,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
 ServiceName = Annotated[str, typer.Argument(metavar="SERVICE", help="The name of a file in topics/.")]
 Services = Annotated[list[str] | None, typer.Option("--service", metavar="SERVICE", help="Only this one; repeatable.")]
+Sinks = Annotated[list[str] | None, typer.Option("--sink", metavar="SINK", help="Only this one; repeatable.")]
+Tables = Annotated[
+    list[str] | None, typer.Option("--table", metavar="TABLE", help="Only this one of a log; repeatable.")
+]
 
 
 def folder_of(context: typer.Context) -> Path:

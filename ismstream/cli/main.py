@@ -15,7 +15,7 @@ from typing import Annotated, Literal
 import typer
 
 from ismstream import __version__
-from ismstream.cli import admin, batch, reports, rows, task
+from ismstream.cli import admin, backfill, batch, reports, rows, task
 from ismstream.cli import dead_letters as letters
 from ismstream.cli.common import Services, folder_of, printable, project_of
 from ismstream.model.errors import IsmError, WrongCall
@@ -139,6 +139,7 @@ app.add_typer(task.app, name="task")
 app.add_typer(batch.app, name="batch")
 app.add_typer(letters.app, name="dead-letters")
 app.command()(rows.verify)
+app.command()(backfill.backfill)
 app.command()(rows.tail)
 app.command()(reports.audit)
 app.add_typer(admin.service_app, name="service")

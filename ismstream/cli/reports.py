@@ -106,6 +106,7 @@ def _overview(found: "list[ServiceStatus]") -> Group:
             service.config_error and f"its file cannot be used: {service.config_error}",
             service.waiting and f"has waited {service.waiting_seconds or 0:g} s for {service.waiting}",
             *(_log_remarks(service.log) if service.log else ()),
+            *_backfill_remarks(service),
             service.dead_letters
             and f"dead letters: {service.dead_letters}. See `ismstream dead-letters list {service.name}`",
             service.late_rows and f"rows that turned up late and were delivered out of order: {service.late_rows}",
@@ -114,6 +115,21 @@ def _overview(found: "list[ServiceStatus]") -> Group:
         ]
         notes += [f"{service.name}: {remark}" for remark in remarks if remark]
     return Group(table, *[Text(printable("\n".join(["", *notes])))] * bool(notes))
+
+
+def _backfill_remarks(service: "ServiceStatus") -> Iterator[str]:
+    backfill, name = service.backfill, service.name
+    filling = backfill.sinks if backfill and backfill.state == "running" else []
+    if backfill and backfill.state == "running":
+        yield f"a {backfill.kind} of {', '.join(filling)} has read {backfill.rows:,} of {backfill.total:,} rows"
+    elif backfill and backfill.state == "failed":
+        yield f"the last {backfill.kind} has failed: {backfill.error}"
+    for sink in (sink for sink in service.sinks if sink.name not in filling):
+        if sink.lacks_history:
+            yield f"the sink {sink.name} lacks history. `ismstream backfill {name} --sink {sink.name}` brings it"
+        elif (last := sink.verified) and last.outcome in ("differs", "failed"):
+            remedy = f". See `ismstream verify {name} --repair`" * (last.outcome == "differs")
+            yield f"the verify of {sink.name} at {last.at}: {last.summary}{remedy}"
 
 
 def _log_remarks(log: "LogReport") -> Iterator[str]:

@@ -1,22 +1,33 @@
-"""Commands that show or compare rows, and change nothing."""
+"""Commands that show or compare rows."""
 
 import json
+import sys
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ismstream.cli.backfill import Rate, carry_out
 from ismstream.cli.batch import BusinessDay, Params, SourceFile, pairs
-from ismstream.cli.common import AsJson, ServiceName, print_json, print_table, printable, progress_bar, project_of
+from ismstream.cli.common import (
+    AsJson,
+    ServiceName,
+    Sinks,
+    Tables,
+    Yes,
+    caller,
+    print_json,
+    print_table,
+    printable,
+    progress_bar,
+    project_of,
+)
+from ismstream.model.errors import WrongCall
 
 if TYPE_CHECKING:
+    from ismstream.config.project import Project
     from ismstream.operations.preview import Preview
     from ismstream.operations.verify.verdict import Verdict
-
-Sinks = Annotated[list[str] | None, typer.Option("--sink", metavar="SINK", help="Only this one; repeatable.")]
-Tables = Annotated[
-    list[str] | None, typer.Option("--table", metavar="TABLE", help="Only this one of a log; repeatable.")
-]
 
 
 def preview(
@@ -80,12 +91,19 @@ def verify(
     limit: Annotated[int, typer.Option(min=0, max=1_000_000, help="Rows to list for each kind of difference.")] = 100,
     tables: Tables = None,
     as_json: AsJson = False,
+    repair: Annotated[bool, typer.Option("--repair", help="Correct the rows that differ, and compare again.")] = False,
+    rate: Rate = None,
+    yes: Yes = False,
 ) -> None:
     """Compare the mapped source with each table target. Exits 1 if they differ or rows are absent."""
     from ismstream.operations.verify import verifier as verify
 
     project, verdicts = project_of(context), list["Verdict"]()
-    for sink in project.sinks(service, sinks):
+    if rate and not repair:
+        raise WrongCall("--rate limits a repair", "Add --repair, or leave it out.")
+    if repair:
+        verdicts = _repair(project, service, sinks or [], tables or [], limit, rate, yes, as_json)
+    for sink in () if verdicts else project.sinks(service, sinks):
         with progress_bar() as show:
             verdicts += verify.verify(project, service, [sink], limit, show, tables or ())
         if not as_json:
@@ -95,25 +113,32 @@ def verify(
     raise typer.Exit(int(any(verdict.has_failed for verdict in verdicts)))
 
 
-def _headline(verdict: "Verdict") -> str:
-    """It says "equal" only if nothing is amiss, and only of what was compared."""
-    if not verdict.compared:
-        return f"not compared, because {verdict.unseen[0]}"
-    extent = f"{verdict.rows:,} rows" + f" up to serial {verdict.serial}" * (verdict.serial is not None)
-    if verdict.differs:
-        return f"{verdict.missing:,} missing, {verdict.extra:,} extra, {verdict.changed:,} changed; {extent}"
-    if verdict.unfollowed:
-        return f"{', '.join(verdict.unfollowed)} cannot be followed; no difference in the others' {extent}"
-    if verdict.has_failed:
-        return f"{f'{verdict.absent:,} rows are absent' if verdict.absent else 'stopped'}; no difference in {extent}"
-    if verdict.serial is None and not verdict.rows:
-        return "no row has been delivered, so none was compared"
-    left_out = ", ".join(verdict.columns_left_out)
-    return f"the same apart from {left_out}, which was not compared; {extent}" if left_out else f"equal; {extent}"
+def _repair(
+    project: "Project",
+    service: str,
+    sinks: list[str],
+    tables: list[str],
+    limit: int,
+    rate: int | None,
+    yes: bool,
+    as_json: bool,
+) -> "list[Verdict]":
+    """Returns the verdicts if they still hold, since there was nothing to repair."""
+    from ismstream.operations.backfill.requests import BackfillRequests
+    from ismstream.state.store import State
+
+    with State(project.settings) as state:
+        requests = BackfillRequests(project, state, service, caller())
+        with progress_bar() as show:
+            planned = requests.plan_repair(sinks, tables, rate, show, limit)
+        lines = [line for verdict in planned.verdicts for line in _lines(verdict)]
+        print(printable("\n".join([*lines, planned.text])), file=sys.stderr if as_json else sys.stdout, flush=True)
+        carry_out(requests, planned, yes, quietly=as_json)
+    return [] if planned.id else planned.verdicts
 
 
 def _lines(verdict: "Verdict") -> list[str]:
-    lines = [f"{verdict.sink}: {_headline(verdict)}"]
+    lines = [f"{verdict.sink}: {verdict.headline}"]
     for table in verdict.tables:
         counts = f"{table.missing:,} missing, {table.extra:,} extra, {table.changed:,} changed"
         outcome = counts if table.missing or table.extra or table.changed else "equal"

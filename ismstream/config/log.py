@@ -138,7 +138,11 @@ class TableKeys(Sink):
 
     @property
     def is_mirror(self) -> bool:
-        return self.writes_table and not (self.given("operation") and self.operation.name == "insert")
+        return self.writes_table and not self.keeps_history
+
+    @property
+    def keeps_history(self) -> bool:
+        return bool(self.given("operation")) and self.operation.name == "insert"
 
     @property
     def mapping(self) -> list[object]:

@@ -140,6 +140,11 @@ class Service(Section):
         return False
 
     @property
+    def can_backfill(self) -> bool:
+        """Whether its source is a database that can be read again, and compared."""
+        return self.kind == "deferred" and self.source.follow in ("serial", "timestamp", "log")
+
+    @property
     def row_parameters(self) -> set[str]:
         return set()
 

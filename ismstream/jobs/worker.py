@@ -227,7 +227,7 @@ class JobWorker(Worker):
             with closing(self._open_loop()) as loop:
                 loop.settled(fresh=True)
                 if task.due.replay:
-                    loop.produce(loop.task, replay=True)
+                    loop.produce(loop.task, record=loop.recorder.replay)
                     loop.flush()
             self._is_tidy, self._reported_at = True, 0.0
         watch = self._watch

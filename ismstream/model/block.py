@@ -1,5 +1,6 @@
 """The block: one fetch, and its form as a Kafka message."""
 
+import base64
 import hashlib
 import io
 import json
@@ -191,3 +192,12 @@ def _bytes_of(array: pa.Array) -> Any:
     offsets = memoryview(buffers[0]).cast("B")
     starts = offsets.cast("q") if array.type == pa.large_binary() else offsets.cast("i")
     return buffers[1][starts[array.offset] : starts[array.offset + len(array)]] if buffers[1] else b""
+
+
+def pack_as_text(rows: pa.Table) -> str:
+    """A few rows, for a place in JSON."""
+    return base64.b64encode(pack([rows])).decode()
+
+
+def unpack_text(text: str) -> pa.Table:
+    return unpack(base64.b64decode(text))[0]

@@ -1,7 +1,7 @@
 """Reads the tables of a source of changes as they are now, for `preview` and `verify`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from itertools import chain
 from typing import cast
@@ -10,11 +10,13 @@ import pyarrow as pa
 
 from ismstream.config.project import Project
 from ismstream.config.timestamp import TimestampSource
+from ismstream.databases.keyset import with_keys
+from ismstream.databases.schema import Relation
 from ismstream.databases.session import Session
 from ismstream.model.clock import wall_clock
 from ismstream.model.columns import match_name
 from ismstream.model.errors import Misconfigured, WrongCall
-from ismstream.model.table_changes import TableInfo, loaded
+from ismstream.model.table_changes import TableInfo, loaded, stacked
 from ismstream.producers.sources.log.administration import stored, stored_or_planned
 from ismstream.producers.sources.log.contract import open_log
 from ismstream.producers.sources.log.position import Offset
@@ -33,8 +35,15 @@ class CurrentTables(ABC):
     refusals: dict[str, Misconfigured]  # of those that cannot be followed
 
     @abstractmethod
-    def rows(self, label: str, limit: int | None = None) -> Iterator[pa.Table]:
+    def rows(self, label: str, limit: int | None = None) -> Generator[pa.Table]:
         """As the changes of a load, numbered from 1. There is always a first piece, which has no rows."""
+
+    @abstractmethod
+    def count(self, label: str) -> int: ...
+
+    @abstractmethod
+    def with_keys(self, label: str, keys: pa.Table) -> pa.Table:
+        """As one piece of `rows`."""
 
     @abstractmethod
     def is_read(self, state: State, task: Task) -> bool:
@@ -50,7 +59,7 @@ class _LogTables(CurrentTables):
         self.infos = {label: known.info(table) for label, table in self._tables.items()}
         self.refusals = {label: error for label, table in self._tables.items() for error in refusals([table])}
 
-    def rows(self, label: str, limit: int | None = None) -> Iterator[pa.Table]:
+    def rows(self, label: str, limit: int | None = None) -> Generator[pa.Table]:
         table, reader, count = self._tables[label], self._log.reader, 0
         hide = self._log.privacy.hide_changes
         yield hide(loaded(self.infos[label], reader.blank_row(table)[:0], 0, 0))
@@ -63,6 +72,18 @@ class _LogTables(CurrentTables):
                     count += rows.num_rows
             if count == limit:
                 return
+
+    def count(self, label: str) -> int:
+        table, reader = self._tables[label], self._log.reader
+        return sum(_count(reader.session, reader.relation(table, partition)) for partition in table.partitions)
+
+    def with_keys(self, label: str, keys: pa.Table) -> pa.Table:
+        table, reader = self._tables[label], self._log.reader
+        reader.session.expect(keys)
+        found = [with_keys(reader.session, reader.relation(table, partition), keys) for partition in table.partitions]
+        return self._log.privacy.hide_changes(
+            loaded(self.infos[label], stacked([reader.blank_row(table)[:0], *found]), 0, 0)
+        )
 
     def is_read(self, state: State, task: Task) -> bool:
         self._end = self._end or self._log.end()[0]
@@ -77,15 +98,30 @@ class _TimedTable(CurrentTables):
         self._now = (session.clock() or (wall_clock(),))[0]
         self.infos, self.refusals = {self._source.info.label: self._source.info}, {}
 
-    def rows(self, label: str, limit: int | None = None) -> Iterator[pa.Table]:
+    def rows(self, label: str, limit: int | None = None) -> Generator[pa.Table]:
         count = 0
         for rows in chain([self._source.blank()], self._source.everything(limit, _BUDGET)):
-            kept = rows.filter(pa.array(~self._deletions.among(rows))).drop_columns(TIME)
-            yield self._source.privacy.hide_changes(loaded(self._source.info, kept, count, 0))
-            count += kept.num_rows
+            yield (changes := self._changes(rows, count))
+            count += changes.num_rows
+
+    def _changes(self, rows: pa.Table, after: int) -> pa.Table:
+        kept = rows.filter(pa.array(~self._deletions.among(rows))).drop_columns(TIME)
+        return self._source.privacy.hide_changes(loaded(self._source.info, kept, after, 0))
+
+    def count(self, label: str) -> int:
+        return _count(self._source.session, self._source.relation)
+
+    def with_keys(self, label: str, keys: pa.Table) -> pa.Table:
+        with self._source.reading():
+            return self._changes(with_keys(self._source.session, self._source.relation, keys), 0)
 
     def is_read(self, state: State, task: Task) -> bool:
         return task.position is not None and scans.Offset.of_position(task.position.offset).finished >= self._now
+
+
+def _count(session: Session, relation: Relation) -> int:
+    query = relation.select("count(*)")
+    return int(session.value(query.sql, *query.parameters))
 
 
 def current_tables(project: Project, service: str, session: Session, names: Sequence[str] = ()) -> CurrentTables:

@@ -9,11 +9,22 @@ from ismstream.config.batch import BatchService
 from ismstream.config.project import Project
 from ismstream.jobs.due import overdue_since
 from ismstream.model.clock import iso_time, wall_clock
+from ismstream.operations.backfill.status import BackfillStatus, backfill_status
 from ismstream.state.records import PAUSE, SOURCE, LogReport, Problem, Progress, Task, sinks_of
 from ismstream.state.store import State
+from ismstream.state.verifications import Verified
 
 ServiceState = Literal["new", "running", "retrying", "paused", "failed", "aborted", "offline", "disabled"]
 _RATE_SECONDS = 10  # after which a sink that has said nothing has no rate
+
+
+@dataclass(frozen=True)
+class LastVerify:
+    at: str
+    age_seconds: float
+    outcome: str  # equal, differs, incomplete or failed
+    summary: str
+    differences: int
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,8 @@ class SinkStatus:
     error: str | None = None
     block: int = 0
     rows: int = 0
+    lacks_history: bool = False  # A backfill would bring it.
+    verified: LastVerify | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +70,7 @@ class ServiceStatus:
     log: LogReport | None = None  # as the producer last measured it
     failed_jobs: list[FailedJob] = field(default_factory=list)  # that nobody has dealt with, the oldest first
     overdue_since: str | None = None  # when a file was due that has not come
+    backfill: BackfillStatus | None = None  # or repair: the one that is under way, or the last
 
 
 def project_status(project: Project, state: State | None = None) -> list[ServiceStatus]:
@@ -66,6 +80,7 @@ def project_status(project: Project, state: State | None = None) -> list[Service
             return project_status(project, opened)
     tasks = state.existing_tasks()
     backlogs, letters = (state.ledger.backlogs(), state.letters.counts()) if tasks else ({}, {})
+    backfills, verified = (state.backfills.latest(), state.verifications.all()) if tasks else ({}, {})
     failed = defaultdict(list)
     for job in (
         state.arrivals.failures() if any(one.kind == "batch" for one in project.services.values()) and tasks else ()
@@ -78,6 +93,10 @@ def project_status(project: Project, state: State | None = None) -> list[Service
         status = ServiceStatus(name, sinks=[SinkStatus(sink) for sink in sinks])
         if task is not None:
             status = replace(_status(task, sinks, backlogs.get(task.id)), dead_letters=letters.get(task.id, 0))
+        if task is not None and service and service.can_backfill:
+            own = [_with_history(sink, task, verified.get(task.id, {}).get(sink.name)) for sink in status.sinks]
+            backfill = backfill_status(backfills[task.id], task) if task.id in backfills else None
+            status = replace(status, sinks=own, backfill=backfill)
         if task is not None and isinstance(service, BatchService) and service.enabled:
             due = overdue_since(service.source, state.arrivals, task.id, wall_clock())
             status = replace(status, failed_jobs=failed[task.id], overdue_since=iso_time(due) if due else None)
@@ -88,6 +107,15 @@ def project_status(project: Project, state: State | None = None) -> list[Service
         kind = service.kind if service else "deferred"
         found.append(replace(status, kind=kind, rows_per_second=rate, config_error=project.broken.get(name)))
     return found
+
+
+def _with_history(sink: SinkStatus, task: Task, found: Verified | None) -> SinkStatus:
+    lacks_history = task.sinks[sink.name].lacks_history if sink.name in task.sinks else task.last_block > 0
+    sink = replace(sink, lacks_history=bool(lacks_history))
+    if found is None:
+        return sink
+    age = round(max(0.0, wall_clock() - found.at), 1)
+    return replace(sink, verified=LastVerify(iso_time(found.at), age, found.outcome, found.summary, found.differences))
 
 
 def _status(task: Task, sinks: list[str], backlog: tuple[int, int, float] | None) -> ServiceStatus:

@@ -9,7 +9,7 @@ from ismstream.model.errors import Diverged
 from ismstream.model.faults import Point, reach
 from ismstream.producers.block_size import BlockSizer
 from ismstream.producers.publisher import Publisher, make_block
-from ismstream.producers.recorder import Poll, Recorder
+from ismstream.producers.recorder import Poll, Record, Recorder
 from ismstream.producers.row_set import RowSet
 from ismstream.producers.source import LeaseHolder, Source
 from ismstream.producers.topic_copies import TopicCopies
@@ -43,8 +43,8 @@ class ProducerLoop:
             self._ledger.request_resend(task.id, acknowledged + 1, task.resend.generation)
             self.generation += 1
 
-    def produce(self, task: Task, backlog: Backlog | None = None, *, replay: bool = False) -> Poll:
-        """Record and publish the source's next block, or with `replay` the next one of dead letters."""
+    def produce(self, task: Task, backlog: Backlog | None = None, record: Record | None = None) -> Poll:
+        """Record and publish the source's next block, or the one that `record` makes."""
         # A block sent in the middle of a resend keeps the older generation, so a sink that is still
         # behind does not take it for a new gap. The resend goes on until it has passed that block too.
         is_resending = task.resend.next is not None
@@ -52,7 +52,7 @@ class ProducerLoop:
         published = max(task.published, self._published, 0 if is_resending else self._publisher.acknowledged)
         self.recorder.source.limit = self.sizer.rows
         self.recorder.source.is_awaited = self._worker.context.assignment.is_awaited
-        started, record = time.monotonic(), self.recorder.replay if replay else self.recorder.poll
+        started, record = time.monotonic(), record or self.recorder.poll
         sent: list[int] = []
 
         def send_first(entry: Entry, rows: RowSet | None, notes: BlockNotes) -> BlockNotes:

@@ -25,6 +25,9 @@ class Poll:
     refusal: IsmError | None = None
 
 
+Record = Callable[[int, BlockNotes], Poll]  # with the generation
+
+
 class Recorder:
     """Owns a task's position and the number of its last block, for the one thread that produces.
 
@@ -57,15 +60,17 @@ class Recorder:
         self.position = position
 
     def poll(self, generation: int = 0, notes: BlockNotes | None = None) -> Poll:
-        return self._record(self.source.fetch(self.position), generation, notes or BlockNotes())
+        return self.record(self.source.fetch(self.position), generation, notes or BlockNotes())
 
-    def _record(self, fetch: Fetch, generation: int, notes: BlockNotes) -> Poll:
+    def record(self, fetch: Fetch, generation: int, notes: BlockNotes) -> Poll:
         if (block := fetch.block) is None:
             if fetch.restarts:
                 self._move(fetch.position)
             elif fetch.position != self.position:
                 self._ledger.amend(self._holder.task.id, self._holder.owner, self.last_block, fetch.position)
                 self.position = fetch.position
+            if notes.advance:
+                self._holder.state.backfills.advance(notes.advance)
             return Poll(again=fetch.again, waiting=fetch.waiting, held=fetch.held, refusal=fetch.refusal)
         if block.rows:
             block = replace(block, rows=self.source.hidden(block.rows, block.table))
@@ -78,7 +83,9 @@ class Recorder:
         )
         if block.end_reached:
             reach(Point.BEFORE_RESET)
-        entry = replace(self._entry(block, generation), replay_for=notes.replayed[0].sinks if notes.replayed else None)
+        entry = replace(
+            self._entry(block, generation), replay_for=notes.replayed[0].sinks if notes.replayed else block.sinks
+        )
         if not block.can_reread:
             notes = self.send_first(entry, block.rows, notes)
         entry = self._append(entry, fetch.position, notes)
@@ -95,7 +102,7 @@ class Recorder:
             letters.end_replay(self._holder.task.id)
             return Poll(again=True)
         if fetch := self.source.replay(self.position, chosen):
-            outcome = self._record(
+            outcome = self.record(
                 fetch, generation, replace(notes or BlockNotes(), replayed=chosen if fetch.is_replay else ())
             )
             return replace(outcome, again=outcome.again or not outcome.held)
@@ -126,6 +133,7 @@ class Recorder:
             gaps=list(block.gaps),
             recheck_at=now if block.is_watched else None,
             offsets=block.offsets,
+            backfill=block.backfill,
         )
 
     def _append(self, entry: Entry, position: Position, notes: BlockNotes) -> Entry:
@@ -140,7 +148,7 @@ class Recorder:
 
     def reread(self, entry: Entry, *, accept: bool = False) -> tuple[Entry, RowSet | None]:
         """A recorded block's rows, which must not have changed. With `accept` they may, and the entry is then new."""
-        if entry.replay_for and not entry.offsets:
+        if entry.replay_for and not (entry.offsets or entry.backfill):
             letters = self._holder.state.letters.replayed_by(self._holder.task.id, entry.number)
             return entry, rows_of_letters(list(letters))
         rows, name = self.source.reread(entry), self.source.context.name

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import pyarrow as pa
@@ -90,6 +91,8 @@ class NewBlock:
     withheld: int = 0  # end markers that were read and are not among the rows
     end_reached: bool = False
     can_reread: bool = True  # Else it counts only once Kafka has it.
+    sinks: list[str] | None = None  # if it is not for all
+    backfill: dict[str, Any] | None = None  # as in `Entry`
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ class Fetch:
     waiting: str | None = None  # what the source waits for, for `status`
     held: bool = False  # Rows are held up by that, so the service is not idle.
     restarts: bool = False  # The serials of this period will come again, so its gaps mean nothing.
-    is_replay: bool = False  # The block delivers the dead letters that `replay` was given.
+    is_replay: bool = False  # The block has what was asked for: dead letters, or a backfill's rows.
     refusal: IsmError | None = None  # why a part of the source is not read, while the rest is
 
 
@@ -152,7 +155,10 @@ class Source(ABC):
         """The rows of a block that Kafka has lost. The loop compares them with the block's digest."""
         raise Diverged(
             "a sink lacks it, Kafka no longer has it, and the source cannot read it again",
-            f"Give it up with `ismstream task skip {self.context.name} {entry.number}`.",
+            f"Give it up with `ismstream task skip {self.context.name} {entry.number}`, and then read the "
+            f"rows anew with `ismstream backfill {self.context.name}`."
+            if self.context.service.source.has_changes and self.context.service.source.reads_database
+            else f"Give it up with `ismstream task skip {self.context.name} {entry.number}`.",
             block=entry.number,
         )
 

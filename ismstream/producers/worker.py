@@ -67,10 +67,11 @@ class ServiceProducer(Worker):
         if self._loop is None:
             with self.first_turn("open"):
                 self._loop = self._open()
-        elif time.monotonic() < self._due and self.current.resend.next is None and not self.current.due.replay:
-            self.sleep(self._due - time.monotonic())
+        elif (rest := self._rest_left(self.current)) > 0 and self.current.resend.next is None:
+            self.sleep(rest)
             return
         if not self._may_read(self.current):
+            self._tidy(self._loop, self.current)
             self.stop.wait(max(TICK, self.context.watch.rest))
             return
         loop, task = self._loop, self._latest(self._loop)
@@ -80,8 +81,8 @@ class ServiceProducer(Worker):
             # New blocks go on only for the sake of a sink that is past the ones being sent again.
             free = free and fastest > task.resend.next
         loop.release(task)
-        if free and loop.has_room(task) and (time.monotonic() >= self._due or task.due.replay):
-            self._poll(loop, task)
+        if free and loop.has_room(task) and self._rest_left(task) <= 0:
+            self._read(loop, task)
         elif task.resend.next is None:
             loop.flush()
             self.stop.wait(loop.sizer.pause if free and not task.problems else TICK)
@@ -89,6 +90,10 @@ class ServiceProducer(Worker):
             return
         self.reporter.retrying(self._refusal) if self._refusal else self.reporter.fine()
         self._tidy(loop, task)
+
+    def _rest_left(self, task: Task) -> float:
+        """The seconds until the source is to be read again."""
+        return 0.0 if task.due.replay else self._due - time.monotonic()
 
     def _may_read(self, task: Task) -> bool:
         """Nothing is read before the sinks have found their targets free of another task's checkpoint."""
@@ -127,9 +132,9 @@ class ServiceProducer(Worker):
             self.task.id, self._role.owner, idle=False, waiting=waiting, backlog=self._backlog.now
         )
 
-    def _poll(self, loop: ProducerLoop, task: Task) -> None:
+    def _read(self, loop: ProducerLoop, task: Task) -> None:
         with self.first_turn("poll"):
-            outcome = loop.produce(task, self._backlog.now, replay=task.due.replay)
+            outcome = loop.produce(task, self._backlog.now, loop.recorder.replay if task.due.replay else None)
         self._refusal = outcome.refusal
         if outcome.entry:
             self._reported = None

@@ -100,6 +100,7 @@ class BadRows:
         if block is None or not self.new:
             return None
         rows = {position: self._routed.row(position) for position in self.new}
+        takers = [name for name in self._earlier if name in (block.replay_for or self._earlier)]
         letters = {
             position: DeadLetter(
                 block=block.number,
@@ -109,7 +110,7 @@ class BadRows:
                 serial_column=block.serial_column,
                 serial=self._serials[position],
                 sink=sink,
-                sinks=sorted(name for name, has in self._earlier.items() if position not in has),
+                sinks=sorted(name for name in takers if position not in self._earlier[name]),
                 reason=reason.replace("\0", "\\0"),
                 row=pack_row(rows[position][1], 0),
                 failed_at=time.time(),

@@ -65,7 +65,9 @@ class Control:
         with self._database.writing() as connection:
             emptied = (progress.c.task == task.id, progress.c.sink == refill)
             connection.execute(
-                update(progress).where(*emptied).values(block=0, serial=None, former=None, joined_after=0)
+                update(progress)
+                .where(*emptied)
+                .values(block=0, serial=None, former=None, joined_after=0, lacks_history=False)
             )
             connection.execute(delete(file_sinks).filter_by(task=task.id, sink=refill, held=None))
             lift_problems(connection, task)

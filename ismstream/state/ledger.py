@@ -9,10 +9,11 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
 
+from ismstream.model.errors import Superseded
 from ismstream.state.database import StateDatabase
 from ismstream.state.dead_letters import mark_replayed
-from ismstream.state.records import Backlog, DeadLetter, Entry, Gap, Position, ResendMode
-from ismstream.state.tables import job_orders, ledger, progress, tasks
+from ismstream.state.records import Advance, Backlog, DeadLetter, Entry, Gap, Position, ResendMode
+from ismstream.state.tables import backfills, job_orders, ledger, progress, tasks
 from ismstream.state.tasks import backlog_columns, change_owned
 
 _INSERT = insert(ledger)
@@ -52,6 +53,7 @@ class BlockNotes:
     late_rows: int = 0
     end_markers: int = 0
     ends_watch: bool = False  # The period's gaps will be filled by rows that are not late.
+    advance: Advance | None = None  # of the backfill that it belongs to
 
 
 class Ledger:
@@ -71,9 +73,10 @@ class Ledger:
             row = connection.execute(_ONE, {"task": task, "number": number}).first()
         return None if row is None else _entry(row)
 
-    def entries(self, task: str, first: int, last: int) -> Iterator[Entry]:
-        """Those between two numbers that have not been pruned."""
+    def entries(self, task: str, first: int, last: int, *, behind: bool = False) -> Iterator[Entry]:
+        """Those between two numbers that have not been pruned. `behind` takes only those with `late`."""
         query = select(ledger).where(ledger.c.task == task, ledger.c.number <= last).order_by(ledger.c.number)
+        query = query.where(ledger.c.late.is_not(None)) if behind else query
         while True:
             with self._database.reading() as connection:
                 page = [_entry(row) for row in connection.execute(query.where(ledger.c.number >= first).limit(200))]
@@ -109,6 +112,8 @@ class Ledger:
             if added := {name: tasks.c[name] + count for name, count in counts.items() if count}:
                 connection.execute(update(tasks).where(tasks.c.id == task).values(added))
             mark_replayed(connection, notes.replayed, entry.number)
+            if notes.advance:
+                store_advance(connection, notes.advance, entry.number)
             if (found_in := notes.found_in) is not None:
                 _change(connection, task, found_in.number, found=[*found_in.found, *(entry.late or ())])
             if notes.ends_watch:
@@ -132,6 +137,15 @@ class Ledger:
         """Blocks whose gaps are to be looked at again by `due`, the most overdue first."""
         with self._database.reading() as connection:
             return [_entry(row) for row in connection.execute(_WATCHED, {"of": task, "due": due, "most": limit})]
+
+    def watched_between(self, task: str, period: int, after: int, upto: int) -> list[Entry]:
+        """Blocks with gaps between two serials, in which rows may still turn up."""
+        query = select(ledger.c.number, ledger.c.after, ledger.c.upto).filter_by(task=task, period=period)
+        with self._database.reading() as connection:
+            found = connection.execute(query.where(ledger.c.recheck_at.is_not(None))).all()
+        # The gap at a period's end lies above its block.
+        near = (number for number, low, high in found if low < upto and (high > after or low == high))
+        return list(filter(None, (self.get(task, number) for number in near)))
 
     def has_watches(self, task: str) -> bool:
         with self._database.reading() as connection:
@@ -167,7 +181,9 @@ class Ledger:
         """Forget old blocks that every sink has. Those stay by which `verify` knows what was delivered."""
         earlier = ledger.alias()
         firsts = select(func.min(earlier.c.number)).where(earlier.c.task == task).group_by(earlier.c.period)
-        joins = select(progress.c.joined_after + 1).where(progress.c.task == task)
+        begun = (earlier.c.task == task, earlier.c.number > progress.c.joined_after, earlier.c.late.is_(None))
+        first = select(func.min(earlier.c.number)).where(*begun).correlate(progress).scalar_subquery()
+        joins = select(func.coalesce(first, 0)).select_from(progress).where(progress.c.task == task)
         done = (
             *(ledger.c.number < applied, ledger.c.recheck_at.is_(None)),
             *(~ledger.c.void, ~ledger.c.end_reached, ledger.c.late.is_(None)),
@@ -195,6 +211,12 @@ class Ledger:
             change_owned(connection, task, owner, owner=owner)
             changed = {name: getattr(entry, name) for name in ("first_serial", "last_serial", "row_count", "digest")}
             _change(connection, task, entry.number, **changed)
+
+
+def store_advance(connection: Connection, step: Advance, block: int | None) -> None:
+    values = {"part": step.part, "cursor": step.cursor, "rows": step.rows} | ({"last_block": block} if block else {})
+    if not connection.execute(update(backfills).filter_by(id=step.id, state="running").values(values)).rowcount:
+        raise Superseded("the backfill has been cancelled")
 
 
 def _change(connection: Connection, task: str, number: int, **values: Any) -> None:

@@ -67,9 +67,12 @@ class Entry:
     gaps: list[Gap] = field(default_factory=list)  # The serials that were missing when it was read.
     found: list[int] = field(default_factory=list)  # Those of them that a late block has delivered since.
     recheck_at: float | None = None
-    replay_for: list[str] | None = None  # The sinks, if its rows are dead letters.
+    replay_for: list[str] | None = None  # The sinks, if its rows are dead letters or of a backfill.
     job_order: int = 0  # Its number on its date, given by the ledger. 0 if it neither has rows nor ends a period.
     offsets: list[Any] | None = None  # The source's offsets before and after it, if the serials do not suffice.
+    # For a backfill's block: its `id`. From a serial source also whether it `covers` its range, whether it `overwrites`
+    # rows, and the `keys` whose rows it puts right.
+    backfill: dict[str, Any] | None = None
 
     @property
     def serials(self) -> str:
@@ -94,6 +97,16 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Advance:
+    """Where a backfill stands after a step. It is stored in one transaction with the step's block."""
+
+    id: str
+    part: int
+    cursor: Any
+    rows: int
+
+
+@dataclass(frozen=True)
 class Progress:
     """A sink's checkpoint as last reported. The target's own is the truth."""
 
@@ -106,6 +119,7 @@ class Progress:
     joined_after: int = 0  # The last block from before the sink was added.
     rate: float | None = None  # rows a second, lately
     destination: str | None = None  # by which it is known again under another name
+    lacks_history: bool | None = None  # until a backfill has brought it
 
 
 @dataclass(frozen=True)
@@ -223,6 +237,7 @@ class Due:
     replay: bool  # of dead letters
     post_tasks_from: int | None  # the first block whose post tasks are still to run
     jobs: bool
+    backfill: bool = False
 
 
 @dataclass(frozen=True)
@@ -248,6 +263,11 @@ class Task:
     due: Due
     sinks: dict[str, Progress]
     problems: dict[str, Problem]
+
+    @property
+    def has_work(self) -> bool:
+        """For its producer, besides the source's new rows."""
+        return self.due.jobs or self.due.replay or self.due.backfill or self.resend.next is not None
 
     def has_failed(self, *origins: str) -> bool:
         return any(origin in self.problems and self.problems[origin].failed for origin in origins)

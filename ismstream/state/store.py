@@ -3,6 +3,7 @@
 from ismstream.config.project import Settings
 from ismstream.state.arrivals import Arrivals
 from ismstream.state.audit import Audit
+from ismstream.state.backfills import Backfills
 from ismstream.state.control import Control
 from ismstream.state.database import StateDatabase
 from ismstream.state.dead_letters import DeadLetterTable
@@ -14,6 +15,7 @@ from ismstream.state.pausing import Pausing
 from ismstream.state.records import Task
 from ismstream.state.schema_history import SchemaHistory
 from ismstream.state.tasks import Tasks
+from ismstream.state.verifications import Verifications
 
 
 class State:
@@ -31,6 +33,8 @@ class State:
         self.job_blocks = JobBlocks(self.database)
         self.audit = Audit(self.database)
         self.pausing = Pausing(self.database, self.audit)
+        self.backfills = Backfills(self.database, self.audit)
+        self.verifications = Verifications(self.database)
         self.control = Control(self.database)
 
     def __enter__(self) -> "State":

@@ -20,7 +20,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-VERSION = "7"
+VERSION = "8"
 VERSION_TABLE = "ismstream_version"
 
 
@@ -76,6 +76,7 @@ tasks = Table(
     Column("unread_is_estimate", Boolean),
     Column("identity", JSON(none_as_null=True)),
     Column("log_report", JSON(none_as_null=True)),
+    Column("verify_began", Double),
     UniqueConstraint("project", "service"),
 )
 
@@ -104,6 +105,7 @@ ledger = Table(
     Column("replay_for", JSON(none_as_null=True)),
     _count("job_order"),
     Column("offsets", JSON(none_as_null=True)),
+    Column("backfill", JSON(none_as_null=True)),
     Index("ismstream_ledger_recheck", "task", "recheck_at"),
     Index("ismstream_ledger_period", "task", "period", "number"),
 )
@@ -138,6 +140,7 @@ progress = Table(
     _count("joined_after"),
     Column("rate", Double),
     Column("destination", Text),
+    Column("lacks_history", Boolean),
 )
 
 problems = Table(
@@ -276,4 +279,46 @@ audit = Table(
     Column("action", Text, nullable=False),
     Column("detail", Text, nullable=False),
     Index("ismstream_audit_project", "project", "id"),
+)
+
+backfills = Table(
+    "ismstream_backfills",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("task", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    *(Column(name, JSON(none_as_null=True)) for name in ("plan", "cursor")),
+    *map(_count, ("part", "rows", "first_block", "last_block")),
+    Column("error", Text),
+    Column("planned_at", Double, nullable=False),
+    Column("started_at", Double),
+    Column("ended_at", Double),
+    Index("ismstream_backfills_state", "task", "state"),
+)
+
+backfill_keys = Table(
+    "ismstream_backfill_keys",
+    metadata,
+    Column("backfill", Text, primary_key=True),
+    Column("number", BigInteger, primary_key=True),
+    Column("task", Text, nullable=False),
+    Column("content", LargeBinary, nullable=False),
+)
+
+verifications = Table(
+    "ismstream_verifications",
+    metadata,
+    Column("task", Text, primary_key=True),
+    Column("sink", Text, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("outcome", Text, nullable=False),
+    Column("summary", Text, nullable=False),
+    _count("differences"),
+)
+
+ended_sessions = Table(
+    "ismstream_ended_sessions",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("expires", Double, nullable=False),
 )

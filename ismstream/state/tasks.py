@@ -27,7 +27,7 @@ from ismstream.state.records import (
     Task,
 )
 from ismstream.state.sink_names import former_names, rename_sink
-from ismstream.state.tables import jobs, outbox, problems, progress, tasks
+from ismstream.state.tables import backfills, jobs, outbox, problems, progress, tasks
 
 LEASE_SECONDS = 10
 # Built once: making a statement costs more than running it.
@@ -51,6 +51,8 @@ class Tasks:
         has_jobs = (
             select(jobs.c.number).where(jobs.c.task == tasks.c.id, jobs.c.state.in_(OPEN)).exists().label("has_jobs")
         )
+        running = backfills.c.state == "running"
+        has_backfill = select(backfills.c.id).where(backfills.c.task == tasks.c.id, running).exists()
         sums = (tasks.c.revision, tasks.c.last_block, tasks.c.published, tasks.c.generation, tasks.c.resend_next)
         self._summary = select(
             *(
@@ -63,6 +65,7 @@ class Tasks:
             select(func.count(progress.c.seen_at)).scalar_subquery(),
             select(func.count() + func.count().filter(problems.c.failed)).select_from(problems).scalar_subquery(),
             select(func.sum(outbox.c.block)).scalar_subquery(),
+            select(func.sum(backfills.c.planned_at)).where(running).scalar_subquery(),
             select(func.count())
             .select_from(jobs)
             .join(every := tasks.alias(), every.c.id == jobs.c.task)
@@ -71,7 +74,9 @@ class Tasks:
         ).where(*chosen)
         self._queries = {
             one: (
-                select(tasks, database.now.label("now"), first_due, has_jobs).where(*where),
+                select(tasks, database.now.label("now"), first_due, has_jobs, has_backfill.label("has_backfill")).where(
+                    *where
+                ),
                 select(progress).join(tasks, tasks.c.id == progress.c.task).where(*where),
                 select(problems).join(tasks, tasks.c.id == problems.c.task).where(*where),
             )
@@ -100,11 +105,12 @@ class Tasks:
                     # Its checkpoint may still be under the name that it had before that.
                     former = row.sink if row.seen_at else row.former or row.sink
                     start = {"block": row.block, "serial": row.serial, "joined_after": row.joined_after}
+                    start["lacks_history"] = row.lacks_history
                     connection.execute(insert(progress).values(**own, **start, former=former, destination=destination))
                     rename_sink(connection, str(task), row.sink, sink)
                 elif sink not in known:
                     block, serial = (furthest.block, furthest.serial) if furthest else (0, None)
-                    start = {"block": block, "serial": serial, "joined_after": block}
+                    start = {"block": block, "serial": serial, "joined_after": block, "lacks_history": block > 0}
                     connection.execute(insert(progress).values(**own, **start, destination=destination))
                 elif known[sink].destination != destination:
                     connection.execute(update(progress).filter_by(**own).values(destination=destination))
@@ -240,7 +246,7 @@ def _task(row: Row[Any], sinks: dict[str, Progress], problems: dict[str, Problem
         source=SourceReport(row.idle_at, backlog, row.waiting, row.waiting_since, row.late_rows, row.end_markers, log),
         pause=Pause(row.move, row.settled_block),
         plan=CommitPlan(row.plan and [tuple(target) for target in row.plan], row.catch_up),
-        due=Due(row.replay_wanted, row.outbox_from, row.has_jobs),
+        due=Due(row.replay_wanted, row.outbox_from, row.has_jobs, row.has_backfill),
         sinks=sinks,
         problems=problems,
     )

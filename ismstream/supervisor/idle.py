@@ -34,7 +34,9 @@ def is_settled(task: Task, service: Service, started: float, since: float) -> bo
         return task.mode != "pausing" or task.has_failed(PAUSE, CONFIG)
     if task.due.jobs and not task.has_failed(CONFIG, SOURCE):
         return False
-    read = task.has_failed(SOURCE, MAPPING) or ((task.source.idle_at or 0) >= since and not task.due.replay)
+    read = task.has_failed(SOURCE, MAPPING) or (
+        (task.source.idle_at or 0) >= since and not (task.due.replay or task.due.backfill)
+    )
     seen = all(sink in task.sinks and (task.sinks[sink].seen_at or 0) >= started for sink in sinks)
     if service.is_direct and service.source.given("watch"):
         return read or task.has_failed(CONFIG)

@@ -1,9 +1,9 @@
 """The producer role, with the kind of worker that each service needs."""
 
+from ismstream.backfill.worker import BackfillingProducer
 from ismstream.config.project import Project
 from ismstream.jobs.worker import JobWorker
 from ismstream.producers.role import ProducerRole
-from ismstream.producers.worker import ServiceProducer
 from ismstream.state.records import Task
 from ismstream.worker.context import Context
 from ismstream.worker.threads import Worker
@@ -11,7 +11,7 @@ from ismstream.worker.threads import Worker
 
 def _worker(context: Context, task: Task, project: Project, role: ProducerRole) -> Worker:
     if project.services[task.service].kind == "deferred":
-        return ServiceProducer(context, task, project, role)
+        return BackfillingProducer(context, task, project, role)
     return JobWorker(context, task, project, role)
 
 

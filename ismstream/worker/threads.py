@@ -133,7 +133,7 @@ def run_workers(
         for key, worker in workers.items():
             if key not in wanted or wanted[key][0].revision != worker.task.revision:
                 worker.end()
-            elif worker.current.due.jobs or worker.current.due.replay or worker.current.resend.next is not None:
+            elif worker.current.has_work:
                 worker.wake()
         leaving = {key[0] for key, worker in workers.items() if worker.task.revision != worker.current.revision}
         waiting = [key for key in wanted if key not in workers and key[0] not in leaving]

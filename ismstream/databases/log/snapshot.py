@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pyarrow as pa
 
+from ismstream.databases.keyset import with_keys
 from ismstream.databases.log.tables import LogColumn, LogTable, Partition
 from ismstream.databases.schema import Column, Query, Relation
 from ismstream.databases.session import Session
@@ -92,6 +93,15 @@ class Snapshot(ABC):
                 if not has_more:
                     self._unlock()
                 yield rows, has_more
+
+    def among(self, table: LogTable, keys: pa.Table) -> list[pa.Table]:
+        """The rows with these keys, by partition."""
+        found = []
+        for partition in table.partitions:
+            self._lock(table, partition)
+            found.append(with_keys(self.reader.session, self.reader.relation(table, partition), keys))
+            self._unlock()
+        return found
 
     def find(self, table: LogTable, values: dict[str, str | None]) -> pa.Table | None:
         """A row with these values."""

@@ -8,11 +8,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ismstream.databases.schema import Table
 from ismstream.databases.sqlite.session import turns_text_into_numbers
 from ismstream.databases.values.convert import is_padded
 from ismstream.databases.values.spelling import in_utc
 from ismstream.databases.values.text import as_text
-from ismstream.model.columns import MIXED, ColumnType, from_text, to_values
+from ismstream.model.columns import MIXED, ColumnType, columns_of, from_text, to_values
 
 _NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?\s*", re.IGNORECASE | re.ASCII)
 _FINAL_ZEROS = [(r"(\.\d*?)0+($| BC$)", r"\1\2"), (r"\.($| BC$)", r"\1")]
@@ -43,6 +44,12 @@ def canonical(array: pa.Array, type_: ColumnType) -> pa.Array:
     for pattern, replacement in _RULES.get(type_.kind, ()):
         text = pc.replace_substring_regex(text, pattern, replacement)
     return pc.utf8_rtrim(text, " ") if type_.kind == "text" and is_padded(type_) else text
+
+
+def key_texts(keys: pa.Table, table: Table | None = None) -> list[tuple[str | None, ...]]:
+    """Each row, by the types of a table's columns or else by its own."""
+    columns = (canonical(array, table.columns[name].type if table else own) for name, own, array in columns_of(keys))
+    return list(zip(*(column.to_pylist() for column in columns), strict=True))
 
 
 def _each(array: pa.Array, spell: Any) -> pa.Array:

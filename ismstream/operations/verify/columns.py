@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from ismstream.config.project import Project
+from ismstream.config.sink import Sink
+from ismstream.databases.session import Session
 from ismstream.databases.writer import Destination
 from ismstream.model.columns import match_name, type_of
 from ismstream.model.expressions import Evaluator
@@ -27,6 +30,7 @@ class ComparedTable:
     origins: dict[str, str | None] = field(default_factory=dict)  # the source column that each of them copies
     key: list[str] = field(default_factory=list)  # by which rows pair
     fold: bool = False  # whether a later row replaces one with the same key
+    repair_key: list[str] = field(default_factory=list)  # by which a repair finds rows, if one is wanted
     equal: EqualRanges = field(default_factory=EqualRanges)
 
 
@@ -73,3 +77,25 @@ def choose_key(table: ComparedTable, sink: TableSink, verdict: Verdict) -> None:
     table.key, table.fold = key or [name for name in [table.serial_column] if name], fold
     if not table.key and table.columns:
         verdict.unseen.append("with no key and no serial in the table, a changed row counts as missing and extra")
+
+
+def choose_repair_key(table: ComparedTable, sink: TableSink, session: Session) -> None:
+    """It stays empty where deleting by a key would take rows along that do not differ."""
+    indexes = session.indexes(table.destination.table)
+    is_unique = any(index.unique and sorted(index.columns) == sorted(table.key) for index in indexes)
+    only_adds = sink.config.operation.possible <= {"insert", "insert_ignore"} and not table.fold
+    if is_unique and set(table.key) <= set(table.columns):
+        table.repair_key = table.key
+    elif table.serial_column and only_adds and len({span.view for span in table.spans}) == 1:
+        table.repair_key = [table.serial_column]
+
+
+def shares_table(project: Project, own: Sink, table: str | None) -> bool:
+    """Whether another sink names the same table."""
+    database = project.settings.database
+    return bool(table) and any(
+        sink is not own and sink.writes_table and database(sink.system).address == database(own.system).address
+        and (sink.table or "").casefold() == str(table).casefold()
+        for service in project.services.values()
+        for sink in service.sinks.values()
+    )  # fmt: skip

@@ -1,16 +1,18 @@
 """Compares the rows that a table should hold with those that it has, on disk."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 
 from ismstream.databases.schema import Table
 from ismstream.databases.values.canonical import canonical
 from ismstream.model.columns import Operation, columns_of, shown
+from ismstream.operations.verify.spool import KeySpool
 
 Kind = Literal["missing", "extra", "changed"]
 _MEMORY = "192MB"
@@ -79,6 +81,8 @@ class Comparison:
 
     def __init__(self, table: Table, file: Path) -> None:
         self.table = table
+        # For a repair, whoever adds rows adds as many keys.
+        self.keys = {side: KeySpool(file.with_name(f"{file.name}.{side}")) for side in ("expected", "actual")}
         self._places = {name: f"c{at}" for at, name in enumerate(table.columns)}
         settings = {"memory_limit": _MEMORY, "threads": 1, "preserve_insertion_order": False}
         self._file, self._settings = file, settings
@@ -167,6 +171,17 @@ class Comparison:
         counts = dict(sql.execute("select kind, count(*) from pairs group by kind").fetchall())
         [(rows,)] = sql.execute("select count(*) from should").fetchall()
         return Outcome(rows, counts, self._listed(columns, key, limit), untraced)
+
+    def _keys(self, side: str, kinds: Sequence[Kind]) -> Iterator[pa.Table]:
+        query = f"select {side} from pairs where kind in (select unnest(?)) order by 1"
+        return self.keys[side].at(np.asarray(self._sql.execute(query, [kinds]).fetchnumpy()[side]))
+
+    def expected_keys(self) -> Iterator[pa.Table]:
+        """After `compare`, those of the missing and the changed rows."""
+        return self._keys("expected", ["missing", "changed"])
+
+    def extra_keys(self, *, with_changed: bool = False) -> Iterator[pa.Table]:
+        return self._keys("actual", ["extra", "changed"] if with_changed else ["extra"])
 
     def _listed(self, columns: Sequence[str], key: Sequence[str], limit: int) -> list[Difference]:
         listed = self._sql.execute(

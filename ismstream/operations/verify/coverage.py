@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from ismstream.jobs.requests import has_producer
 from ismstream.model.clock import wall_clock
 from ismstream.model.errors import NoSuchTable
+from ismstream.operations.verify.delivered import backfilled, has_history
 from ismstream.producers.sources.serial.periods import Periods
 from ismstream.producers.sources.serial.position import SerialPosition
 from ismstream.producers.sources.serial.reader import BEFORE_ALL, PeriodView, SerialReader
@@ -46,7 +47,8 @@ def outside_blocks(source: SerialReader, state: State, task: Task, sink: str, bl
         position = begun(source, view, position)
     joined = task.sinks[sink].joined_after if sink in task.sinks else 0
     first = _next_position(source, periods, state, task, joined)
-    if first.period == position.period or not periods.in_place:
+    is_filled = sink in task.sinks and has_history(task, sink, backfilled(state, task, sink, block))
+    if (first.period == position.period or not periods.in_place) and not is_filled:
         is_chosen = bool(joined or config.given("start_after") or first.serial > 0)
         start = replace(first, serial=min(first.serial, position.serial)) if first.period == position.period else first
         count = _count(source, source.view(start.period, start.date), BEFORE_ALL, start.serial)

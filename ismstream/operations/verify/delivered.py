@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ismstream.model.clock import wall_clock
@@ -27,8 +27,50 @@ class Span:
     entry: Entry | None = None  # of late rows or of a replay, which are not all the rows in their range
 
 
+def without(spans: Iterable[Span], others: Sequence[Span]) -> list[Span]:
+    """What remains of the spans outside the others."""
+    found = []
+    for span in spans:
+        after = span.after
+        for other in sorted((one for one in others if one.view == span.view), key=lambda one: one.after):
+            if after < min(other.after, span.upto):
+                found.append(replace(span, after=after, upto=min(other.after, span.upto)))
+            after = max(after, other.upto)
+        found += [replace(span, after=after)] * (after < span.upto)
+    return found
+
+
+def backfilled(state: State, task: Task, sink: str, block: int) -> list[Span]:
+    """The ranges that backfills have given a sink up to a block, in their order and each once."""
+    entries = state.ledger.entries(task.id, task.sinks[sink].joined_after + 1, block, behind=True)
+    own = (one for one in entries if (one.backfill or {}).get("covers") and sink in (one.replay_for or ()))
+    spans: list[Span] = []
+    for entry in sorted((one for one in own if not one.void), key=lambda one: (one.period, one.after)):
+        span = Span(PeriodView(entry.period, entry.date, entry.table), entry.after, entry.upto)
+        if spans and spans[-1].view == span.view and span.after <= spans[-1].upto:
+            spans[-1] = replace(spans[-1], upto=max(spans[-1].upto, span.upto))
+        else:
+            spans.append(span)
+    return spans
+
+
+def has_history(task: Task, sink: str, filled: Sequence[Span]) -> bool:
+    """Whether a backfill has given it all rows from before its first block."""
+    return bool(filled) and not task.sinks[sink].lacks_history
+
+
 class Delivered:
-    def __init__(self, source: SerialReader, state: State, task: Task, sink: str, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self,
+        source: SerialReader,
+        state: State,
+        task: Task,
+        sink: str,
+        checkpoint: Checkpoint,
+        joined: int | None = None,
+    ) -> None:
+        """With `joined`, as if the sink had begun after that block."""
+        self._joined = task.sinks[sink].joined_after if joined is None else joined
         self._source = source
         self._periods = Periods(source, wall_clock)
         self._state = state
@@ -43,14 +85,12 @@ class Delivered:
         self._letters = self._read_letters()
 
     def _read_ledger(self) -> list[Span]:
-        task, spans, reached, joined = (
-            self._task,
-            list[Span](),
-            dict[int, int](),
-            self._task.sinks[self._sink].joined_after,
-        )
+        task, spans, reached, joined = self._task, list[Span](), dict[int, int](), self._joined
+        filled = backfilled(self._state, task, self._sink, self._checkpoint.block)
         for entry in self._state.ledger.entries(task.id, joined + 1, task.last_block):
             view, applied = PeriodView(entry.period, entry.date, entry.table), self._checkpoint.has(entry.number)
+            if entry.backfill:
+                continue
             if entry.late is not None:
                 if entry.replay_for:
                     self._replays.add(entry.number)
@@ -59,7 +99,7 @@ class Delivered:
                 if applied and self._sink in (entry.replay_for or [self._sink]):
                     spans.append(Span(view, entry.after, entry.upto, entry.void, entry))
                 continue
-            if not reached and (joined or entry.after > 0):
+            if not reached and (joined or entry.after > 0) and not has_history(task, self._sink, filled):
                 self.unseen.append(f"the sink began after serial {entry.after}, so earlier rows are not compared")
             # What lies between two entries was in blocks that are pruned, and those were applied.
             before = Span(view, min(reached.get(entry.period, entry.after), entry.after), entry.after)
@@ -69,7 +109,8 @@ class Delivered:
                     spans[-1] = replace(spans[-1], upto=span.upto)
                 elif span.after < span.upto:
                     spans.append(span)
-        return self._up_to_checkpoint(spans)
+        spans = self._up_to_checkpoint(spans)
+        return [*without(filled, [span for span in spans if span.entry is None]), *spans]
 
     def _up_to_checkpoint(self, spans: list[Span]) -> list[Span]:
         """After a restore of the state database, the target has blocks that the ledger lacks."""

@@ -2,11 +2,13 @@
 
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+
+import pyarrow as pa
 
 from ismstream.databases.schema import Query
 from ismstream.databases.session import Session
@@ -15,7 +17,7 @@ from ismstream.model.allowance import Allowance
 from ismstream.model.columns import SERIAL
 from ismstream.model.hashing import short_hash
 from ismstream.model.routed import Route
-from ismstream.model.table_changes import info_of, own_names
+from ismstream.model.table_changes import info_of, own_names, serials_of
 from ismstream.operations.current_tables import CurrentTables, current_tables
 from ismstream.operations.verify.columns import ComparedTable, choose_columns
 from ismstream.operations.verify.comparison import Comparison, Outcome
@@ -29,14 +31,22 @@ from ismstream.state.store import State
 
 _CATCH_UP_SECONDS = 60
 _BUDGET = 4 * 2**20
+Repair = Callable[[MirrorSink, CurrentTables, str, Outcome, Comparison | None], None]
 
 
 class MirrorVerifier:
     """The source goes on meanwhile, so a difference counts only if a second pass finds it in the same source row."""
 
     def __init__(
-        self, context: TargetContext, state: State, mirror: MirrorSink, limit: int, progress: Progress
+        self,
+        context: TargetContext,
+        state: State,
+        mirror: MirrorSink,
+        limit: int,
+        progress: Progress,
+        repair: Repair | None,
     ) -> None:
+        self._repair = repair
         self._context = context
         self._state = state
         self._mirror = mirror
@@ -81,12 +91,13 @@ class MirrorVerifier:
         with source_database(project, name, self._context.databases).session() as source, source.snapshot():
             tables = current_tables(project, name, source, names)
             is_level = self._wait_for(tables)
+            repair = self._repair if turn == "second" or not is_level else None  # No other pass follows.
             with self._mirror.database.session() as target, target.snapshot():
                 for label in tables.infos:
                     if label in tables.refusals:
                         self._verdict.unfollowed.append(label)
                         self._verdict.unseen.append(str(tables.refusals[label]))
-                    elif outcome := self._compare(tables, label, target, folder / short_hash(label), turn):
+                    elif outcome := self._compare(tables, label, target, folder / short_hash(label), turn, repair):
                         outcomes[label] = outcome
         return outcomes, is_level
 
@@ -107,12 +118,24 @@ class MirrorVerifier:
                 return False
             time.sleep(0.1)
 
-    def _compare(self, tables: CurrentTables, label: str, target: Session, file: Path, turn: str) -> Outcome | None:
+    def _compare(
+        self, tables: CurrentTables, label: str, target: Session, file: Path, turn: str, repair: Repair | None
+    ) -> Outcome | None:
         verdict = self._verdict
         if not self._mirror.config.for_table(tables.infos[label]).is_mirror:
             verdict.unseen.append(f"{label} is kept as a history, which has no equal at the source")
+            verdict.histories.append(label)
             return None
-        mapped = (self._router.map_changes(verdict.sink, rows, Allowance())[0] for rows in tables.rows(label))
+        keys: list[pa.Table] = []  # the source's, of the changes that were mapped last
+
+        def map_rows(rows: pa.Table) -> pa.Table:
+            changes = self._router.map_changes(verdict.sink, rows, Allowance())[0]
+            if repair and changes.num_rows:
+                places = serials_of(changes) - serials_of(rows)[0]
+                keys[:] = [rows.select(info_of(rows).key).take(pa.array(places)).replace_schema_metadata()]
+            return changes
+
+        mapped = map(map_rows, tables.rows(label))
         first = next((changes for changes in mapped if own_names(changes)), None)
         if first is None:
             verdict.unseen.append(f"the handler gives no row of {label}")
@@ -124,7 +147,10 @@ class MirrorVerifier:
         if found is None or destination is None:
             count = first.num_rows + sum(map(len, mapped))
             verdict.unseen.append(f"the table {sink.config.table} is not there")
-            return Outcome(count, {"missing": count} if count else {}, [], 0)
+            outcome = Outcome(count, {"missing": count} if count else {}, [], 0)
+            if repair and count:
+                repair(self._mirror, tables, label, outcome, None)
+            return outcome
         absent = sink.new_columns(first.select(own_names(first)), found)
         verdict.columns_left_out += [f"{label}.{name}" for name in absent]
         names = [name for name in own_names(first) if name not in absent]
@@ -135,11 +161,18 @@ class MirrorVerifier:
             for changes in chain([first], mapped):
                 rows = sink.fitted(destination, changes.select(names), ())[0].select(subject.columns)
                 comparison.expects(rows, range(rows.num_rows), ["insert"] * rows.num_rows, unsure=False)
+                if keys:
+                    comparison.keys["expected"].add(keys.pop())
                 self._progress(f"{verdict.sink}: {label}", None)
             relation = target.describe(Query(f"select {target.names(subject.columns)} from {found.sql}", table=found))
             for rows, _ in target.chunks(relation, "", (), None, _BUDGET):
                 comparison.has(rows)
+                if repair and destination.key:
+                    comparison.keys["actual"].add(rows.select(destination.key))
             earlier = file.with_suffix(".first") if turn == "second" else None
-            return comparison.compare(
+            outcome = comparison.compare(
                 subject.columns, destination.key, fold=False, traceable=None, limit=self._limit, earlier=earlier
             )
+            if repair and outcome.counts:
+                repair(self._mirror, tables, label, outcome, comparison)
+            return outcome

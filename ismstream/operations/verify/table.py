@@ -15,12 +15,19 @@ import pyarrow as pa
 from ismstream.config.project import Project
 from ismstream.databases.session import Session
 from ismstream.model.allowance import Allowance
-from ismstream.model.columns import Operation, positions_of
+from ismstream.model.columns import SERIAL, Operation, columns_of, make_table, positions_of
 from ismstream.model.errors import NoSuchTable, WrongCall
 from ismstream.model.handlers import Period
 from ismstream.model.routed import Routed
-from ismstream.operations.verify.columns import ComparedTable, choose_columns, choose_key
-from ismstream.operations.verify.comparison import Comparison, Difference
+from ismstream.model.table_changes import TEXT
+from ismstream.operations.verify.columns import (
+    ComparedTable,
+    choose_columns,
+    choose_key,
+    choose_repair_key,
+    shares_table,
+)
+from ismstream.operations.verify.comparison import Comparison, Difference, Outcome
 from ismstream.operations.verify.coverage import Uncovered
 from ismstream.operations.verify.delivered import Delivered, Span
 from ismstream.operations.verify.digests import RANGES, Digests
@@ -36,6 +43,7 @@ from ismstream.sinks.table.target import TableTarget
 from ismstream.state.store import State
 
 Progress = Callable[[str, float | None], None]  # what is being done, and how much of it is
+Repair = Callable[[TableSink, ComparedTable, Outcome, int], None]  # with the serial up to which it was compared
 _ADDS_ROWS = {"insert", "insert_ignore", "upsert"}
 _FIRST_ROWS = 100  # by which the columns are learnt
 _ALL = set(range(RANGES))
@@ -57,9 +65,9 @@ class TableVerifier:
         self._listed: dict[str, set[int]] = {}  # by table, the ranges whose rows are stored
         self._storing = Lock()
 
-    def run(self, limit: int, progress: Progress) -> tuple[Verdict, int]:
+    def run(self, limit: int, progress: Progress, repair: Repair | None = None) -> tuple[Verdict, int]:
         """Returns the block up to which it has compared too."""
-        self._limit, self._progress = limit, progress
+        self._limit, self._progress, self._repair = limit, progress, repair
         for number in count(1):
             self._verdict, self._passed = Verdict(self._sink.name), Counter[str]()  # rows not for the sink, by reason
             with tempfile.TemporaryDirectory(prefix="ismstream-verify-") as folder, ExitStack() as stack:
@@ -137,6 +145,8 @@ class TableVerifier:
                     )
                     break
             choose_key(table, sink, self._verdict)
+            if self._repair:
+                choose_repair_key(table, sink, catalog)
             yield name, table
 
     def _digests(self, name: str, table: ComparedTable) -> Digests:
@@ -166,7 +176,9 @@ class TableVerifier:
             for rows, _ in takewhile(lambda _: not given_up.is_set(), chunks):
                 listed = digests.add(rows)
                 with self._storing:
-                    table.comparison.has(rows if listed is None else rows.filter(listed))
+                    table.comparison.has(rows := rows if listed is None else rows.filter(listed))
+                    if table.repair_key:
+                        table.comparison.keys["actual"].add(rows.select(table.repair_key))
         with self._storing:
             table.comparison.close()
 
@@ -231,15 +243,13 @@ class TableVerifier:
             table.comparison.expects(
                 fitted, (row_set.serials[at] for at in positions), operations, unsure=span.given_up
             )
+            if table.repair_key and positions:
+                serials = (SERIAL, TEXT, pa.array([str(row_set.serials[at]) for at in positions]))
+                keys = make_table([*columns_of(fitted.select(table.repair_key)), serials])
+                table.comparison.keys["expected"].add(keys.replace_schema_metadata({"period": str(span.view.period)}))
 
     def _shares_table(self) -> bool:
-        own, database = self._sink.config, self._project.settings.database
-        return any(
-            sink is not own and sink.writes_table and database(sink.system).address == database(own.system).address
-            and (sink.table or "").casefold() == (own.table or "").casefold()
-            for service in self._project.services.values()
-            for sink in service.sinks.values()
-        )  # fmt: skip
+        return shares_table(self._project, self._sink.config, self._sink.config.table)
 
     def _conclude(self, tables: list[ComparedTable], delivered: Delivered) -> None:
         verdict = self._verdict
@@ -266,6 +276,8 @@ class TableVerifier:
             in_range = f"try_cast(first_key as double) between {low:d} and {high:d}"
             traceable = traceable if self._shares_table() or fold else in_range
         outcome = subject.comparison.compare(columns, key, fold=fold, traceable=traceable, limit=self._limit)
+        if self._repair and outcome.counts:
+            self._repair(self._sink, subject, outcome, verdict.serial or 0)
         subject.comparison.close()
         verdict.rows += outcome.rows
         verdict.missing += outcome.counts.get("missing", 0)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ismstream.operations.verify.comparison import Difference
 from ismstream.operations.verify.coverage import Uncovered
+from ismstream.state.verifications import Verified
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Verdict:
     error: str | None = None  # on which the service has stopped
     tables: list[TableVerdict] = field(default_factory=list)  # of a log
     unfollowed: list[str] = field(default_factory=list)  # tables that match, and cannot be followed
+    histories: list[str] = field(default_factory=list)  # tables of which it keeps every change
 
     @property
     def absent(self) -> int:
@@ -44,3 +46,30 @@ class Verdict:
     @property
     def differs(self) -> bool:
         return bool(self.missing or self.extra or self.changed)
+
+    @property
+    def headline(self) -> str:
+        """It says "equal" only if nothing is amiss, and only of what was compared."""
+        if not self.compared:
+            return f"not compared, because {self.unseen[0]}"
+        extent = f"{self.rows:,} rows" + f" up to serial {self.serial}" * (self.serial is not None)
+        if self.differs:
+            return f"{self.missing:,} missing, {self.extra:,} extra, {self.changed:,} changed; {extent}"
+        if self.unfollowed:
+            return f"{', '.join(self.unfollowed)} cannot be followed; no difference in the others' {extent}"
+        if self.has_failed:
+            return f"{f'{self.absent:,} rows are absent' if self.absent else 'stopped'}; no difference in {extent}"
+        if self.serial is None and not self.rows:
+            return "no row has been delivered, so none was compared"
+        left_out = ", ".join(self.columns_left_out)
+        return f"the same apart from {left_out}, which was not compared; {extent}" if left_out else f"equal; {extent}"
+
+    def kept(self, at: float) -> Verified:
+        """What `status` shows of it."""
+        if self.differs or self.absent:
+            return Verified(
+                self.sink, at, "differs", self.headline, self.missing + self.extra + self.changed + self.absent
+            )
+        is_whole = self.compared and not (self.has_failed or self.dead_letters or self.columns_left_out or self.unseen)
+        note = f". Note: {self.unseen[0]}" if self.compared and self.unseen else ""
+        return Verified(self.sink, at, "equal" if is_whole else "incomplete", self.headline + note)

@@ -150,7 +150,7 @@ class LaneStartup:
             )
         if progress.block:
             log.warning(
-                "%s: the new sink %s begins after serial %s, where the others are",
+                "%s: the new sink %s begins after serial %s, where the others are, and so lacks the earlier rows",
                 task.service,
                 sink,
                 progress.serial,

@@ -32,6 +32,7 @@ class Load:
     repeats: Callable[[Session, pa.Table], bool] = lambda *_: True  # whether a row is the duplicate that was reported
     ties: Ties = "code"
     confirm: Callable[[Session], None] = lambda _: None  # once its rows are written
+    prepare: Callable[[Session], None] = lambda _: None  # before any sink's rows are written
     as_replica: bool = False  # Its table's triggers and foreign keys are kept from acting.
     _left_out: set[int] = field(default_factory=set)
 
@@ -84,6 +85,8 @@ class Load:
 def stage_all(loads: Sequence[Load], session: Session, bad_rows: BadRows, *, find_bad_rows: bool) -> None:
     """With the outcome of writing the block's rows in their order, each to all of its sinks."""
     with session.as_replica() if any(load.as_replica for load in loads) else nullcontext():
+        for load in loads:
+            load.prepare(session)
         _stage_in_order(loads, session, bad_rows, find_bad_rows)
 
 

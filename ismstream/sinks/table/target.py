@@ -22,6 +22,7 @@ from ismstream.sinks.table.error_table import ErrorTable
 from ismstream.sinks.table.load import Load, stage_all
 from ismstream.sinks.table.mirror.check import check_mirror
 from ismstream.sinks.table.mirror.sink import MirrorSink
+from ismstream.sinks.table.overwriting import overwriting
 from ismstream.sinks.table.sink import TableSink
 from ismstream.sinks.table.statement import StatementSink
 from ismstream.sinks.target import Previewed, Sample, Target, TargetContext
@@ -163,6 +164,8 @@ class TableTarget(Target):
         for sink in (sink for sink in self.sinks if delivery.block and sink in delivery.sinks):
             if isinstance(member := self.members.get(sink), MirrorSink):
                 loads += member.render(delivery)
+            elif isinstance(member, TableSink) and (delivery.entry.backfill or {}).get("overwrites"):
+                loads += overwriting(member, delivery) if sink in (delivery.entry.replay_for or ()) else []
             elif member and (rows := delivery.routed.rows(sink)).num_columns:
                 load = member.render(delivery, rows)
                 loads += [load] if rows.num_rows else []

@@ -75,7 +75,7 @@ def test_a_server_that_lacks_what_was_read_or_what_comes_next_stops_the_service(
 
     def stops(service, why):
         service.restart()
-        with pytest.raises(Diverged, match=f"no longer has the changes after .*{why}.*service remove"):
+        with pytest.raises(Diverged, match=f"no longer has the changes after .*{why}.*ismstream backfill"):
             service.drain()
 
     purged.after()

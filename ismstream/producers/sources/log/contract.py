@@ -92,8 +92,7 @@ class Log(ABC):
     def diverged(self, known: Known, offset: Offset, gap: str) -> Diverged:
         return Diverged(
             f"{known.system} no longer has the changes after {self.show(offset)}, because {gap}",
-            "To load all tables again, stop the run, empty the targets and run "
-            f"`ismstream service remove {self.name}`.",
+            f"`ismstream backfill {self.name}` takes a new position, and makes the targets equal to the source again.",
         )
 
     @abstractmethod
@@ -123,6 +122,10 @@ class Log(ABC):
     @abstractmethod
     def claimed(self, known: Known) -> Known:
         """With the server's timeline, and with what `set_up` is going to make there."""
+
+    def renewed(self, known: Known) -> Known:
+        """After a gap: drops what is of no more use, so that `set_up` can run again."""
+        return self.claimed(known)
 
     @abstractmethod
     def set_up(self, known: Known, offset: Offset, patience: float) -> tuple[Offset, list[LogTable]] | str:

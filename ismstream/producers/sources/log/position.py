@@ -30,6 +30,7 @@ class Offset:
     after: list[Any] | None = None
     staged: list[Any] | None = None
     loaded: int = 0
+    gaps: int = 0  # after which a backfill has taken a new position, whose LSNs may be lower
 
     @classmethod
     def of(cls, stored: dict[str, Any] | None, privacy: Privacy | None = None) -> "Offset":

@@ -2,12 +2,14 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ismstream.databases.log.positions import NO_END, Limits
 from ismstream.databases.log.snapshot import Snapshot
+from ismstream.databases.log.tables import LogTable
 from ismstream.databases.session import Session
 from ismstream.model.errors import IsmError
 from ismstream.model.findings import Notes
@@ -32,6 +34,8 @@ _WAIT_SECONDS = 0.25  # that one fetch waits for anything
 _QUIET_SECONDS = 2.0  # after which a position is stored although no change has come
 _ASYNC_COMMIT_SECONDS = 0.7  # within which the server flushes a commit that has not waited for that
 _STALLED_SECONDS = 20  # after which a load whose targets take nothing lets go of its snapshot
+
+Fill = Callable[[Draft, Snapshot], None]
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,10 @@ class LogReader(Source):
         self._pruned = 0
         self._private_in: Known | None = None  # the last version whose private columns were found
         self._report: LogReport | None = None
+        self._keeps_snapshot = False
+        self.leave_snapshot: Callable[[], None] = lambda: None  # tells whoever has kept it to stop reading
+        stored = context.holder and context.holder.task.position
+        self._gaps = Offset.of(stored.offset if stored else None).gaps
 
     def _session(self) -> Session:
         self._open_session = self._open_session or self._database.session()
@@ -93,14 +101,36 @@ class LogReader(Source):
         return [("source", check_log(self._log, stored_or_planned(self._log), offset))]
 
     def fetch(self, position: Position) -> Fetch:
-        return self.replay(position, ())
+        return self.advance(position)
 
     def replay(self, position: Position, letters: Sequence[DeadLetter]) -> Fetch:
+        return self.advance(position, partial(add_replays, self.context.name, letters=letters, privacy=self.privacy))
+
+    def renew(self, position: Position) -> Fetch:
+        """After a gap: give the position up, so that the next fetches take a new one."""
         offset = Offset.of(position.offset, self.privacy)
+        known = self._known(offset.version)
+        assert known is not None
+        self.close()
+        self._log = open_log(self.context.project, self.context.name, self._session)
+        self._playback, self._has_begun, self._is_last_end, self._look_due = self._log.playback, False, False, 0.0
+        offset = replace(offset, version=offset.version + 1, gaps=offset.gaps + 1, lsn=0, change_lsn=0)
+        offset, self._gaps = replace(offset, last=None, gtids=None, event=None), offset.gaps
+        if offset.staged:  # Its rows are from before the gap.
+            known = known.marking(known.by_oid[known.loads[0].table], "to_replace")
+            offset = replace(offset, staged=None, loaded=0)
+        self._store(position, offset.version, replace(self._log.renewed(known), gap=None))
+        return Fetch(replace(position, offset=offset.stored(self.privacy)), again=True)
+
+    def advance(self, position: Position, fill: Fill | None = None, *, keeps_snapshot: bool = False) -> Fetch:
+        """With `fill`, a step towards a snapshot that meets the log, at which that makes the block."""
+        if not keeps_snapshot:
+            self.leave_snapshot()
+        self._keeps_snapshot, offset = keeps_snapshot, Offset.of(position.offset, self.privacy)
         known = self._known(offset.version) or self._plan()
         draft = Draft(known, offset, position.serial, hide=self.privacy.hide_changes)
         try:
-            outcome = self._step(draft, letters) if offset.lsn else self._set_up(draft)
+            outcome = self._step(draft, fill) if offset.lsn else self._set_up(draft)
         except LogGap as gap:
             self._store(position, offset.version, replace(known, gap=str(gap)))
             raise self._log.diverged(known, offset, str(gap)) from None
@@ -144,6 +174,10 @@ class LogReader(Source):
         if draft.offset.version:
             if isinstance(start := self._log.set_up(draft.known, draft.offset, _WAIT_SECONDS), str):
                 return _Outcome(held=True, waiting=start)
+            if draft.offset.gaps:
+                draft.offset = start[0]
+                self._reconcile(draft, start[1])
+                return _Outcome(again=True)
             for first in (name for name in self._config.wait_for if not has_delivered_all(self.context, name)):
                 return _Outcome(held=True, waiting=f"the service {first} to deliver all that its source has")
             draft.offset, tables = start
@@ -154,7 +188,7 @@ class LogReader(Source):
                     draft.add(draft.known.info(table), self._log.reader.blank_row(table), SCHEMA)
         return _Outcome(again=True)
 
-    def _step(self, draft: Draft, letters: Sequence[DeadLetter]) -> _Outcome:
+    def _step(self, draft: Draft, fill: Fill | None) -> _Outcome:
         known = draft.known
         if not self._has_begun:
             self._begin(draft)
@@ -164,7 +198,7 @@ class LogReader(Source):
         if draft.offset.staged and not self._is_reconciled:  # Its rows are of an earlier snapshot, as the position is.
             self._loader.fill(draft, None, self.limit)
             return _Outcome(again=True)
-        if self._snapshot is None and (self._is_altered or letters or draft.known.needs_snapshot):
+        if self._snapshot is None and (self._is_altered or fill or draft.known.needs_snapshot):
             self._snapshot = self._log.snapshot(draft.known, self._database)
             self._halt_until = time.monotonic() + self._halt_seconds
         if (snapshot := self._snapshot) is None:
@@ -181,7 +215,7 @@ class LogReader(Source):
             self._play(draft, snapshot.lsn)
         else:
             draft.offset = self._log.offset_at(draft.offset, snapshot)
-            return _Outcome(again=True, is_replay=self._at_snapshot(draft, snapshot, letters))
+            return _Outcome(again=True, is_replay=self._at_snapshot(draft, snapshot, fill))
         return _Outcome(again=True)
 
     def _begin(self, draft: Draft) -> None:
@@ -234,27 +268,27 @@ class LogReader(Source):
         is_unsure = self.is_awaited and not self._is_last_end
         return _Outcome(again=bool(is_eager and draft.tables), held=is_behind or is_unsure)
 
-    def _at_snapshot(self, draft: Draft, snapshot: Snapshot, letters: Sequence[DeadLetter]) -> bool:
-        """Returns whether the draft is the letters' replay."""
+    def _at_snapshot(self, draft: Draft, snapshot: Snapshot, fill: Fill | None) -> bool:
+        """Returns whether `fill` has made the draft."""
         self._playback.close()
         self._log.omitting(snapshot.reader)
         if not self._is_reconciled:
-            self._reconcile(draft, snapshot)
+            self._reconcile(draft, self._log.tables_at(draft.known, snapshot))
             self._is_reconciled, self._is_altered = True, False
         self._loader.fill(draft, snapshot, self.limit)
-        if is_replay := bool(letters and not (draft.tables or draft.known.loads)):
-            add_replays(self.context.name, draft, snapshot, letters, self.privacy)
-        if not draft.known.loads and (is_replay or not letters):
+        is_filled = fill is not None and not (draft.tables or draft.known.loads)
+        if fill and is_filled:
+            fill(draft, snapshot)
+        if not (draft.known.loads or self._keeps_snapshot) and (is_filled or not fill):
             self._end_snapshot()
-        return is_replay
+        return is_filled
 
-    def _reconcile(self, draft: Draft, snapshot: Snapshot) -> None:
+    def _reconcile(self, draft: Draft, tables: list[LogTable]) -> None:
         selection = self._log.selection(draft.known)
-        tables = followable(self._log.tables_at(draft.known, snapshot))
         found = reconcile(
             self.context.name,
             draft.known,
-            tables,
+            followable(tables),
             self._log.compare,
             selection.is_filtered,
             has_begun=bool(draft.offset.after),
@@ -270,6 +304,7 @@ class LogReader(Source):
 
     def _end_snapshot(self) -> None:
         self._loader.stop()
+        self.leave_snapshot()
         snapshot, self._snapshot, self._is_reconciled = self._snapshot, None, False
         if snapshot is not None:
             snapshot.close()
@@ -294,7 +329,8 @@ class LogReader(Source):
         self._release(Offset.of(position.offset))
 
     def _release(self, offset: Offset) -> None:
-        self._playback.confirm(offset.lsn)
+        if offset.gaps == self._gaps:
+            self._playback.confirm(offset.lsn)
         if offset.version > self._pruned and (holder := self.context.holder):
             holder.state.history.prune(holder.task.id, offset.version)
             self._pruned = offset.version

@@ -151,6 +151,11 @@ class TimedRows:
         )
         return self.session.read(self.relation, where.sql, *where.parameters, limit=1, budget=2**30)[0]
 
+    def in_key_order(self, after: pa.Table | None, limit: int, budget: int) -> Chunk:
+        where = Query("") if after is None else _all([beyond(self._terms(self.key, after))])
+        rest = f"{where.sql} order by {', '.join(map(self.session.sortable, self.key))}"
+        return self.session.read(self.relation, rest, *where.parameters, limit=limit, budget=budget)
+
     def everything(self, limit: int | None, budget: int) -> Iterator[pa.Table]:
         order = f"order by {', '.join(map(self.session.sortable, self.key))}" * bool(limit)
         with closing(self.session.chunks(self.relation, order, (), limit, budget)) as chunks:

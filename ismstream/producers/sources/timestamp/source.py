@@ -1,6 +1,5 @@
 """The source for `follow: timestamp`."""
 
-import base64
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ismstream.config.timestamp import TimestampSource
-from ismstream.model.block import pack, unpack
+from ismstream.model.block import pack_as_text, unpack_text
 from ismstream.model.columns import shown, tighten, to_values
 from ismstream.model.errors import BadRow, Misconfigured
 from ismstream.model.findings import Notes
@@ -49,14 +48,14 @@ class TimestampReader(Source):
         self._refusal: Misconfigured | None = None
 
     @contextmanager
-    def _rows(self) -> Iterator[TimedRows]:
+    def rows(self) -> Iterator[TimedRows]:
         with self._database.session() as session:
             source = TimedRows(self.context.project, self.context.name, session)
             with source.reading():
                 yield source
 
     def tables(self) -> list[SourceTable]:
-        with self._rows() as source:
+        with self.rows() as source:
             info, rows = source.info, source.blank().drop_columns(TIME)
         return [SourceTable(info.label, self.privacy.hide_changes(loaded(info, rows, 0, 0)), info.key)]
 
@@ -69,7 +68,7 @@ class TimestampReader(Source):
 
     def check(self, position: Position | None) -> list[tuple[str, Notes]]:
         def notes() -> Notes:
-            with self._rows() as source:
+            with self.rows() as source:
                 self._deletions.among(source.blank())
                 yield from check_timestamp(source, self._config, self.context.clock)
 
@@ -90,7 +89,7 @@ class TimestampReader(Source):
         assert self._seen is not None
         offset = Offset.of_position(position.offset)
         self._seen.load(offset.seen)
-        with self._rows() as source:
+        with self.rows() as source:
             what = short_hash(source.info.name, [one.name for one in source.stamps], source.info.key)
             if offset.of != what:
                 if offset.of:
@@ -101,7 +100,11 @@ class TimestampReader(Source):
                 self._seen.forget_before(offset.remembered_from or 0)
                 offset = self._begin(source, offset)
             rows, has_more = self._page(source, offset)
-        last = self.privacy.seal(_packed(rows.select([TIME, *source.info.key]))) if has_more else None
+        last = (
+            self.privacy.seal(pack_as_text(rows.select([TIME, *source.info.key]).take([len(rows) - 1])))
+            if has_more
+            else None
+        )
         rows, versions = self._unseen(source, position, offset, rows)
         rows, operation = rows[:0] if offset.skips else rows, UPDATE if offset.finished else READ
         offset = replace(offset, after=last, seen=versions)
@@ -110,7 +113,7 @@ class TimestampReader(Source):
         if not len(rows) and not position.serial:  # So that a sink can make its table.
             rows, operations = source.blank().take(pa.nulls(1, pa.int64())), np.array([SCHEMA])
         changes = loaded(source.info, tighten(rows.drop_columns(TIME)), position.serial, 0, operations)
-        fetch = _with_block(replace(position, offset=asdict(offset)), changes)
+        fetch = with_block(replace(position, offset=asdict(offset)), changes)
         return replace(fetch, again=has_more or not self._is_fresh, refusal=self._refusal)
 
     def _page(self, source: TimedRows, offset: Offset) -> tuple[pa.Table, bool]:
@@ -143,7 +146,7 @@ class TimestampReader(Source):
     def replay(self, position: Position, letters: Sequence[DeadLetter]) -> Fetch:
         """What goes is each row as it is now, so nothing newer is overwritten."""
         first = row_of(letters[0])
-        with self._rows() as source:
+        with self.rows() as source:
             keys = [row_of(one).select(source.info.key) for one in letters if info_of(first).key == source.info.key]
             rows = stacked([source.blank(), *map(source.find, keys)]).drop_columns(TIME)
         if not rows.num_rows:
@@ -152,25 +155,21 @@ class TimestampReader(Source):
             changes = loaded(
                 source.info, rows, position.serial, 0, np.where(self._deletions.among(rows), DELETE, UPDATE)
             )
-        return replace(_with_block(position, changes), again=True, is_replay=True)
+        return replace(with_block(position, changes), again=True, is_replay=True)
 
     def _cursor(self, offset: Offset) -> pa.Table | None:
-        return unpack(base64.b64decode(self.privacy.unseal(offset.after)))[0] if offset.after else None
+        return unpack_text(self.privacy.unseal(offset.after)) if offset.after else None
 
     def remaining(self, position: Position) -> Remaining | None:
         offset = Offset.of_position(position.offset)
         if offset.before is None:
             return None
-        with self._rows() as source:
+        with self.rows() as source:
             count = source.count(offset.since, offset.before, self._cursor(offset), _COUNTED)
         return Remaining(count, is_estimate=True) if count < _COUNTED else None
 
 
-def _packed(rows: pa.Table) -> str:
-    return base64.b64encode(pack([rows.take([len(rows) - 1])])).decode()
-
-
-def _with_block(position: Position, changes: pa.Table) -> Fetch:
+def with_block(position: Position, changes: pa.Table) -> Fetch:
     """`position` is the one after them, but for its serial."""
     if not changes.num_rows:
         return Fetch(position)

@@ -36,12 +36,12 @@ class MirrorSink:
         self._project = project
         self._service = service
         self._tables: dict[tuple[str, tuple[str, ...], bool], tuple[TableSink, TableKeys]] = {}
-        self._cascaded = CascadeTables(database, lambda info: (config.for_table(info), self._table_name(info)))
+        self._cascaded = CascadeTables(database, lambda info: (config.for_table(info), self.table_name(info)))
 
     def place(self, info: TableInfo) -> tuple[str | None, str]:
         return table_place(self.config.for_table(info), info, has_schemas=self.database.system.traits.has_schemas)
 
-    def _table_name(self, info: TableInfo) -> str:
+    def table_name(self, info: TableInfo) -> str:
         parts = (part for part in self.place(info) if part)
         return ".".join('"' + part.replace('"', '""') + '"' if set(part) & set('."`') else part for part in parts)
 
@@ -54,7 +54,7 @@ class MirrorSink:
                     f"the columns of the sink {self.name} leave out the key of {info.label}",
                     f"List it, or give the key that they have under sinks.{self.name}.tables.{info.label}.key.",
                 )
-            name, key = self._table_name(info), info.key if config.is_mirror else ()
+            name, key = self.table_name(info), info.key if config.is_mirror else ()
             own = config.model_copy(
                 update={"table": name, "key": key, "operation": Operations(name="upsert" if key else "insert")}
             )

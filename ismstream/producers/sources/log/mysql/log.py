@@ -71,10 +71,10 @@ class MySqlLog(Log):
         return replace(known, timeline=self._binary_log().timeline)
 
     def set_up(self, known: Known, offset: Offset, patience: float) -> tuple[Offset, list[LogTable]] | str:
-        if start := self.service.source.start_after:
+        if (start := self.service.source.start_after) and not offset.gaps:
             place = continuity.transaction_at(self._binary_log(), start)
             return replace(offset, lsn=place.lsn, gtids=place.gtids), self.tables(known)
-        if self.service.source.initial_load:  # The load's own snapshot will take this one's place.
+        if self.service.source.initial_load and not offset.gaps:  # The load's own snapshot will take this one's place.
             log = self._binary_log()
             return replace(offset, lsn=log.end().lsn, gtids=str(log.executed()) if log.has_gtids else None), []
         self._first = first = self._first or self._snapshot(known)

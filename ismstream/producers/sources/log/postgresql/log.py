@@ -76,6 +76,17 @@ class PostgresLog(Log):
         made = ("slot",) * (slot.state() is None) + ("publication",) * (not slot.has_publication())
         return replace(known, timeline=slot.timeline()[0], made=made)
 
+    def renewed(self, known: Known) -> Known:
+        slot = self._slot(known)
+        if (
+            (state := slot.state())
+            and state.is_ours
+            and (state.is_lost or "slot" in known.made or not slot.has_publication())
+        ):
+            slot.drop()
+        now = self.claimed(known)
+        return replace(now, made=tuple(dict.fromkeys([*known.made, *now.made])))
+
     def set_up(self, known: Known, offset: Offset, patience: float) -> tuple[Offset, list[LogTable]] | str:
         self._maker = self._maker or setup.SlotMaker(self._publication(known))
         if (lsn := self._maker.start(self._slot(known), patience)) is None:

@@ -1,0 +1,1 @@
+"""The producer's side of a backfill or a repair: blocks for some sinks, between the source's ordinary ones."""

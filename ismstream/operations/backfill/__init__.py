@@ -1,0 +1,1 @@
+"""`backfill` and `verify --repair`: what they would do, and the request that the producer carries out."""

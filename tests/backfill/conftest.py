@@ -1,0 +1,3 @@
+from tests.log.conftest import follow, origins
+
+__all__ = ["follow", "origins"]
