@@ -3,7 +3,7 @@
 import datetime
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from ismstream.config.project import Project
 from ismstream.jobs.requests import JobRequests, JobStatus
 from ismstream.model.errors import IsmError, WrongCall
 from ismstream.model.parameters import as_one_text, check_own_name
+from ismstream.operations.backfill.requests import BackfillRequests, Planned
 from ismstream.operations.check.project import Result, check_project
 from ismstream.operations.job_wait import wait_for_job
 from ismstream.operations.status import ServiceStatus, project_status
@@ -86,6 +87,30 @@ class OpenProject:
         """Compare the mapped source with each table target. It lists up to `limit` rows of each kind of difference."""
         project = self._read()
         return Verification(list(verify(project, service, project.sinks(service, list(sinks) or None), limit)))
+
+    def backfill(
+        self,
+        service: str,
+        *,
+        sinks: Sequence[str] = (),
+        tables: Sequence[str] = (),
+        where: str | None = None,
+        rate: int | None = None,
+    ) -> None:
+        """Read the source again into sinks that lack it, and wait for that. Raises unless it succeeds."""
+        self._carry_out(service, lambda requests: requests.plan(sinks, tables, where, rate))
+
+    def repair(self, service: str, *, sinks: Sequence[str] = (), rate: int | None = None) -> Verification:
+        """Correct the rows that differ, and compare again."""
+        self._carry_out(service, lambda requests: requests.plan_repair(sinks, (), rate))
+        return self.verify(service, sinks=sinks)
+
+    def _carry_out(self, service: str, plan: Callable[[BackfillRequests], Planned]) -> None:
+        project = self._read()
+        with State(project.settings) as state:
+            if planned := plan(requests := BackfillRequests(project, state, service, local_caller())).id:
+                requests.start(planned)
+                requests.wait(lambda _: None)
 
     def run_job(
         self,

@@ -42,6 +42,16 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations: {summary: "The slot of {{ $labels.service }} has used over half of max_slot_wal_keep_size"}
+      - alert: IsmstreamBinlogAtRisk
+        expr: ismstream_log_margin_seconds < 6 * 3600
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "MySQL may soon purge a binary log that {{ $labels.service }} has not read"}
+      - alert: IsmstreamTargetDiffers
+        expr: ismstream_verify_differences > 0 or ismstream_verify_failed == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "The last verify of {{ $labels.service }} has not found {{ $labels.sink }} equal"}
       - alert: IsmstreamDeadLetters
         expr: ismstream_dead_letters > 0
         for: 15m

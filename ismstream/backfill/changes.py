@@ -101,9 +101,8 @@ class LogPart(_ChangePart):
         source, offset, outcome = cast(LogReader, self.source), Offset.of(position.offset), list[tuple[Any, int]]()
         if self.part.kind == "position":
             self.holds = True
-            if offset.gaps == self.part.after:
-                return Step(source.renew(position))
-            fetch = source.fetch(position) if not offset.lsn else None
+            fetch = source.renew(position) if offset.gaps == self.part.after else None
+            fetch = fetch or (None if offset.lsn else source.fetch(position))
             return Step(fetch or Fetch(position, is_replay=True))
 
         def fill(draft: Draft, snapshot: Snapshot) -> None:

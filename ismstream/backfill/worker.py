@@ -84,6 +84,8 @@ class BackfillingProducer(ServiceProducer):
         recorder, plan, started = loop.recorder, backfill.plan, time.monotonic()
         reader = self._reader = self._reader or _part_reader(recorder.source, backfill)
         if gone := [sink for sink in reader.part.sinks if sink not in self.service.sinks]:
+            if gone[0] in self.state.tasks.get(self.task.service).sinks:
+                raise Superseded(f"its backfill waits for the topic config with the sink {gone[0]}")
             raise Diverged(f"the sink {gone[0]} has been removed or renamed meanwhile")
         limit = min(recorder.source.limit, plan.rate or recorder.source.limit)
         step = reader.step(recorder.position, backfill.cursor, limit)

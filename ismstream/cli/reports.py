@@ -11,7 +11,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from ismstream.cli.common import AsJson, Services, print_json, print_table, printable, project_of
+from ismstream.cli.common import AsJson, Services, folder_of, print_json, print_table, printable, project_of
+from ismstream.model.clock import iso_time
 from ismstream.model.errors import IsmError
 
 if TYPE_CHECKING:
@@ -37,12 +38,24 @@ def _word(word: str) -> Text:
     return Text(word, _COLOURS.get(word, ""))
 
 
-def check(context: typer.Context, services: Services = None, as_json: AsJson = False) -> None:
+def check(
+    context: typer.Context,
+    services: Services = None,
+    as_json: AsJson = False,
+    offline: Annotated[bool, typer.Option("--offline", help="Only what needs no server and no secret.")] = False,
+) -> None:
     """Try the configuration, the connections and the preconditions. Changes nothing."""
+    from ismstream.config.offline import read_offline
+    from ismstream.operations.check.offline import check_offline
     from ismstream.operations.check.project import check_project
 
     results, console = [], Console(soft_wrap=True)
-    for result in check_project(project_of(context, services, whole=True)):
+    if offline:
+        project, absent = read_offline(folder_of(context))
+        found = check_offline(project.only(services or []).whole(), absent)
+    else:
+        found = check_project(project_of(context, services, whole=True))
+    for result in found:
         results.append(result)
         if not as_json:
             subject = f"{result.service}: {result.subject}" if result.service else result.subject
@@ -103,6 +116,7 @@ def _overview(found: "list[ServiceStatus]") -> Group:
             service.failed_jobs[_LISTED_JOBS:]
             and f"failed jobs: {len(service.failed_jobs)}. See `ismstream batch list --service {service.name}`",
             service.pausing and "is pausing, and waits for its sinks to settle",
+            service.waiting_change and f"its {service.waiting_change} follows then. A resume would drop that",
             service.config_error and f"its file cannot be used: {service.config_error}",
             service.waiting and f"has waited {service.waiting_seconds or 0:g} s for {service.waiting}",
             *(_log_remarks(service.log) if service.log else ()),
@@ -137,7 +151,10 @@ def _log_remarks(log: "LogReport") -> Iterator[str]:
         margin = "" if log.margin_bytes is None else f", and is given up after {log.margin_bytes / 2**20:,.0f} MB more"
         yield f"tables: {log.tables}. The slot {log.slot} holds {log.held_bytes / 2**20:,.1f} MB of WAL{margin}"
     elif not log.slot:
-        yield f"tables: {log.tables}. {log.unread_bytes / 2**20:,.1f} MB of the log are unread"
+        margin = (
+            f", and may be purged from {iso_time(log.expires_at)} on" if log.expires_at and log.unread_bytes else ""
+        )
+        yield f"tables: {log.tables}. {log.unread_bytes / 2**20:,.1f} MB of the log are unread{margin}"
     for load in log.loading[:_LISTED_LOADS]:
         yield f"loads {load.table}: {load.rows:,} rows" + (f" of about {load.estimate:,}" if load.estimate else "")
     if log.loading[_LISTED_LOADS:]:
@@ -160,4 +177,6 @@ def audit(
     if as_json:
         print_json("audit", found)
     else:
-        print_table(["TIME", "CALLER", "SERVICE", "ACTION", "DETAIL"], [vars(entry).values() for entry in found])
+        print_table(
+            ["TIME", "CALLER", "SERVICE", "ACTION", "DETAIL"], [list(vars(entry).values())[:5] for entry in found]
+        )

@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,6 +17,7 @@ from ismstream.cli.common import (
     Tables,
     Yes,
     caller,
+    folder_of,
     print_json,
     print_table,
     printable,
@@ -41,23 +43,30 @@ def preview(
     param: Params = None,
     tables: Tables = None,
     as_json: AsJson = False,
+    file: Annotated[
+        Path | None, typer.Option("--input", metavar="FILE", help="Map these rows. No server is asked.")
+    ] = None,
 ) -> None:
     """Show the next rows as each sink would get them. Changes nothing. Exits with 1 if one would be refused."""
+    from ismstream.config.offline import read_offline
     from ismstream.jobs.requests import with_read_date
     from ismstream.operations import preview
+    from ismstream.operations.preview_input import preview_input
     from ismstream.state.jobs import Request
 
-    project = project_of(context, [service])
-    found = list(
-        preview.preview(
-            project,
-            service,
-            project.sinks(service, sinks),
-            count,
-            after,
-            with_read_date(Request(source_file, None, pairs("--param", param), date=day)),
-            tables or (),
+    project = read_offline(folder_of(context))[0].only([service]) if file else project_of(context, [service])
+    request, chosen = (
+        with_read_date(Request(source_file, None, pairs("--param", param), date=day)),
+        project.sinks(service, sinks),
+    )
+    if file and (after is not None or request != Request()):
+        raise WrongCall(
+            "--input takes the place of the source", "Leave --after, --source-file, --date and --param out."
         )
+    found = list(
+        preview_input(project, service, chosen, count, file, tables or ())
+        if file
+        else preview.preview(project, service, chosen, count, after, request, tables or ())
     )
     print_json("sinks", found) if as_json else _print_previews(found)
     raise typer.Exit(any(row.error for one in found for row in one.rows))

@@ -2,12 +2,11 @@
 
 import posixpath
 import re
-from datetime import datetime
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from ismstream.config.cron import Cron
 from ismstream.config.fields import RecordKind
 from ismstream.config.format import Format, SourceFormat
 from ismstream.config.pgp import Pgp
@@ -45,17 +44,6 @@ def _with_times(name: str) -> str:
     return name
 
 
-def _cron(text: str) -> str:
-    try:
-        if len(text.split()) != 5:
-            raise CronSimError("it needs five fields")
-        next(CronSim(text, datetime(2000, 1, 1)))
-    except (CronSimError, StopIteration) as error:
-        why = str(error).lower() or "that time never comes"
-        raise ValueError(f'{why}. Write minute, hour, day, month and weekday, such as "30 2 * * mon-fri"') from None
-    return text
-
-
 def _directory(name: str) -> str:
     target_pattern(f"{name}/file")
     if used_in(name):
@@ -85,7 +73,6 @@ def _one_for_each_table(sinks: dict[Any, Any], kinds: list[Any]) -> dict[Any, An
 
 
 TimedName = Annotated[Text, AfterValidator(_with_times)]
-Cron = Annotated[Text, AfterValidator(_cron)]
 Directory = Annotated[Text, AfterValidator(_directory)]
 
 

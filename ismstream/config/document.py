@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import UnionType
@@ -36,6 +37,9 @@ class Finding:
         return f"{self.file}:{self.line}: {self.text}"
 
 
+StandIn = Callable[[str, Place, str], str]  # for a variable or a secret that is not there, in a place and a value
+
+
 class _Unreadable(Exception):
     pass
 
@@ -43,7 +47,8 @@ class _Unreadable(Exception):
 class Document:
     """A parsed YAML file that keeps each key's line, and collects the findings about it."""
 
-    def __init__(self, path: Path, folder: Path) -> None:
+    def __init__(self, path: Path, folder: Path, stand_in: StandIn | None = None) -> None:
+        self._stand_in = stand_in
         self.findings: list[Finding] = []
         self.data: dict[str, Any] | None = None
         self._folder = folder
@@ -156,6 +161,9 @@ class Document:
         escaped, name, default, file = found.groups()
         if escaped:
             return found[0][1:]
+        is_absent = not (self._folder / file).exists() if file else default is None and name not in os.environ
+        if self._stand_in and is_absent:
+            return self._stand_in(found[0], place, found.string)
         if file:
             return self._secret(file, place)
         value = os.environ.get(name) if default is None else os.environ.get(name) or default

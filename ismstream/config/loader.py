@@ -8,7 +8,7 @@ from pydantic import SecretStr, TypeAdapter, ValidationError
 from ismstream.config.batch import BatchService, BatchSource
 from ismstream.config.batch_rules import check_batch
 from ismstream.config.custom import CustomService
-from ismstream.config.document import Document, Place
+from ismstream.config.document import Document, Place, StandIn
 from ismstream.config.kafka import check_properties
 from ismstream.config.log import LogService, LogSource
 from ismstream.config.log_rules import check_log
@@ -39,7 +39,7 @@ def load_project(folder: Path) -> Project:
     return read_project(folder).whole()
 
 
-def read_project(folder: Path) -> Project:
+def read_project(folder: Path, stand_in: StandIn | None = None) -> Project:
     """A topic config with a fault is left out, and named in `broken`."""
     folder = folder.resolve()
     if not (folder / PROJECT_FILE).is_file():
@@ -47,14 +47,14 @@ def read_project(folder: Path) -> Project:
             f"there is no {PROJECT_FILE} in {folder}",
             "Go to the project's folder, name it with -C, or start one with `ismstream init`.",
         )
-    main = Document(folder / PROJECT_FILE, folder)
+    main = Document(folder / PROJECT_FILE, folder, stand_in)
     settings = main.validate(Settings)
     for place, text in _check_clusters(settings) if settings else ():
         main.report(place, text)
     documents, services, origins = list[tuple[str, Document]](), dict[str, Service](), dict[str, Document]()
     files = topic_files(folder)
     for file in files:
-        document = Document(file, folder)
+        document = Document(file, folder, stand_in)
         documents.append((file.stem, document))
         for place, text in _check_kind(document.data):
             document.report(place, text)

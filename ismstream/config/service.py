@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from ismstream.config.cron import Cron
 from ismstream.config.sink import Sink
 from ismstream.config.source import Source
 from ismstream.config.task import PostTask
@@ -106,6 +107,14 @@ class Service(Section):
     """How long the handlers and expressions of the sinks may take for one block before the service stops."""
     post_tasks: list[PostTask] = Field(default_factory=list, max_length=100)
     """SQL, commands or calls that run for each block."""
+    verify_schedule: Cron | None = None
+    """Five cron fields that say when `run` compares the tables with the source, in `source.timezone`."""
+
+    @model_validator(mode="after")
+    def _can_be_verified(self) -> Self:
+        if self.verify_schedule and not self.can_backfill:
+            raise ValueError("verify_schedule needs a source that follows a serial, a timestamp or a log. Remove it")
+        return self
 
     @property
     def destinations(self) -> dict[str, str]:

@@ -2,52 +2,92 @@
 
 import hashlib
 import hmac
+import secrets
 import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from ipaddress import ip_address, ip_network
 from typing import Literal
 from urllib.parse import urlsplit
 
 from aiohttp import web
-from pydantic import SecretStr
 
 from ismstream.config.console import Console
+from ismstream.model.errors import IsmError
+from ismstream.state import sessions
+from ismstream.state.database import StateDatabase
 from ismstream.worker.http import bearer_of, is_same_token
 
 Right = Literal["write", "read"]
 SESSION_SECONDS = 12 * 3600
 
 
+@dataclass(frozen=True)
+class Visitor:
+    right: Right | None = None
+    name: str | None = None
+    way: Literal["api", "console"] = "console"
+    session: tuple[str, int] | None = None  # its id and its end
+
+
 class Access:
-    def __init__(self, config: Console) -> None:
-        given: dict[Right, SecretStr | None] = {"write": config.token, "read": config.read_token}
-        self._tokens = {right: token.get_secret_value() for right, token in given.items() if token}
-        self._is_secure = config.cert_file is not None
+    def __init__(self, config: Console, state: StateDatabase) -> None:
+        given = [(config.token, Visitor("write")), (config.read_token, Visitor("read"))]
+        given += [
+            (one.token, Visitor("read" if one.read_only else "write", name)) for name, one in config.tokens.items()
+        ]
+        self._tokens = {token.get_secret_value(): visitor for token, visitor in given if token}
+        self._config = config
+        self._state = state
+        self._ended: set[str] = set()  # as last known, for while the state database is down
         self.cookie = f"ismstream_{config.port}"  # A browser shares a host's cookies among its ports.
 
-    def right_of(self, token: str | None) -> Right | None:
-        return next((right for right, own in self._tokens.items() if is_same_token(token, own)), None)
+    def known_token(self, token: str | None) -> str | None:
+        return next((own for own in self._tokens if is_same_token(token, own)), None)
 
-    def _signature(self, right: Right, until: str) -> str:
+    @staticmethod
+    def _signature(token: str, session: str) -> str:
         """By the token itself, so that changing it signs its users out."""
-        return hmac.new(self._tokens[right].encode(), f"{right} {until}".encode(), hashlib.sha256).hexdigest()
+        return hmac.new(token.encode(), session.encode(), hashlib.sha256).hexdigest()
 
-    def sign_in(self, request: web.Request, response: web.StreamResponse, right: Right) -> None:
-        until = str(int(time.time()) + SESSION_SECONDS)
-        secure = self._is_secure or request.headers.get("X-Forwarded-Proto") == "https"
-        value = f"{until}.{self._signature(right, until)}"
+    def sign_in(self, request: web.Request, response: web.StreamResponse, token: str) -> None:
+        session = f"{int(time.time()) + SESSION_SECONDS}.{secrets.token_hex(16)}"
+        secure = self._config.cert_file is not None or request.headers.get("X-Forwarded-Proto") == "https"
+        value = f"{session}.{self._signature(token, session)}"
         response.set_cookie(
             self.cookie, value, max_age=SESSION_SECONDS, httponly=True, samesite="Strict", secure=secure
         )
 
-    def of(self, request: web.Request) -> tuple[Right | None, str]:
-        """The caller's right, and the way by which it came."""
+    def sign_out(self, visitor: Visitor) -> None:
+        if visitor.session:
+            self._ended.add(visitor.session[0])
+            sessions.end_session(self._state, *visitor.session)
+
+    def has_ended(self, visitor: Visitor, *, may_ask: bool) -> bool:
+        with suppress(IsmError):
+            self._ended |= sessions.ended(self._state) if may_ask else set()
+        return bool(visitor.session and visitor.session[0] in self._ended)
+
+    def of(self, request: web.Request) -> Visitor:
         if (token := bearer_of(request)) is not None:
-            return self.right_of(token), "api"
-        until, _, signature = request.cookies.get(self.cookie, "").partition(".")
-        if not (until.isascii() and until.isdecimal() and len(until) < 12 and int(until) > time.time()):
-            return None, "console"
-        return next(
-            (right for right in self._tokens if is_same_token(signature, self._signature(right, until))), None
-        ), "console"
+            return self._named(request, replace(self._tokens.get(self.known_token(token) or "", Visitor()), way="api"))
+        session, _, signature = request.cookies.get(self.cookie, "").rpartition(".")
+        until, _, id_ = session.partition(".")
+        if session.isascii() and until.isdecimal() and len(until) < 12 and int(until) > time.time():
+            for own, visitor in self._tokens.items():
+                if is_same_token(signature, self._signature(own, session)):
+                    return self._named(request, replace(visitor, session=(id_, int(until))))
+        return Visitor()
+
+    def _named(self, request: web.Request, visitor: Visitor) -> Visitor:
+        """A proxy's name for its user comes before the token's."""
+        user = request.headers.get(self._config.user_header, "") if self._config.user_header else ""
+        with suppress(ValueError):
+            if user and any(
+                ip_address(request.remote or "") in ip_network(one) for one in self._config.trusted_proxies
+            ):
+                return replace(visitor, name="".join(filter(str.isprintable, user))[:100])
+        return visitor
 
 
 def is_cross_site(request: web.Request) -> bool:

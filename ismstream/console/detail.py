@@ -15,6 +15,8 @@ from ismstream.model.clock import iso_time
 from ismstream.model.errors import IsmError
 from ismstream.operations.status import ServiceStatus, project_status
 from ismstream.sinks.commit.coordinator import xid_prefix
+from ismstream.state.arrivals import Arrival
+from ismstream.state.jobs import Job
 from ismstream.state.journal import Journal
 from ismstream.state.records import Entry, Task
 from ismstream.worker.context import Context
@@ -63,6 +65,16 @@ class InDoubt:
 
 
 @dataclass(frozen=True)
+class ArrivedFile:
+    name: str
+    size: int
+    arrived_at: str
+    job: str
+    outcome: str
+    reason: str | None
+
+
+@dataclass(frozen=True)
 class ServiceDetail:
     status: ServiceStatus
     system: str
@@ -75,6 +87,9 @@ class ServiceDetail:
     in_doubt: list[InDoubt] | None  # None while unknown
     notes: list[str]
     trend: list[Sample]
+    follows: str = "serial"
+    is_verifying: bool = False  # on this host
+    arrivals: list[ArrivedFile] | None = None  # the last ones, if it watches a directory
 
 
 def _destination(sink: Sink) -> str:
@@ -92,7 +107,12 @@ def _destination(sink: Sink) -> str:
 
 
 def _recent(entry: Entry, applied: int) -> RecentBlock:
-    kinds = {"replay, ": entry.replay_for, "late rows, ": entry.late, "end of period, ": entry.end_reached}
+    kinds = {
+        "backfill, ": entry.backfill,
+        "replay, ": entry.replay_for,
+        "late rows, ": entry.late,
+        "end of period, ": entry.end_reached,
+    }
     fate = next((kind for kind, is_so in kinds.items() if is_so), "") + (
         "applied" if entry.number <= applied else "under way"
     )
@@ -108,6 +128,12 @@ def _recent(entry: Entry, applied: int) -> RecentBlock:
     )
 
 
+def _arrived(arrival: Arrival, job: Job) -> ArrivedFile:
+    words = {"succeeded": "a repeat" if arrival.is_repeat else "loaded", "failed": "rejected", "cancelled": "given up"}
+    outcome = "failed" if job.state == "failed" and arrival.is_present else words.get(job.state, job.state)
+    return ArrivedFile(arrival.name, arrival.size, iso_time(arrival.arrived_at), job.id, outcome, job.error)
+
+
 class Details:
     def __init__(self, context: Context, watch: Watch) -> None:
         self._context = context
@@ -116,6 +142,7 @@ class Details:
         self._looks: dict[tuple[str, str], tuple[float, Future[Any], Future[Any]]] = {}
         self._prepared: dict[str, set[InDoubt]] = {}
         self._lock = threading.Lock()
+        self.verifying: dict[str, threading.Thread] = {}  # by service
 
     def _lately(self, key: tuple[str, str], look: Callable[[], Any], notes: list[str]) -> Any:
         """A server that is down must not hold the page up, so this gives the last answer that there is."""
@@ -186,6 +213,11 @@ class Details:
             self._lately((name, "doubt"), lambda: self._in_doubt(task, status), notes) if task else [],
             notes,
             list(self._watch.trends[name]),
+            source.follow if service.kind == "deferred" else "jobs",
+            name in self.verifying,
+            [_arrived(*one) for one in state.arrivals.newest(task.id, _RECENT)]
+            if task and source.given("watch")
+            else None,
         )
 
     def _hops(self, name: str, service: Service, notes: list[str]) -> list[Hop]:

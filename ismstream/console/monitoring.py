@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 
 from ismstream.console.watch import Watch
 from ismstream.model.errors import IsmError
-from ismstream.operations.status import ServiceState, ServiceStatus, project_status
+from ismstream.operations.status import ServiceState, ServiceStatus, SinkStatus, project_status
 from ismstream.worker.context import Context
 from ismstream.worker.metrics import HEARTBEAT
 
@@ -35,6 +35,14 @@ _GAUGES: dict[str, tuple[str, Callable[[ServiceStatus], float | None]]] = {
         "The WAL that may be written before the source gives the slot up. Absent without a limit.",
         lambda one: one.log.margin_bytes if one.log else None,
     ),
+    "log_margin_seconds": (
+        "The time until MySQL may purge a binary log that is still unread.",
+        lambda one: one.log.expires_at - time.time() if one.log and one.log.expires_at else None,
+    ),
+    "backfill_share": (
+        "How much of a backfill or a repair is read. Absent while there is none.",
+        lambda one: one.backfill.share if one.backfill and one.backfill.state == "running" else None,
+    ),
     "log_tables_loading": ("Tables whose load is not finished.", lambda one: len(one.log.loading) if one.log else None),
     "failed_jobs": (
         "Failed jobs that nobody has dealt with.",
@@ -45,6 +53,19 @@ _GAUGES: dict[str, tuple[str, Callable[[ServiceStatus], float | None]]] = {
         lambda one: one.overdue_since is not None if one.kind == "batch" else None,
     ),
     "config_broken": ("1 if the topic config cannot be used.", lambda one: one.config_error is not None),
+}
+
+_OF_SINKS: dict[str, tuple[str, Callable[[SinkStatus], float | None]]] = {
+    "sink_lacks_history": ("1 until a backfill has brought a sink its earlier rows.", lambda one: one.lacks_history),
+    "verify_differences": (
+        "The rows that the last verify has found missing, extra or changed.",
+        lambda one: one.verified.differences if one.verified else None,
+    ),
+    "verify_failed": (
+        "1 if the last verify could not run.",
+        lambda one: one.verified.outcome == "failed" if one.verified else None,
+    ),
+    "verify_age_seconds": ("Since the last verify.", lambda one: one.verified.age_seconds if one.verified else None),
 }
 
 
@@ -94,6 +115,12 @@ class Monitoring(Collector):
                 if (value := read(status)) is not None:
                     gauge.add_metric([status.name], value)
             yield gauge
+        for name, (text, of_sink) in _OF_SINKS.items():
+            gauge = GaugeMetricFamily(f"ismstream_{name}", text, labels=["service", "sink"])
+            for service, sink in ((one.name, sink) for one in statuses for sink in one.sinks):
+                if (value := of_sink(sink)) is not None:
+                    gauge.add_metric([service, sink.name], value)
+            yield gauge
         states = GaugeMetricFamily(
             "ismstream_service_state", "1 for the state that it is in.", labels=["service", "state"]
         )
@@ -107,8 +134,8 @@ class Monitoring(Collector):
             late.add_metric([status.name], status.late_rows)
         yield from (states, rows, late)
 
-    def health(self) -> Health:
-        """Fails when work is stuck."""
+    def liveness(self) -> Health:
+        """Fails only where a restart could help."""
         families = self._roles.collect()  # type: ignore[no-untyped-call]
         beats = {
             one.labels["role"]: one.value for family in families if family.name == HEARTBEAT for one in family.samples
@@ -118,8 +145,12 @@ class Monitoring(Collector):
             for role in self._context.assignment.roles
             if beats.get(role, self._started) < time.time() - _SILENCE_SECONDS
         ]
+        return Health(not silent, [f"the {role} is silent" for role in silent])
+
+    def health(self) -> Health:
+        """Also fails when work is stuck."""
         stuck = sum(self._watch.stuck(status, self._stuck_after) for status in self._watch.statuses)
-        reasons = [f"the {role} is silent" for role in silent] + [f"services that are stuck: {stuck}"] * bool(stuck)
+        reasons = self.liveness().reasons + [f"services that are stuck: {stuck}"] * bool(stuck)
         return Health(not reasons, reasons)
 
     def readiness(self) -> Health:

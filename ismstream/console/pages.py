@@ -10,13 +10,16 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from ismstream.console import api
-from ismstream.console.api import Arguments, Call, Limit, Listing
+from ismstream.console.api import audit, dead_letters, jobs, services
+from ismstream.console.api.endpoints import Arguments, Call
 from ismstream.console.watch import Sample, Watch
+from ismstream.console.wording import button_of, in_console_words
+from ismstream.model.clock import iso_time, wall_clock
 from ismstream.operations.status import ServiceStatus
 
 Page = Callable[[Call, Watch], tuple[str, dict[str, Any]]]
 _URGENCY = ("failed", "retrying", "offline", "aborted", "paused", "running", "new", "disabled")
+_PAGE = 100
 _ASSETS = {
     kind: resources.files(__package__).joinpath(f"templates/console.{kind}").read_text("utf-8")
     for kind in ("css", "js")
@@ -61,14 +64,18 @@ def _spark(samples: Sequence[Sample]) -> dict[str, str]:
 
 
 def _urgency(status: ServiceStatus) -> tuple[object, ...]:
-    is_behind = (status.lag_seconds or 0) > 60
-    return _URGENCY.index(status.state), not (status.config_error or is_behind), status.name
+    """Whatever waits for a person comes first, in whichever state the service is."""
+    has_fault = status.config_error or status.failed_jobs or status.overdue_since or status.state == "failed"
+    differs = any(sink.verified and sink.verified.outcome in ("differs", "failed") for sink in status.sinks)
+    has_note = (status.lag_seconds or 0) > 60 or any(sink.lacks_history for sink in status.sinks)
+    return not (has_fault or differs), _URGENCY.index(status.state), not has_note, status.name
 
 
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
 )
 _TEMPLATES.filters |= {"number": _number, "duration": _duration, "spark": _spark, "size": _size}
+_TEMPLATES.filters |= {"words": in_console_words, "button": button_of, "iso": iso_time}
 _TEMPLATES.globals |= {kind: Markup(text) for kind, text in _ASSETS.items()}
 
 
@@ -77,43 +84,40 @@ def render(template: str, **values: Any) -> str:
 
 
 def _services(call: Call, watch: Watch) -> tuple[str, dict[str, Any]]:
-    found = sorted(api.services(call, Arguments())["services"], key=_urgency)
+    found = sorted(services.services(call, Arguments())["services"], key=_urgency)
     return "services", {"services": found, "trends": {one.name: list(watch.trends[one.name]) for one in found}}
 
 
 def _service(call: Call, _: Watch) -> tuple[str, dict[str, Any]]:
-    detail = api.service(call, Arguments())
-    jobs = api.jobs(call, Listing(service=call.name, limit=10))["jobs"] if detail.status.kind == "batch" else []
-    return "service", {
-        "detail": detail,
-        "jobs": jobs,
-        "audit": api.audit(call, Listing(service=call.name, limit=5))["audit"],
-    }
+    detail = services.service(call, Arguments())
+    own_jobs = jobs.jobs(call, jobs.JobListing(service=call.name, limit=10)) if detail.status.kind == "batch" else None
+    actions = audit.audit(call, audit.AuditListing(service=call.name, limit=5))
+    return "service", {"detail": detail, "jobs": own_jobs, "audit": actions, "now": wall_clock()}
 
 
 def _letters(call: Call, _: Watch) -> tuple[str, dict[str, Any]]:
-    having = [
-        one
-        for one in api.services(call, Arguments())["services"]
-        if one.dead_letters and one.name in call.project.services
-    ]
-    limit = Limit(limit=max(5, 100 // max(1, len(having))))
-    return "letters", {
-        "groups": [(one, api.dead_letters(replace(call, name=one.name), limit)["dead_letters"]) for one in having]
-    }
+    query, known = dict(call.query), call.project.services
+    chosen, every = query.pop("service", None), services.services(call, Arguments())["services"]
+    having = [one for one in every if one.name in known and (one.name == chosen if chosen else one.dead_letters)]
+    listing = dead_letters.LetterListing.model_validate({"limit": max(5, _PAGE // max(1, len(having)))} | query)
+    groups = [(one, dead_letters.dead_letters(replace(call, name=one.name), listing)) for one in having]
+    serial = {name for name, one in known.items() if one.kind == "deferred" and one.source.follow == "serial"}
+    return "letters", {"groups": groups, "search": listing.search or "", "chosen": chosen, "serial_services": serial}
 
 
 def _jobs(call: Call, _: Watch) -> tuple[str, dict[str, Any]]:
     names = [name for name, service in call.project.services.items() if service.kind == "batch"]
-    return "jobs", {"services": names, "jobs": api.jobs(call, Listing())["jobs"]}
+    listing = jobs.JobListing.model_validate(call.query)
+    return "jobs", {"services": names, "jobs": jobs.jobs(call, listing), "listing": listing}
 
 
 def _job(call: Call, _: Watch) -> tuple[str, dict[str, Any]]:
-    return "job", {"job": api.job(call, Arguments())}
+    return "job", {"job": jobs.job(call, Arguments())}
 
 
 def _audit(call: Call, _: Watch) -> tuple[str, dict[str, Any]]:
-    return "audit", {"audit": api.audit(call, Listing(limit=200))["audit"]}
+    listing = audit.AuditListing.model_validate(call.query)
+    return "audit", {"audit": audit.audit(call, listing), "listing": listing}
 
 
 PAGES: dict[str, Page] = {

@@ -17,13 +17,14 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
 from pydantic_core import to_json
 
-from ismstream.console.access import Access, is_cross_site
+from ismstream.console.access import Access, Visitor, is_cross_site
 from ismstream.console.api import ENDPOINTS, Call, Endpoint, NotFound
 from ismstream.console.detail import Details
 from ismstream.console.monitoring import Health, Monitoring
 from ismstream.console.openapi import openapi
 from ismstream.console.pages import PAGES, POLICY, Page, render
 from ismstream.console.watch import Watch
+from ismstream.console.wording import in_console_words
 from ismstream.model.errors import IsmError, Unavailable
 from ismstream.worker.context import Context
 from ismstream.worker.http import tls_context
@@ -31,7 +32,7 @@ from ismstream.worker.threads import TICK
 
 log = logging.getLogger("ismstream")
 MAX_REQUEST = 2**16
-_OPEN = {"/healthz", "/readyz", "/sign-in"}
+_OPEN = {"/healthz", "/livez", "/readyz", "/sign-in"}
 _HEADERS = {
     "Content-Security-Policy": POLICY,
     "X-Content-Type-Options": "nosniff",
@@ -49,6 +50,15 @@ def _html(template: str, status: int = 200, **values: Any) -> web.Response:
     return web.Response(text=render(template, **values), status=status, content_type="text/html")
 
 
+def _root(request: web.Request) -> str:
+    """Every link is relative, so that the console works under any path of a proxy."""
+    return "../" * (request.rel_url.raw_path.count("/") - 1) or "./"
+
+
+def _faults(error: ValidationError) -> str:
+    return "; ".join(f"{'.'.join(map(str, one['loc'])) or 'the body'}: {one['msg']}" for one in error.errors())
+
+
 def _status_of(error: IsmError) -> int:
     return 404 if isinstance(error, NotFound) else 503 if isinstance(error, Unavailable) else 409
 
@@ -61,7 +71,7 @@ class Server:
         assert config is not None
         self._context = context
         self._has_console = has_console
-        self._access = Access(config)
+        self._access = Access(config, context.state.database)
         self.watch = Watch(context)
         self._details = Details(context, self.watch)
         self._monitoring = monitoring = Monitoring(context, self.watch, config.stuck_after)
@@ -69,6 +79,7 @@ class Server:
         self._faust = faust.App(context.cluster.prefix, web_application_options=options, env_prefix="ISMSTREAM_FAUST_")
         routes: dict[str, dict[str, Serve]] = {
             "/healthz": {"get": partial(self._health, monitoring.health)},
+            "/livez": {"get": partial(self._health, monitoring.liveness)},
             "/readyz": {"get": partial(self._health, monitoring.readiness)},
             "/metrics": {"get": self._metrics},
         }
@@ -91,7 +102,11 @@ class Server:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """In front of every route, so that none can be added without it."""
-        right, way = request["right"], request["way"] = self._access.of(request)
+        visitor, may_ask = self._access.of(request), "state" not in self.watch.down
+        has_ended = partial(self._access.has_ended, visitor, may_ask=may_ask)
+        if visitor.session is not None and await asyncio.to_thread(has_ended):
+            visitor = Visitor()
+        request["visitor"], right, way = visitor, visitor.right, visitor.way
         changes = request.method not in ("GET", "HEAD")
         try:
             if right is None and request.path not in _OPEN:
@@ -113,6 +128,8 @@ class Server:
                 response = await handler(request)
         except web.HTTPException as error:
             response = self._refuse(request, error.status, str(error.text))
+        except ValidationError as error:
+            response = self._refuse(request, 400, _faults(error))
         except IsmError as error:
             response = await asyncio.to_thread(self._refuse, request, _status_of(error), str(error))
         except Exception:
@@ -122,10 +139,11 @@ class Server:
         return response
 
     def _refuse(self, request: web.Request, status: int, text: str) -> web.Response:
+        text = in_console_words(text) if request["visitor"].way == "console" else text
         if request.method != "GET" or request.path.startswith(("/api/", "/metrics")) or not self._has_console:
             return _json({"error": text}, status)
-        if request["right"] is None:
-            return _html("sign_in", status, wrong=False)
+        if request["visitor"].right is None:
+            return _html("sign_in", status, wrong=False, root=_root(request), then=request.raw_path)
         return _html("error", status, error=text, **self._frame(request))
 
     def _frame(self, request: web.Request) -> dict[str, Any]:
@@ -133,14 +151,20 @@ class Server:
         return {
             "path": request.path,
             "project": self._context.cluster.prefix,
-            "may_write": request["right"] == "write",
+            "root": _root(request),
+            "may_write": request["visitor"].right == "write",
+            "user": request["visitor"].name,
             "down": down,
         }
 
     def _call(self, request: web.Request) -> Call:
-        if "\0" in request.path:
+        if "\0" in request.path or any("\0" in value for value in request.query.values()):
             raise NotFound("there is no such name")
-        return Call(self._context, self._details, f"{request['way']} from {request.remote}", **request.match_info)
+        visitor = request["visitor"]
+        caller = f"{f'{visitor.name}, by ' if visitor.name else ''}{visitor.way} from {request.remote}"
+        return Call(
+            self._context, self._details, caller, visitor.way == "console", dict(request.query), **request.match_info
+        )
 
     async def _page(self, page: Page, request: web.Request) -> web.Response:
         def make() -> web.Response:
@@ -157,8 +181,7 @@ class Server:
                 raise ValueError
             arguments = endpoint.arguments.model_validate(given)
         except ValidationError as error:
-            faults = (f"{'.'.join(map(str, one['loc'])) or 'the body'}: {one['msg']}" for one in error.errors())
-            return _json({"error": "; ".join(faults)}, 400)
+            return _json({"error": _faults(error)}, 400)
         except (ValueError, RecursionError):
             return _json({"error": "the body must be a JSON object, and no value may hold a NUL"}, 400)
         return await asyncio.to_thread(lambda: _json(endpoint.handler(self._call(request), arguments)))
@@ -176,28 +199,29 @@ class Server:
         )
 
     async def _ask(self, _: web.Request) -> web.Response:
-        return _html("sign_in", wrong=False)
+        return _html("sign_in", wrong=False, root="./", then="")
 
     async def _sign_in(self, request: web.Request) -> web.Response:
         try:
             form = await request.post()
         except (ValueError, LookupError):
             raise web.HTTPBadRequest(text="the form cannot be read") from None
-        if (right := self._access.right_of(str(form.get("token", "")).strip())) is None:
+        then = str(form.get("then", ""))
+        if (token := self._access.known_token(str(form.get("token", "")).strip())) is None:
             log.warning("a sign-in from %s is refused", request.remote)
             await asyncio.sleep(0.5)
-            return _html("sign_in", 401, wrong=True)
-        then = str(form.get("then", ""))
+            return _html("sign_in", 401, wrong=True, root="./", then=then.encode(errors="replace").decode())
         is_own = (
             then.startswith(("/services/", "/jobs", "/dead-letters", "/audit"))
             and then.isascii()
             and then.isprintable()
         )
-        response = web.Response(status=303, headers={"Location": then if is_own else "/"})
-        self._access.sign_in(request, response, right)
+        response = web.Response(status=303, headers={"Location": f".{then}" if is_own else "./"})
+        self._access.sign_in(request, response, token)
         return response
 
-    async def _sign_out(self, _: web.Request) -> web.Response:
+    async def _sign_out(self, request: web.Request) -> web.Response:
+        await asyncio.to_thread(self._access.sign_out, request["visitor"])
         response = _json({"message": "Signed out"})
         response.del_cookie(self._access.cookie)
         return response

@@ -17,6 +17,8 @@ class JobProgress:
         self.files: int = earlier.get("files", 0)
         self.empty_rows: int = earlier.get("empty_rows", 0)
         self.total_bytes: int | None = earlier.get("total_bytes")
+        self.dead_letters: int = earlier.get("dead_letters", 0)
+        self.has_share = True
         self.total_rows: int | None = None
         self.doing = "starting"
         self.skipped_tasks: list[str] = []
@@ -39,7 +41,9 @@ class JobProgress:
         done, total, rate = (
             (self.bytes, self.total_bytes, bytes_rate) if self.total_bytes else (self.rows, self.total_rows, rows_rate)
         )
+        total = total if self.has_share else None
         return {
+            "dead_letters": self.dead_letters,
             **{name: getattr(self, name) for name in ("rows", "bytes", "files", "empty_rows", "total_bytes", "doing")},
             "skipped_tasks": self.skipped_tasks,
             "share": round(min(1, done / total), 4) if total else None,

@@ -1,5 +1,6 @@
-"""Detects a new job that would deliver the rows of an unfinished job a second time."""
+"""Detects a job that would deliver another job's rows a second time."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
 from ismstream.jobs.attempt import Attempt
@@ -7,6 +8,7 @@ from ismstream.jobs.file_transfer import SourceFile
 from ismstream.jobs.source_files import SOURCE_FILES
 from ismstream.jobs.target_files import planned_files
 from ismstream.model.errors import BadRow, Diverged
+from ismstream.state.jobs import Job
 
 
 class Repeats:
@@ -16,9 +18,19 @@ class Repeats:
 
     @cached_property
     def _known(self) -> dict[tuple[str | None, object], str]:
+        return self._files_of(self._attempt.state.jobs.unfinished(self._attempt.job.task))
+
+    @cached_property
+    def _overtaken(self) -> dict[tuple[str | None, object], str]:
+        """Of the jobs that have done the same since this one failed."""
+        job, unnamed = self._attempt.job, {"source_file": None, "scheduled": False}
+        later = self._attempt.state.jobs.succeeded_after(job) if job.attempts > 1 else []
+        return self._files_of(one for one in later if vars(one.request) | unnamed == vars(job.request) | unnamed)
+
+    def _files_of(self, others: Iterable[Job]) -> dict[tuple[str | None, object], str]:
         """The other job's id, by a file's name with its stamp, and with its first block's digest."""
         state, known = self._attempt.state, dict[tuple[str | None, object], str]()
-        for other in state.jobs.unfinished(self._attempt.job.task):
+        for other in others:
             steps, firsts = state.jobs.steps(other.number), dict[str | None, str]()
             for name, _, digest, _ in state.job_blocks.committed(other.task, other.number):
                 firsts.setdefault(name, digest)
@@ -45,6 +57,11 @@ class Repeats:
                     f"{name} begins with the rows that the job {other} has delivered, and would repeat them",
                     "Send it under the name that it had then, and that job goes on.",
                 )
+        elif other := self._overtaken.get((name, mark)):
+            raise Diverged(
+                f"the job {other} has loaded {name} since this one failed, so a retry would repeat its rows",
+                "To load it again all the same, run a new job.",
+            )
         elif (other := self._known.get((name, mark))) and not self._has_warned:
             cause = f"the job {other} has delivered rows of {name}, and this one would repeat them"
             if request.scheduled:

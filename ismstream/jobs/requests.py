@@ -13,7 +13,7 @@ from ismstream.config.batch import BatchService, source_pattern
 from ismstream.config.project import Project
 from ismstream.config.values import target_pattern
 from ismstream.jobs.parameters import Stage, check_given, given, needed
-from ismstream.jobs.progress import final_counts
+from ismstream.jobs.progress import final_counts, has_rows
 from ismstream.model.clock import iso_time, wall_clock
 from ismstream.model.dates import format_date, read_date
 from ismstream.model.errors import Misconfigured, WrongCall
@@ -130,9 +130,13 @@ class JobRequests:
         job = self._state.jobs.get(id_) or self.job(id_)
         return job_status(job, self._state.tasks.get(job.service))
 
-    def newest(self, services: list[str] | None, limit: int) -> list[JobStatus]:
+    def newest(self, services: list[str] | None, limit: int, before: str | None = None) -> list[JobStatus]:
         tasks = self._state.existing_tasks()
-        jobs = self._state.jobs.newest(services or list(tasks), limit) if tasks else []
+        jobs = (
+            self._state.jobs.newest(services or list(tasks), limit, self.job(before) if before else None)
+            if tasks
+            else []
+        )
         return [job_status(job, tasks.get(job.service)) for job in jobs]
 
     def request(self, name: str, id_: str | None, request: Request) -> str:
@@ -200,33 +204,49 @@ class JobRequests:
         if task.has_failed(CONFIG, SOURCE) or (task.has_failed(*task.problems) and task.due.jobs):
             self._state.control.resume(task)
 
-    def retry(self, id_: str, *, accept: bool = False) -> None:
+    def retry(self, id_: str, *, accept: bool = False) -> bool:
+        """False if it has succeeded, or is on its way already."""
         job = self.job(id_)
         self._enabled(job.service)
         task = self._state.tasks.get(job.service)
         if job.state == "succeeded":
-            return
+            return False
         if job.expired or job.task != task.id:
             raise WrongCall(
                 f"it is no longer known how far the job {id_} had got", "Check the targets, and run a new job."
             )
-        self._state.jobs.retry(job, self._caller, accept=accept, interrupted=not has_producer(task))
-        self._state.audit.record(
-            AuditEvent(self._caller, job.service, "batch retry", id_ + ", accepting changes" * accept)
-        )
+        is_retried = self._state.jobs.retry(job, self._caller, accept=accept, interrupted=not has_producer(task))
+        if is_retried or task.has_failed(*task.problems):
+            detail = id_ + ", accepting changes" * accept
+            self._state.audit.record(AuditEvent(self._caller, job.service, "batch retry", detail))
         self._wake(task)
+        return is_retried
 
-    def cancel(self, id_: str) -> None:
+    def cancel(self, id_: str) -> bool:
+        """False if it had ended, or was stopping."""
         job = self.job(id_)
         task = self._state.tasks.get(job.service)
-        if job.request.arrived and job.state in RETRYABLE:
+        gives_up = job.request.arrived and job.state in RETRYABLE and not self._state.arrivals.of(job).is_dismissed
+        if gives_up:
             self._state.arrivals.change([job.number], is_dismissed=True)
             self._state.jobs.give_up(job, self._caller)
-        self._state.jobs.halt(job, task, "cancelled", None, f"cancelled by {self._caller}")
-        self._state.audit.record(AuditEvent(self._caller, job.service, "batch cancel", id_))
+        if is_done := self._state.jobs.halt(job, task, "cancelled", None, f"cancelled by {self._caller}") or gives_up:
+            self._state.audit.record(AuditEvent(self._caller, job.service, "batch cancel", id_))
         job, task = self.job(id_), self._state.tasks.get(job.service)
         passed = self._state.job_blocks.rewind(job.task, job.number) if job.state == "stopping" else None
         if passed is not None and not has_producer(task) and passed <= min(task.applied(task.sinks)):
             self._state.jobs.end(
                 job, job.outcome or "cancelled", final_counts(self._state, job, job.counts), wall_clock()
             )
+        return is_done
+
+    def warning_of_repeats(self, name: str) -> str | None:
+        """Before a new job."""
+        task = self._state.existing_tasks().get(name)
+        unfinished = self._state.jobs.unfinished(task.id) if task else []
+        if (job := next((one for one in reversed(unfinished) if has_rows(self._state, one)), None)) is None:
+            return None
+        return (
+            f"The job {job.id} has delivered a part of its rows, and is {job.state}. A new job that reads the same "
+            f"would repeat them. `ismstream batch retry {job.id}` goes on after them."
+        )

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import cached_property
 from zoneinfo import ZoneInfo
 
 import pyarrow as pa
@@ -47,7 +48,7 @@ class FileRows:
         except ValueError as error:
             raise Misconfigured(f"{file.name} cannot be read: {error}", of_columns=True) from None
         self.name = file.name
-        self.position = 0  # in bytes
+        self._bytes = self._lines = self._rows = 0  # read so far
         self._names = names
         self._pgp = source.pgp
         self._privacy = Privacy(source)
@@ -62,9 +63,24 @@ class FileRows:
         layout = self.reader.layout
         return bool(layout.trailer or layout.parameters or layout.has_totals_first or layout.type == "json")
 
+    @cached_property
+    def _has_lines(self) -> bool:
+        is_plain = not (self._pgp or isinstance(self.reader, ZipReader) or self.reader.layout.compression)
+        return is_plain and self.reader.layout.type in ("csv", "delimited", "fixed", "jsonl")  # type: ignore[union-attr]
+
+    @property
+    def is_read_first(self) -> bool:
+        """Whether all its bytes are read before its rows, so that they say nothing about the progress."""
+        return isinstance(self.reader, ZipReader) or self.reader.layout.type in ("parquet", "xlsx")
+
+    def bytes_of(self, rows: int) -> int:
+        """About those of its first rows. Reading is ahead of them, in a small file by all of it."""
+        return self._bytes * min(rows, self._rows) // max(1, self._rows, self._lines - 1)
+
     def _counted(self) -> Generator[bytes]:
         for chunk in self._chunks:
-            self.position += len(chunk)
+            self._bytes += len(chunk)
+            self._lines += chunk.count(b"\n") if self._has_lines else 0
             yield chunk
 
     def _hidden(self, tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
@@ -79,6 +95,7 @@ class FileRows:
         chunks = pgp.decrypted(self._counted(), self._pgp, self.name) if self._pgp else self._counted()
         with closing(self._chunks), closing(chunks):
             for rows in self._hidden(self.reader.read(chunks)):
+                self._rows += rows.num_rows
                 yield with_constants(self._names.renamed(rows), self._constants)
             for _ in chunks:  # A format may end before its file does, and only that end is checked.
                 pass

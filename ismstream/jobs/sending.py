@@ -66,7 +66,10 @@ class JobSender:
     def has_begun(self) -> bool:
         return bool(self._committed)
 
-    def send(self, day: date, parts: Sequence[Part], repeats: Repeats, bytes_read: Callable[[], int] = int) -> None:
+    def send(
+        self, day: date, parts: Sequence[Part], repeats: Repeats, bytes_upto: Callable[[int], int] = lambda _: 0
+    ) -> None:
+        """`bytes_upto` gives the bytes of all sources up to a row of the one that is being read."""
         attempt, loop = self._attempt, self._loop
         if not self._committed.keys() <= {part.name for part in parts}:
             raise Diverged("the service has another source than when the job began", "Put it back, or run a new job.")
@@ -75,7 +78,7 @@ class JobSender:
         def reading(what: str, compares: bool) -> Iterator[None]:
             attempt.progress.doing = f"comparing {what} with what was delivered" if compares else f"reading {what}"
             if self._was_comparing and not compares:  # What an earlier attempt did is no part of the rate.
-                attempt.progress.bytes = bytes_read()
+                attempt.progress.bytes = bytes_upto(sum(count for count, _ in self._committed.get(what, ())))
                 attempt.progress.restart()
             self._was_comparing = compares
             with attempt.timed_read(what):
@@ -85,15 +88,18 @@ class JobSender:
         with attempt.landing():
             loop.recorder.restart()
         while entry := loop.produce(loop.task).entry:
-            self._flying.append((entry.number, entry.row_count, bytes_read()))
+            self._flying.append((entry.number, entry.row_count, bytes_upto(entry.upto)))
             self._note(loop.settled())
             if len(self._flying) >= (window := loop.sizer.window):
                 self.drain(window - max(1, window // 4))
 
     def _note(self, applied: int) -> None:
+        attempt, progress = self._attempt, self._attempt.progress
         while self._flying and self._flying[0][0] <= applied:
-            _, rows, self._attempt.progress.bytes = self._flying.popleft()
-            self._attempt.progress.rows += rows
+            block, rows, progress.bytes = self._flying.popleft()
+            progress.rows += rows
+            if attempt.service.commit.rollback != "all":
+                progress.dead_letters += len(list(attempt.state.letters.of_blocks(attempt.job.task, block, block)))
 
     def finish(self) -> None:
         """A sink steps over a void block, so that it has passed the last one proves nothing."""

@@ -208,18 +208,20 @@ class JobSteps:
         for file in files:
             if (current := opened(file)).needs_check and not attempt.job.request.arrived:
                 attempt.once(f"checked {file.name} {file.stamp}", partial(self._read_whole, current))
-        attempt.progress.empty_rows = 0
+        attempt.progress.empty_rows = start = 0
 
         def tables(file: SourceFile) -> Generator[pa.Table]:
-            nonlocal before, current
+            nonlocal before, start, current
             current = opened(file)
-            current.position = before
+            start, attempt.progress.has_share = before, attempt.progress.has_share and not current.is_read_first
             yield from self._pausing(current.tables())
             before += file.size
             attempt.progress.empty_rows += current.reader.empty_rows
 
         parts = [Part(file.name, partial(tables, file)) for file in files]
-        sender.send(period.date, parts, self._repeats, lambda: current.position)
+        sender.send(period.date, parts, self._repeats, lambda rows: start + current.bytes_of(rows))
+        sender.drain()
+        attempt.progress.bytes, attempt.progress.has_share = before, True
 
     def _read_whole(self, rows: FileRows, check: Callable[[pa.Table], None] = lambda _: None) -> None:
         self._attempt.progress.doing = f"checking {rows.name}"

@@ -1,5 +1,8 @@
 """Expected failures. The type of an error decides how a worker reacts to it."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
 
 class IsmError(Exception):
     """A failure that is shown as its cause and its remedy, never as a traceback."""
@@ -11,6 +14,7 @@ class IsmError(Exception):
         self.cause = cause
         self.remedy = remedy
         self.block = block
+        self.sinks: Sequence[str] = ()  # of those that commit together, the ones at which it has arisen
 
     @property
     def blames_rows(self) -> bool:
@@ -56,3 +60,12 @@ class WrongTask(Diverged):
 
 class WrongCall(IsmError):
     """A command or a configuration file is wrong, and nothing was started."""
+
+
+@contextmanager
+def arising_at(sinks: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except IsmError as error:
+        error.sinks = error.sinks or list(sinks)
+        raise

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from datetime import date
+from functools import partial
 from typing import Literal
 
 from ismstream.config.project import Project
@@ -14,7 +15,7 @@ from ismstream.kafka.cluster import Cluster
 from ismstream.model.clock import wall_clock
 from ismstream.model.errors import IsmError, Superseded, WrongCall
 from ismstream.model.faults import Point, reach
-from ismstream.operations.effects import Effect, effect_of
+from ismstream.operations.effects import Effect, effect_of, refusal_of_repeats
 from ismstream.operations.refill import prepare_refill
 from ismstream.producers.sources.serial.periods import Periods
 from ismstream.producers.sources.serial.position import SerialPosition
@@ -22,6 +23,7 @@ from ismstream.producers.sources.serial.reader import SerialReader
 from ismstream.producers.sources.serial.start import first_position
 from ismstream.producers.sources.topic.position import Offset as TopicOffset
 from ismstream.sinks.commit.pause import fence_sinks
+from ismstream.sinks.target import TargetContext
 from ismstream.state.audit import AuditEvent
 from ismstream.state.identity import check_not_copied, identity_of
 from ismstream.state.pausing import Move
@@ -62,9 +64,13 @@ class Operator:
         where = ", after the latest row" * skipped
         return f"{self._name} is started{where}" + ", and runs with the next `ismstream run`" * (not has_producer(task))
 
-    def resume(self) -> str:
-        self._state.pausing.go_on(self._task(), self._event("resume"), anew=False)
-        return f"{self._name} is resumed"
+    def resume(self, *, keeps_change: bool = False) -> str:
+        """With `keeps_change`, it is refused while an abort or a reset waits."""
+        waiting = (task := self._task()).pause.waiting_change
+        if waiting and keeps_change:
+            raise WrongCall(f"{self._name} has a waiting {waiting} by now, which this would drop", "Look again.")
+        self._state.pausing.go_on(task, self._event("resume"), anew=False)
+        return f"{self._name} is resumed" + f", and its waiting {waiting} is dropped" * bool(waiting)
 
     def adopt(self) -> str:
         task = self._state.tasks.get(self._name)
@@ -132,6 +138,7 @@ class Operator:
             periods = Periods(source, wall_clock)
             first = task.position or first_position(source, periods).stored()
             old = self._state.pausing.standing(task, first)
+            repeated = partial(refusal_of_repeats, TargetContext(self._project, self._name, databases), source, old)
             if change == "abort":
                 move, lead = Move(first.to_json(), then="aborted"), f"The task forgets that it is at {_place(old)}."
                 if source.config.start_after == "latest":
@@ -141,7 +148,11 @@ class Operator:
                     new = first_position(source, periods).stored()
                 except IsmError:
                     return task, move, Effect(f"{lead} A later start begins at start_after.", None, None)
-                return task, move, effect_of(source, old, new, f"{lead} A later start begins at {_place(new)}:")
+                return (
+                    task,
+                    move,
+                    effect_of(source, old, new, f"{lead} A later start begins at {_place(new)}:", repeated),
+                )
             if change == "reset":
                 then: Literal["running", "paused"] = (
                     "running" if (task.pause.move or {"then": task.mode})["then"] == "running" else "paused"
@@ -153,7 +164,7 @@ class Operator:
                 )
             new = move.applied_to(old, first.period)
             move = replace(move, table=source.view(new.period, new.date).table, by_date=source.filters_by_date)
-            return task, move, effect_of(source, old, new, f"It moves from {_place(old)} to {_place(new)}.")
+            return task, move, effect_of(source, old, new, f"It moves from {_place(old)} to {_place(new)}.", repeated)
 
     def preview(self, change: Change, serial: int | None = None, day: date | None = None) -> Effect:
         return self._plan(change, serial, day)[2]
@@ -186,7 +197,9 @@ class Operator:
         self._state.audit.record(self._event("resend", pending + how + f", to refill {refill}" * bool(refill)))
         return f"{self._name} {'is resumed' if task.mode == 'running' else f'is still {task.mode}'}; {pending}"
 
-    def skip(self, block: int) -> str:
+    def skip(self, block: int, *, only_stuck: bool = False) -> str:
+        if only_stuck and block != self._task().stuck_block:
+            raise WrongCall(f"{self._name} is no longer stopped on block {block}")
         self._state.control.skip(task := self._task(), self._service.sinks, block)
         entry = self._state.ledger.get(task.id, block)
         self._state.audit.record(self._event("skip", f"block {block}"))

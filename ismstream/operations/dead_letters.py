@@ -1,8 +1,10 @@
 """`ismstream dead-letters`: lists them, and marks them to be replayed or discarded."""
 
+import time
 from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from ismstream.config.project import Project
@@ -33,26 +35,51 @@ class ShownLetter:
     replaying: bool
     row: dict[str, Any]
     source: str | None  # its table or file
+    failed_again: bool = False  # in a replay
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    """What a page has shown."""
+
+    search: str | None = None  # in the serial, the sink, the table, the reason or a value
+    upto: int | None = None  # the highest id
+    count: int | None = None  # more than which are refused
 
 
 class DeadLetters:
     def __init__(
-        self, project: Project, state: State, task: Task, serials: Collection[int], ids: Collection[int]
+        self,
+        project: Project,
+        state: State,
+        task: Task,
+        serials: Collection[int],
+        ids: Collection[int],
+        narrowing: Narrowing | None = None,
     ) -> None:
         """Those with one of these serials or ids, or all if neither is given."""
         self._project = project
         self._state = state
         self._task = task
+        self._decided: set[int] = set()
         self._serials = set(serials)
         self._ids = set(ids)
+        self._narrowing = narrowing or Narrowing()
 
     def _chosen(self) -> Iterator[DeadLetter]:
+        search, upto = (self._narrowing.search or "").strip().casefold(), self._narrowing.upto
         for letter in self._state.letters.pending(self._task):
-            if not (self._serials or self._ids) or letter.serial in self._serials or letter.id in self._ids:
+            is_named = not (self._serials or self._ids) or letter.serial in self._serials or letter.id in self._ids
+            if is_named and letter.id <= (upto or letter.id) and (not search or _mentions(letter, search)):
                 yield letter
 
-    def shown(self) -> Iterator[ShownLetter]:
-        for letter in self._chosen():
+    def ids(self) -> dict[int, bool]:
+        """With whether each can still be replayed or discarded."""
+        return {letter.id: letter.replay is None for letter in self._chosen()}
+
+    def shown(self, after: int = 0) -> Iterator[ShownLetter]:
+        replays = self._state.letters.replaying_blocks(self._task.id)
+        for letter in (letter for letter in self._chosen() if letter.id > after):
             yield ShownLetter(
                 id=letter.id,
                 serial=letter.serial,
@@ -65,6 +92,7 @@ class DeadLetters:
                 replaying=letter.fate != "kept",
                 row=as_dicts(row_of(letter))[0],
                 source=letter.table,
+                failed_again=letter.block in replays,
             )
 
     def waiting(self) -> dict[int, int]:
@@ -76,15 +104,30 @@ class DeadLetters:
                     f"no dead letter with {what} {min(unknown)} is waiting",
                     f"See `ismstream dead-letters list {self._task.service}`.",
                 )
+        if self._narrowing.count is not None and len(found) > self._narrowing.count:
+            raise WrongCall(f"there are {len(found):,} by now, and not {self._narrowing.count:,}", "Look again.")
         return found
 
     def _decide(self, caller: str, action: str, fate: DeadLetterState, rows: dict[int, bytes | None]) -> int:
-        count = self._state.letters.decide(self._task.id, fate, rows)
-        ids = ", ".join(map(str, list(rows)[:20])) + ", ..." * (len(rows) > 20)
-        self._state.audit.record(
-            AuditEvent(caller, self._task.service, f"dead-letters {action}", f"{count}, with ids {ids or 'none'}")
-        )
+        serials = [str(letter.serial) for letter in islice((one for one in self._chosen() if one.id in rows), 20)]
+        if count := self._state.letters.decide(self._task.id, fate, rows):
+            detail = f"{count}, with serial{'s' * (count > 1)} {', '.join(serials)}{', ...' * (len(rows) > 20)}"
+            self._state.audit.record(AuditEvent(caller, self._task.service, f"dead-letters {action}", detail))
+        self._decided = set(rows)
         return count
+
+    def outcome_of_replay(self, patience: float) -> str | None:
+        """None if it is not known in that time."""
+        letters, deadline = self._state.letters, time.monotonic() + patience
+        while self._decided and time.monotonic() < deadline:
+            task = self._state.tasks.get(self._task.service)
+            if self._decided.isdisjoint(letter.id for letter in letters.pending(task)):
+                blocks = letters.replays_of(task.id, self._decided)
+                again = [one for block in sorted(blocks) for one in letters.of_blocks(task.id, block, block)]
+                failed = f"; failed again: {len(again):,}, since {again[0].reason}" if again else ""
+                return f"Dead letters delivered: {max(0, len(self._decided) - len(again)):,}{failed}"
+            time.sleep(0.1)
+        return None
 
     def discard(self, caller: str, ids: Collection[int]) -> int:
         return self._decide(caller, "discard", "discarded", dict.fromkeys(ids))
@@ -120,3 +163,10 @@ class DeadLetters:
         if len(batch) != 1:
             raise Diverged(f"the source has {len(batch)} rows with serial {letter.serial}, and not one", remedy)
         return pack_row(source.within_limit(batch).rows, 0)
+
+
+def _mentions(letter: DeadLetter, text: str) -> bool:
+    about = (letter.serial, letter.sink, letter.table, letter.reason)
+    return any(text in str(one).casefold() for one in about if one is not None) or any(
+        text in str(value).casefold() for value in as_dicts(row_of(letter))[0].values() if value is not None
+    )

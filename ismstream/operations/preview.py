@@ -108,7 +108,7 @@ def _of_rows(context: TargetContext, router: Router, sink: str, start: _Start) -
         place, rows, rejected = target_class(context, sink).preview(
             context, sink, Sample(period, table, source, rows, operations)
         )
-    return Preview(sink, place, after, len(fetched), _listed(fetched, routed, sink, operations, rows, rejected))
+    return Preview(sink, place, after, len(fetched), listed_rows(fetched, routed, sink, operations, rows, rejected))
 
 
 def _of_changes(context: TargetContext, router: Router, sink: str, source: pa.Table) -> Preview:
@@ -212,7 +212,7 @@ def _next_place(state: State, source: SerialReader, sink: str) -> tuple[PeriodVi
     return source.view(task.position.period, task.position.date), task.position.serial
 
 
-def _listed(
+def listed_rows(
     fetched: RowSet,
     routed: Routed,
     sink: str,

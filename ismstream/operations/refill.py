@@ -16,7 +16,9 @@ from ismstream.state.store import State
 def prepare_refill(project: Project, state: State, task: Task, sink: str) -> None:
     name = task.service
     otherwise = (
-        f"Take the sink out of {name}, and give it a topic config of its own, which reads the source from its start."
+        f"Take the sink out of {name}, add it again under a new name, and run `ismstream backfill {name}`."
+        if len(project.services[name].sinks) > 1 and project.services[name].can_backfill
+        else f"Take the sink out of {name}, and give it a topic config of its own, which reads from the start."
         if len(project.services[name].sinks) > 1
         else f"Read the source from its start: run `ismstream task abort {name}`, then `ismstream task start {name}`."
     )

@@ -71,6 +71,8 @@ class ServiceStatus:
     failed_jobs: list[FailedJob] = field(default_factory=list)  # that nobody has dealt with, the oldest first
     overdue_since: str | None = None  # when a file was due that has not come
     backfill: BackfillStatus | None = None  # or repair: the one that is under way, or the last
+    error_block: int | None = None  # on which it has stopped
+    waiting_change: str | None = None  # `abort` or `reset`, which takes effect once it has paused
 
 
 def project_status(project: Project, state: State | None = None) -> list[ServiceStatus]:
@@ -142,7 +144,7 @@ def _status(task: Task, sinks: list[str], backlog: tuple[int, int, float] | None
     rates = [at.rate or 0 for at in progress.values() if (at.seen_at or 0) > task.now - _RATE_SECONDS]
 
     def error(sink: str) -> str | None:
-        return next((one.message for origin, one in problems.items() if sink in sinks_of(origin)), None)
+        return next((one.message for origin, one in problems.items() if sink in (one.sinks or sinks_of(origin))), None)
 
     return ServiceStatus(
         name=task.service,
@@ -164,6 +166,8 @@ def _status(task: Task, sinks: list[str], backlog: tuple[int, int, float] | None
         rows_per_second=round(max(rates, default=0)) * (task.mode == "running") if online else None,
         error_seconds=round(task.now - worst.since, 1) if worst else None,
         log=log,
+        error_block=task.stuck_block,
+        waiting_change=task.pause.waiting_change,
     )
 
 

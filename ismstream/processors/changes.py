@@ -5,18 +5,23 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ismstream.config.log import TableKeys
 from ismstream.config.sink import Sink
 from ismstream.model.columns import SERIAL, columns_of, make_table, match_name
 from ismstream.model.errors import Misconfigured
+from ismstream.model.record_parts import OUT_PARTITION
 from ismstream.model.routed import Route
 from ismstream.model.table_changes import (
     ABOUT,
+    COMMITTED_AT,
     DELETE,
     FLAG,
     INSERT,
+    LSN,
     OLD,
+    TRUNCATE,
     UNCHANGED,
     UPDATE,
     Columns,
@@ -37,6 +42,7 @@ from ismstream.model.table_changes import (
 
 RouteRows = Callable[[Sink, pa.Table], Route]
 Inputs = Callable[[str, Collection[str]], set[str]]  # those of some columns that an expression uses
+_ONLY_WHERE: dict[str, object] = {"conditions": {}, "date_formats": {}, "handler": None}
 
 
 def needs_full(info: TableInfo, why: str) -> Misconfigured:
@@ -133,6 +139,13 @@ class ChangeMapping:
         changes, operations, rejected = self._changes, operations_of(self._changes), dict[int, str]()
         unchanged, about = self._unchanged(rejected), columns_of(changes.select(self._about))
 
+        if not (self._info.is_full or self._config.is_raw) and self._uses.get(OUT_PARTITION, set()) - {
+            *self._known,
+            *self._about,
+        }:
+            why = needs_full(self._info, "a delete lacks the columns of `partition`, and would miss its row's records")
+            rejected |= dict.fromkeys(np.flatnonzero(operations == DELETE).tolist(), str(why))
+
         def mapped(config: TableKeys, rows: pa.Table, mask: Mask) -> tuple[pa.Table, Numbers]:
             """With each change's place among the results, or -1."""
             mask[list(rejected)] = False
@@ -154,6 +167,15 @@ class ChangeMapping:
         after = after if after.num_columns else before[:0]  # A handler is not called without rows.
         operations = np.where(operations == UPDATE, np.select([new < 0, old < 0], [DELETE, INSERT], UPDATE), operations)
         is_kept = np.select([operations < DELETE, operations == DELETE], [new >= 0, old >= 0], True)
+        # A `where` on nothing but the change itself also decides on the source's truncates. A load's is never left out.
+        is_load = np.asarray(pc.and_(changes[LSN].is_valid(), changes[COMMITTED_AT].is_null()))
+        if (
+            self._config.where
+            and self._where <= {*self._about}
+            and (asked := (operations == TRUNCATE) & ~is_load).any()
+        ):
+            bare = self._config.with_only({SERIAL: SERIAL}).model_copy(update=_ONLY_WHERE)
+            is_kept &= ~asked | (mapped(bare, known, asked.copy())[1] >= 0)
         is_kept[list(rejected)] = False
         kept, key = (
             np.flatnonzero(is_kept),

@@ -16,7 +16,7 @@ from ismstream.model.allowance import Allowance
 from ismstream.model.bisect_rows import failing_rows
 from ismstream.model.block import Block, pack, unpack
 from ismstream.model.columns import PROBLEM, RECORD, SERIAL, match_name, positions_of, row_label, serials_in
-from ismstream.model.errors import BadRow, IsmError
+from ismstream.model.errors import BadRow, IsmError, arising_at
 from ismstream.model.expressions import Evaluator
 from ismstream.model.record_parts import OFFSET, PARTITION
 from ismstream.model.routed import Route, Routed, pack_routed
@@ -126,6 +126,7 @@ class Router:
             return mapping.apply(route) if mapping else (changes, {})
         except IsmError as error:
             error.cause = f"{info_of(changes).label}: {error.cause}"
+            error.sinks = [sink]
             raise
 
     def route_rows(
@@ -134,7 +135,8 @@ class Router:
         """Rows that cannot be read or mapped are rejected as far as they are allowed. More raise BadRow."""
         route = partial(self._route_by, self._mappings[sink], sink, serial=serial, allowance=allowance, table=table)
         kind = self.service.sinks[sink].record_kind
-        return route_kind(rows, kind, route) if kind else route(rows)
+        with arising_at([sink]):
+            return route_kind(rows, kind, route) if kind else route(rows)
 
     def _route_by(
         self, mapping: Mapping, sink: str, rows: pa.Table, serial: str, allowance: Allowance | None, table: str | None

@@ -92,7 +92,7 @@ class Privacy:
         kept, names = [], names_of(table)
         for name, type_, array in columns_of(rows):
             entry = self._entry(names, name.removeprefix(OLD).removeprefix(UNCHANGED))
-            is_ours = name.startswith("#") and not name.startswith((OLD, UNCHANGED)) and entry != name
+            is_ours = name.startswith("#") and not name.startswith((OLD, UNCHANGED)) and plain_name(entry or "") != name
             if entry is None or is_ours:
                 kept.append((name, type_, array))
             elif mask := self._entries[entry]:

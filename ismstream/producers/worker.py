@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 
 from ismstream.config.kinds import SOURCES
 from ismstream.config.project import Project
@@ -12,6 +13,7 @@ from ismstream.producers.publisher import Publisher
 from ismstream.producers.recorder import Poll, Recorder
 from ismstream.producers.role import ProducerRole
 from ismstream.producers.source import LeaseHolder, SourceContext
+from ismstream.producers.table_counts import TableCounts
 from ismstream.state.records import MAPPING, SOURCE, Task, lane_origin
 from ismstream.worker.context import Context
 from ismstream.worker.threads import SIGN_OF_LIFE, TICK, Worker
@@ -30,6 +32,7 @@ class ServiceProducer(Worker):
         self._loop: ProducerLoop | None = None
         self._due = self._prune_due = self._held_since = self._reported_at = 0.0
         self._backlog = BacklogCounter(task)
+        self._tables, self._log_report = TableCounts(task.source.log), task.source.log
         self._reported: tuple[object, ...] | None = None
         self._refusal: IsmError | None = None
 
@@ -42,7 +45,7 @@ class ServiceProducer(Worker):
         try:
             if self._loop is not None:
                 self._loop.flush()
-                self._loop.release(self.current)
+                self._loop.release(self.state.tasks.get(self.task.service))
         finally:
             self.drop_after_error()
 
@@ -120,10 +123,13 @@ class ServiceProducer(Worker):
         self.sleep(1)
 
     def _count(self, loop: ProducerLoop, waiting: str | None) -> None:
-        earlier = self._backlog.log
         self._backlog.measure(loop.recorder.source, loop.recorder.position)
-        if self._backlog.log and self._backlog.log != earlier:
-            self.state.tasks.report_log(self.task.id, self._role.owner, self._backlog.log)
+        if measured := self._backlog.log:
+            counts = self._tables.now(min(self.current.applied(self.service.sinks)))
+            expires_at = measured.expires_at or (self._log_report and self._log_report.expires_at) or None
+            if (report := replace(measured, counts=counts, expires_at=expires_at)) != self._log_report:
+                self.state.tasks.report_log(self.task.id, self._role.owner, report)
+                self._log_report = report
         if self.service.source.is_log and self._reported and not self._reported[0] and self.task.mode == "running":
             self._backlog.drained()  # It is idle, and has said so.
             return
@@ -138,6 +144,8 @@ class ServiceProducer(Worker):
         self._refusal = outcome.refusal
         if outcome.entry:
             self._reported = None
+            if self.service.source.is_log and outcome.row_set:
+                self._tables.add(outcome.entry.number, outcome.row_set.by_table)
             self._backlog.took(loop.recorder.position, outcome.entry.row_count)
         self._due = time.monotonic() + self._pause(outcome)
         if not outcome.again or self._due > time.monotonic():

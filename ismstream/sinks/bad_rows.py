@@ -91,7 +91,7 @@ class BadRows:
                 f"`ismstream {again} --accept-changes`; or keep such rows aside with "
                 "commit: {rollback: failed_rows}.",
             )
-        error.block = self._block.number
+        error.block, error.sinks = self._block.number, [sink]
         raise error
 
     def store(self) -> DeadLetterNote | None:

@@ -106,7 +106,7 @@ class BlockSelector:
             raise Diverged(
                 "a target needs it, and the ledger does not have it: it is older than ledger_retention, or the "
                 "state database was restored from a backup",
-                "Begin a new task as docs/guarantees.md describes.",
+                "Begin a new task as docs/guarantees.md describes, and let `ismstream backfill` bring what is missing.",
                 block=number,
             )
         return self._entry

@@ -51,6 +51,10 @@ class Arrivals:
     def present(self, task: str) -> dict[str, Arrival]:
         return {arrival.name: arrival for arrival in self._find(arrivals.c.task == task, arrivals.c.is_present)}
 
+    def newest(self, task: str, limit: int) -> list[tuple[Arrival, Job]]:
+        chosen = select(arrivals.c.job).filter_by(task=task).order_by(arrivals.c.job.desc()).limit(limit)
+        return [(one, self._jobs.numbered(one.job)) for one in reversed(self._find(arrivals.c.job.in_(chosen)))]
+
     def under_way(self, task: str) -> set[str]:
         open_jobs = select(jobs.c.number).where(jobs.c.task == task, jobs.c.state.in_(OPEN))
         return {arrival.name for arrival in self._find(arrivals.c.job.in_(open_jobs))}

@@ -27,6 +27,7 @@ class AuditEntry:
     service: str
     action: str
     detail: str
+    id: int = 0
 
 
 class Audit:
@@ -42,11 +43,14 @@ class Audit:
         connection.execute(insert(audit).values(project=self._database.project, at=self._database.now, **values))
         return None
 
-    def newest(self, services: list[str] | None, limit: int) -> list[AuditEntry]:
+    def newest(self, services: list[str] | None, limit: int, before: int | None = None) -> list[AuditEntry]:
         query = select(audit).filter_by(project=self._database.project).order_by(audit.c.id.desc()).limit(limit)
+        query = query.where(audit.c.id < before) if before else query
         with self._database.reading() as connection:
             rows = connection.execute(query.where(audit.c.service.in_(services)) if services else query)
-            return [AuditEntry(iso_time(row.at), row.caller, row.service, row.action, row.detail) for row in rows]
+            return [
+                AuditEntry(iso_time(row.at), row.caller, row.service, row.action, row.detail, row.id) for row in rows
+            ]
 
 
 def local_caller() -> str:

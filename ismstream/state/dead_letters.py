@@ -76,6 +76,15 @@ class DeadLetterTable:
         counts = or_(letters.c.fate != "unconfirmed", letters.c.token.in_(tokens))
         return self._read(task, letters.c.block.between(first, last), counts)
 
+    def replaying_blocks(self, task: str) -> set[int]:
+        query = select(letters.c.replay).where(letters.c.task == task, letters.c.replay.is_not(None)).distinct()
+        with self._database.reading() as connection:
+            return set(connection.scalars(query))
+
+    def replays_of(self, task: str, ids: Collection[int]) -> set[int]:
+        among = self._read(task, letters.c.id.between(min(ids), max(ids)), letters.c.replay.is_not(None))
+        return {letter.replay for letter in among if letter.id in ids and letter.replay}
+
     def wanted(self, task: str) -> Iterator[DeadLetter]:
         return self._read(task, letters.c.fate == "wanted")
 

@@ -83,8 +83,9 @@ class Jobs:
         """By way of the tasks, whose index spares a look at all jobs."""
         return self._find(jobs.c.task.in_(select(tasks.c.id)), jobs.c.state == "failed", condition, limit=None)
 
-    def newest(self, services: Collection[str], limit: int) -> list[Job]:
-        return self._find(jobs.c.service.in_(services), order=jobs.c.number.desc(), limit=limit)
+    def newest(self, services: Collection[str], limit: int, before: Job | None = None) -> list[Job]:
+        older = [jobs.c.number < before.number] if before else []
+        return self._find(jobs.c.service.in_(services), *older, order=jobs.c.number.desc(), limit=limit)
 
     def due(self, task: str) -> Job | None:
         """The one that is under way, else the oldest that waits."""
@@ -93,6 +94,10 @@ class Jobs:
 
     def unfinished(self, task: str) -> list[Job]:
         return self._find(jobs.c.task == task, jobs.c.state.in_(RETRYABLE), ~jobs.c.expired, limit=None)
+
+    def succeeded_after(self, job: Job) -> list[Job]:
+        later = (jobs.c.task == job.task, jobs.c.number > job.number, jobs.c.state == "succeeded", ~jobs.c.expired)
+        return self._find(*later, limit=None)
 
     def last_success(self, task: str) -> Job | None:
         return next(
@@ -122,19 +127,19 @@ class Jobs:
         connection.execute(update(jobs).where(jobs.c.number == job.number).values(history=history, **values))
         return True
 
-    def retry(self, job: Job, caller: str, *, accept: bool, interrupted: bool) -> None:
-        """`interrupted`: no worker has it, although it is running."""
+    def retry(self, job: Job, caller: str, *, accept: bool, interrupted: bool) -> bool:
+        """`interrupted`: no worker has it, although it is running. False if there was nothing to retry."""
         with self._database.writing() as connection:
-            self.queue_again(connection, job, caller, accept=accept, interrupted=interrupted)
+            return self.queue_again(connection, job, caller, accept=accept, interrupted=interrupted)
 
     def queue_again(
         self, connection: Connection, job: Job, caller: str, *, accept: bool, interrupted: bool = False
-    ) -> None:
+    ) -> bool:
         again = {"attempts": jobs.c.attempts + 1, "accepts_changes": accept}
         fresh = {"state": "queued", "outcome": None, "error": None, "ended_at": None}
         event = f"retried by {caller}" + ", accepting changes" * accept
-        if not self._move(connection, job, RETRYABLE, event, **again, **fresh) and interrupted:
-            self._move(connection, job, ["running"], event, **again)
+        is_queued = self._move(connection, job, RETRYABLE, event, **again, **fresh)
+        return is_queued or (interrupted and self._move(connection, job, ["running"], event, **again))
 
     def give_up(self, job: Job, caller: str) -> None:
         with self._database.writing() as connection:
@@ -148,8 +153,8 @@ class Jobs:
             if self._move(connection, job, ["queued"], "started", **started) and afresh:
                 lift_problems(connection, task)
 
-    def halt(self, job: Job, task: Task, outcome: JobState, error: str | None, event: str) -> None:
-        """From here on no block of the job is admitted."""
+    def halt(self, job: Job, task: Task, outcome: JobState, error: str | None, event: str) -> bool:
+        """From here on no block of the job is admitted. False if it had ended, or was stopping."""
         values = {"outcome": outcome, "error": error and error.replace("\0", "\\0")}
         with self._database.writing() as connection:
             # The task first, as in every other transaction that locks both.
@@ -157,8 +162,8 @@ class Jobs:
             if self._move(connection, job, ["running"], event, state="stopping", **values):
                 void_unpassed(connection, job.task, job.number)
                 lift_problems(connection, task)
-            else:
-                self._move(connection, job, ["queued"], event, state=outcome, ended_at=self._database.now, **values)
+                return True
+            return self._move(connection, job, ["queued"], event, state=outcome, ended_at=self._database.now, **values)
 
     def end(self, job: Job, state: JobState, counts: dict[str, Any], now: float) -> None:
         with self._database.writing() as connection:

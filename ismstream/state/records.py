@@ -147,6 +147,7 @@ class Problem:
     block: int | None
     since: float
     blames_rows: bool = False
+    sinks: list[str] | None = None  # at which it has arisen, where that is known
 
 
 @dataclass(frozen=True)
@@ -177,6 +178,14 @@ class TableLoad:
 
 
 @dataclass(frozen=True)
+class TableCount:
+    table: str
+    rows: int  # changes that were read, a load's rows among them
+    under_way: int = 0  # those of them that some sink lacks
+    read_at: int | None = None  # when the last was read
+
+
+@dataclass(frozen=True)
 class LogReport:
     """What a log source last measured."""
 
@@ -188,10 +197,13 @@ class LogReport:
     tables: int = 0
     loading: list[TableLoad] = field(default_factory=list)
     split_transactions: int = 0
+    expires_at: int | None = None  # when the source may purge the oldest of its log that is still unread
+    counts: list[TableCount] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "LogReport":
-        return cls(**{**stored, "loading": [TableLoad(**load) for load in stored["loading"]]})
+        counts = [TableCount(**count) for count in stored.get("counts", ())]
+        return cls(**{**stored, "loading": [TableLoad(**load) for load in stored["loading"]], "counts": counts})
 
 
 @dataclass(frozen=True)
@@ -220,6 +232,10 @@ class SourceReport:
 class Pause:
     move: dict[str, Any] | None  # the change of position that is made once no block is in doubt
     settled_block: int | None  # the last block that any sink has, while the task is paused
+
+    @property
+    def waiting_change(self) -> str | None:
+        return (self.move and ("abort" if self.move["then"] == "aborted" else "reset")) or None
 
 
 @dataclass(frozen=True)
@@ -268,6 +284,11 @@ class Task:
     def has_work(self) -> bool:
         """For its producer, besides the source's new rows."""
         return self.due.jobs or self.due.replay or self.due.backfill or self.resend.next is not None
+
+    @property
+    def stuck_block(self) -> int | None:
+        """The one on which the service has stopped."""
+        return min((one.block for one in self.problems.values() if one.failed and one.block), default=None)
 
     def has_failed(self, *origins: str) -> bool:
         return any(origin in self.problems and self.problems[origin].failed for origin in origins)

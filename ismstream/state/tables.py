@@ -153,6 +153,7 @@ problems = Table(
     Column("block", BigInteger),
     Column("since", Double, nullable=False),
     Column("blames_rows", Boolean),
+    Column("sinks", JSON(none_as_null=True)),
 )
 
 letters = Table(

@@ -204,7 +204,7 @@ class Tasks:
     def report_problem(self, task: Task, origin: str, error: IsmError, *, failed: bool) -> None:
         """Only an operator lifts a failure, and a worker that predates the operator's command cannot renew it."""
         values = {"failed": failed, "message": str(error).replace("\0", "\\0"), "block": error.block}
-        values["blames_rows"] = error.blames_rows
+        values |= {"blames_rows": error.blames_rows, "sinks": list(error.sinks) or None}
         # With several partitions a later block can fail first.
         earlier = [problems.c.block > error.block] if failed and error.block else []
         replaceable = or_(~problems.c.failed, *earlier)

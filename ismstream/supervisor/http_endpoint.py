@@ -3,6 +3,7 @@
 import logging
 import secrets
 import socket
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -21,7 +22,7 @@ def open_endpoint(project: Project, roles: Sequence[str], listen: str | None) ->
     """Returns the project with the address and the token that are in force."""
     config = project.settings.console or Console()
     port = config.port and config.port + min(_PORTS[role] for role in roles)
-    own = {name: getattr(config, name) for name in ("token", "read_token")}
+    own = {name: getattr(config, name) for name in ("token", "read_token", "tokens")}
     try:
         wanted = Console.model_validate(own | {"listen": listen or f"{config.listen.rpartition(':')[0]}:{port}"})
     except ValidationError as error:
@@ -32,14 +33,15 @@ def open_endpoint(project: Project, roles: Sequence[str], listen: str | None) ->
         tls_context(config.cert_file, config.key_file)
     listener = _bind(wanted, insist=bool(listen or (config.given("listen") and "console" in roles)))
     address = f"{wanted.listen.rpartition(':')[0]}:{listener.getsockname()[1]}"
-    token = config.token or SecretStr(_own_token(project))
+    token = config.token or (None if config.tokens else SecretStr(_own_token(project)))
     url = f"http{'s' * bool(config.cert_file)}://{address}"
     if "console" in roles:
         with suppress(OSError):
             (project.home / "console.url").write_text(url)
     log.info("the %s on %s", "console is" if "console" in roles else "metrics and health checks are", url)
-    if config.token is None:  # On standard output, which is not the log.
-        print(f"Sign in at {url} with the token {token.get_secret_value()}", flush=True)
+    if token and config.token is None:  # Anything but a terminal may be a log.
+        where = token.get_secret_value() if sys.stdout.isatty() else f"in {project.home / 'console.token'}"
+        print(f"Sign in at {url} with the token {where}", flush=True)
     if not (config.cert_file or wanted.is_loopback):
         log.warning("without console.cert_file the token crosses the network in clear")
     console = config.model_copy(update={"listen": address, "token": token})

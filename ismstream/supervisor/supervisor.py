@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from filelock import FileLock, Timeout
 
@@ -22,6 +22,7 @@ from ismstream.supervisor.http_endpoint import open_endpoint
 from ismstream.supervisor.idle import is_delivered, is_settled
 from ismstream.supervisor.reconciler import Reconciler
 from ismstream.supervisor.role_process import ForkServer, RoleProcess
+from ismstream.supervisor.scheduled_verify import ScheduledVerify
 from ismstream.worker.context import Assignment
 
 log = logging.getLogger("ismstream")
@@ -50,7 +51,7 @@ class AlreadyRunning(WrongCall):
     def __init__(self, holder: str) -> None:
         process, _, note = holder.partition(" ")
         super().__init__(
-            f"this project is already running (process {process}{', for a batch job' * bool(note)})",
+            f"this project is already running (process {process}{', for a batch job or a backfill' * bool(note)})",
             "Stop that one first. Several runs need a Kafka cluster and a state database that they share.",
         )
         self.is_passing = bool(note)
@@ -115,9 +116,11 @@ class Supervisor:
             log.warning("%s", warning)
         for name in (name for name, service in self._project.services.items() if not service.enabled):
             log.warning("%s: it has enabled: false, so it does not run", name)
-        with self._running(), stop_signals() as signals:
+        with self._running(), stop_signals() as signals, closing(ScheduledVerify()) as verifies:
             while not (signals or (stop and stop.is_set())):
                 self._tend()
+                if "producer" in self._roles and self._reconciler.is_ready and not finish():
+                    verifies.tend(self._reconciler.assignment.project, self._reconciler.tasks)
                 self._reconciler.is_eager = self._reconciler.is_ready and finish()
                 if self._reconciler.is_eager and self._is_idle():
                     self.has_delivered = not self._report_failures()

@@ -95,7 +95,7 @@ def test_a_new_sink_is_filled_and_a_damaged_one_repaired_beside_writers_and_unde
         assert old.run(SUMS.format("orders")) == source.run(SUMS.format("orders"))
         assert "copy: has been given all rows" in rig.cli("backfill", "orders", "--sink", "copy")
     else:
-        assert old.column("""select count(*) from orders where "#operation" = 'read'""") == [ROWS]
+        assert old.column("select count(*) from orders where _operation = 'read'") == [ROWS]
     assert run.stop() == 0
 
 
@@ -114,7 +114,9 @@ def test_after_a_gap_it_takes_a_new_position_with_workers_of_its_own(rig, scratc
     else:
         source.run("flush binary logs")
         newest = source.run("show binary logs")[-1][0]
-        until(lambda: [source.run(f"purge binary logs to '{newest}'"), source.run("show binary logs")][1][0][0] >= newest)
+        until(
+            lambda: [source.run(f"purge binary logs to '{newest}'"), source.run("show binary logs")][1][0][0] >= newest
+        )
     assert "`ismstream backfill orders` takes a new position" in rig.deliver(status=1)
     assert "has a gap" in rig.cli("verify", "orders", "--repair", status=2)
     said = rig.cli("backfill", "orders", "--yes")

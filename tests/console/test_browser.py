@@ -1,43 +1,13 @@
 """Chromium against a running product. With ISMSTREAM_SCREENSHOTS naming a folder, it keeps a picture of each page."""
 
-import os
-from pathlib import Path
-
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from ismstream.model.faults import Point
+from tests.console.operator import look
 from tests.rig import READ_TOKEN, TOKEN, write_yaml
-from tests.servers import program, until
+from tests.servers import until
 
 MARKUP = "<img src=x onerror=alert(1)>"
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
-        opened = browser.new_page(viewport={"width": 1280, "height": 720})
-        opened.set_default_timeout(60_000)
-        opened.asked, opened.faults = [], []
-        opened.on("request", lambda request: opened.asked.append(request.url))
-        opened.on("pageerror", lambda error: opened.faults.append(error))
-        opened.on("console", lambda message: "Security Policy" in message.text and opened.faults.append(message.text))
-        yield opened
-        browser.close()
-
-
-def look(page, name):
-    """On a desktop in light and on a phone in dark, nothing is wider than the screen."""
-    for device, width, scheme in (("phone", 390, "dark"), ("desktop", 1280, "light")):
-        page.set_viewport_size({"width": width, "height": 720})
-        page.emulate_media(color_scheme=scheme)
-        if folder := os.environ.get("ISMSTREAM_SCREENSHOTS"):
-            page.screenshot(path=Path(folder, f"{name}-{device}.png"), full_page=True)
-        assert page.evaluate("document.documentElement.scrollWidth") <= width, name
-    assert page.locator("img").count() == 0
 
 
 def test_an_operator_at_work(page, rig, scratch, place):

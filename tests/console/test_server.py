@@ -71,7 +71,7 @@ def test_every_route_is_guarded_and_shows_no_secret(rig, scratch, place):
     for method, pattern in found:
         for name in ("orders", "lost", "marked") if "{name}" in pattern else ("",):
             path = pattern.format(name=name, id="one")
-            if pattern not in ("/healthz", "/readyz", "/sign-in"):
+            if pattern not in ("/healthz", "/livez", "/readyz", "/sign-in"):
                 assert stranger.request(method, path).status_code == 401, path
                 assert stranger.request(method, path, headers={"Authorization": "Bearer wrong"}).status_code == 401
             answer = reader.request(method, path)

@@ -84,3 +84,50 @@ def test_two_topics_cannot_share_a_mirror(kafka, reader, scratch):
         kafka.send(kafka.new_topic(f"{prefix}.{shard}.t"), change("c", 1, shard))
     with pytest.raises(Misconfigured, match="would write both"):
         reader(f"{prefix}.*", scratch(), source=DEBEZIUM, sinks={"copy": {"create": True}}).drain()
+
+
+def test_a_new_key_whose_large_value_was_left_out_is_a_bad_row(kafka, reader, scratch):
+    topic, target = kafka.new_topic(), scratch()
+    kafka.send(topic, change("c", 9, "x"), change("c", 2, "__debezium_unavailable_value"))
+    (service := reader(topic, target, source=DEBEZIUM, sinks=MIRROR, commit=LENIENT)).copy()
+    assert target.run("select * from t") == [(9, "x")] and "whose key has changed" in service.letters()[0].reason
+
+
+def test_a_tombstone_after_a_block_that_ends_in_another_keys_delete_deletes(kafka, reader, scratch):
+    topic, target = kafka.new_topic(), scratch()
+    service = reader(topic, target, source=DEBEZIUM, sinks=MIRROR)
+    kafka.send(topic, change("c", 1, "a"), change("c", 2, "a"), change("d", 1))
+    service.copy()
+    kafka.send(topic, ({"id": 2}, None))
+    service.copy()
+    assert target.count("t") == 0
+
+
+def test_a_replay_brings_no_truncated_row_back_and_a_where_can_pass_a_truncate_over(kafka, reader, scratch):
+    topic, target = kafka.new_topic(), scratch("postgresql")
+    target.run("create table t (id int primary key, v varchar(2))")
+    sinks = MIRROR | {"archive": {"table": "archive", "create": True, "where": "\"#operation\" <> 'truncate'"}}
+    kafka.send(topic, change("c", 1, "long"), change("c", 2, "ok"))
+    (service := reader(topic, target, source=DEBEZIUM, sinks=sinks, commit=LENIENT)).copy()
+    kafka.send(topic, {"op": "t"})
+    service.copy()
+    target.run("alter table t alter v type text")
+    replay(service)
+    assert target.count("t") == 0 and target.run("select * from archive") == [(2, "ok")]
+
+
+def test_the_changes_of_two_schemas_in_one_topic_reach_their_own_tables(kafka, reader, scratch):
+    topic, target = kafka.new_topic(f"{kafka.new_topic()}.t"), scratch("postgresql")
+    for op, key, schema in [("c", 1, "a"), ("c", 2, "b"), ("c", 3, "b"), ("d", 2, "b")]:
+        key, value = change(op, key, "v")
+        kafka.send(topic, (key, value | {"source": {"connector": "postgresql", "db": "d", "schema": schema}}))
+    reader(topic, target, source=DEBEZIUM, sinks={"copy": {"create": True}}).copy()
+    assert (target.column("select id from a.t"), target.column("select id from b.t")) == ([1], [3])
+
+
+def test_a_decimal_that_may_be_digits_or_base64_asks_for_the_setting(kafka, reader, scratch):
+    topic, target = kafka.new_topic(), scratch("postgresql")
+    target.run("create table t (id int primary key, v numeric(12, 0))")
+    kafka.send(topic, change("c", 1, "1000"))
+    with pytest.raises(Misconfigured, match="may be digits or Base64"):
+        reader(topic, target, source={"format": "debezium"}, sinks=MIRROR).copy()

@@ -270,3 +270,89 @@ def test_a_wrong_setting_is_refused(local_rig, source, cause):
     local_rig.topic_service("t", source=source)
     with pytest.raises(WrongCall, match=cause):
         _ = local_rig.project
+
+
+GROWING = {"copy": {"table": "copy", "create": True, "new_columns": "add"}}
+
+
+def with_schema(**payload):
+    fields = [{"field": name, "type": "int32" if name == "id" else "string"} for name in payload]
+    return {"schema": {"type": "struct", "fields": fields}, "payload": payload}
+
+
+def test_a_new_topic_is_read_although_the_count_of_the_backlog_has_seen_it_first(kafka, reader, scratch):
+    prefix = kafka.new_topic()
+    kafka.send(kafka.new_topic(f"{prefix}.a"), {"id": 1})
+    service = reader(f"{prefix}.*", scratch(), sinks=GROWING)
+    service.drain()
+    kafka.send(kafka.new_topic(f"{prefix}.b"), {"id": 2})
+    until(lambda: service.source.remaining(service.recorder.position).rows)
+    until(lambda: service.poll().entry, 20)
+    assert service.read("id") == [[1], [2]]
+
+
+def test_only_the_named_fields_of_a_key_fill_columns(kafka, reader, scratch):
+    topic, target = kafka.new_topic(), scratch()
+    kafka.send(topic, ({"id": 1, "v": "of the key"}, {"v": "a"}), ({"id": 2}, {"v": "b"}))
+    reader(topic, target, source={"key": "id"}, sinks=KEYED).copy()
+    assert target.run("select id, v from copy order by id") == [(1, "a"), (2, "b")]
+
+
+@pytest.mark.parametrize(("key", "columns"), [({"id": 7}, {"k": "id"}), ({"id": 1}, {"k": "concat(region, '-', id)"})])
+def test_a_tombstone_that_does_not_say_the_sinks_key_is_a_bad_row(kafka, reader, scratch, key, columns):
+    topic, target = kafka.new_topic(), scratch()
+    kafka.send(topic, (key, {"id": 1, "region": "eu"}), ({"id": 8}, {"id": 7, "region": "eu"}), (key, None))
+    sinks = {"copy": {"table": "copy", "create": True, "key": "k", "columns": columns}}
+    (service := reader(topic, target, sinks=sinks, commit=LENIENT)).copy()
+    assert target.count("copy") == 2 and "which row to delete" in service.letters()[0].reason
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"id": "x", "junk": 1},
+        {"id": 2, "Name": "b"},
+        b"\xc3\x01ab",
+        {
+            "schema": {
+                "type": "struct",
+                "fields": [
+                    {"field": "d", "type": "struct", "name": "io.debezium.data.VariableScaleDecimal", "fields": []}
+                ],
+            },
+            "payload": {"d": {}},
+        },
+    ],
+)
+def test_a_bad_record_costs_no_other_and_makes_no_column(kafka, reader, scratch, record):
+    topic, target = kafka.new_topic(), scratch("postgresql")
+    service = reader(topic, target, commit=LENIENT)
+    kafka.send(topic, {"id": 1, "name": "a"})
+    service.copy()
+    kafka.send(topic, record, {"id": 3, "name": "c"})
+    service.copy()
+    assert target.run("select * from copy") == [(1, "a"), (3, "c")] and len(service.letters()) == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "records", "why"),
+    [
+        ({"key": "email", "mask": {"email": None}}, [(b"SECRET", {"v": 1})], "would show the private field email"),
+        ({"omit": "ssn"}, [with_schema(id=1, ssn="x"), with_schema(id=2, tax_id="SECRET")], "renamed to tax_id"),
+        ({"omit": "snn"}, [{"id": 1, "ssn": "SECRET"}], "names snn, and the source has no such column"),
+    ],
+)
+def test_a_private_value_does_not_pass_under_another_name(kafka, reader, scratch, source, records, why):
+    topics = [kafka.new_topic(), kafka.new_topic()]
+    kafka.send(topics[0], *records)
+    sinks = {"copy": GROWING["copy"] | {"columns": {"k": '"#key"'}, "other_columns": True}}
+    with pytest.raises(Misconfigured, match=why):
+        reader(topics, scratch(), source=source, sinks=sinks).copy()
+
+
+def test_a_mask_of_the_key_holds_in_any_letter_case(kafka, reader, scratch):
+    topic, target = kafka.new_topic(), scratch()
+    kafka.send(topic, (b"SECRET", {"v": 1}))
+    sinks = {"copy": GROWING["copy"] | {"columns": {"k": '"#key"'}}}
+    reader(topic, target, source={"mask": {"#Key": {"constant": "x"}}}, sinks=sinks).copy()
+    assert target.run("select * from copy") == [("x",)]

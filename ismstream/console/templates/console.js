@@ -2,7 +2,6 @@
 const $ = (selector) => document.querySelector(selector);
 const root = document.documentElement;
 if (localStorage.theme) root.dataset.theme = localStorage.theme;
-if ($("[name=then]")) $("[name=then]").value = location.pathname;
 
 // Changes only what differs, so that focus, selections and opened rows survive an update.
 function patch(old, fresh) {
@@ -34,7 +33,7 @@ let updates = 0;
 async function update() {
   const own = ++updates;
   try {
-    const answer = await fetch(location.pathname, {signal: AbortSignal.timeout(15000)});
+    const answer = await fetch(location.href, {signal: AbortSignal.timeout(15000)});
     if (answer.status === 401) return location.reload();
     const fresh = new DOMParser().parseFromString(await answer.text(), "text/html").querySelector("#live");
     filter(fresh);
@@ -66,50 +65,95 @@ function toast(text) {
   toastTimer = setTimeout(() => ($("#toast").hidden = true), 8000);
 }
 
+let isActing = false;
+// Returns the error, if any. A second press while the first is under way does nothing.
 async function act(url, body) {
+  isActing = true;
   const answer = await call(url, body);
-  if (!answer.error || answer.state) toast(answer.message ?? `Done for the job ${answer.id}`);
+  if (answer.message) toast(answer.message);
   await update();
-  return answer.state ? undefined : answer.error;
+  isActing = false;
+  return answer.message ? undefined : answer.error;
+}
+
+function showRows(rows = []) {
+  const table = document.createElement("table"), names = [...new Set(rows.flatMap(Object.keys))];
+  for (const texts of [names, ...rows.map((row) => names.map((name) => JSON.stringify(row[name] ?? null)))]) {
+    const line = table.insertRow();
+    for (const text of texts) line.insertCell().textContent = text;
+  }
+  $("#rows").replaceChildren(...(rows.length ? [table] : []));
 }
 
 function ask(button) {
-  const {post, ask: question, warn, preview, fields = "[]", body = "{}"} = button.dataset;
+  const {post, ask: question, warn, preview, plan, fields = "[]", body = "{}"} = button.dataset;
   const dialog = $("dialog"), form = $("dialog form"), confirm = $("#confirm"), effect = $("#effect");
   const given = () => Object.fromEntries([...new FormData(form)].filter(([, value]) => value.trim()));
   const say = (text, kind) => Object.assign(effect, {textContent: text, className: `note ${kind}`});
+  const label = button.textContent, isCounted = preview?.includes("?");
   $("#question").textContent = question;
   $("#fields").replaceChildren(...JSON.parse(fields).map(({name, label, needed}) => {
     const element = Object.assign(document.createElement("label"), {textContent: label});
     element.append(Object.assign(document.createElement("input"), {name, required: !!needed, autocomplete: "off"}));
     return element;
   }));
-  Object.assign(confirm, {textContent: button.textContent, disabled: false});
+  Object.assign(confirm, {textContent: label, disabled: false});
   say(warn ?? "", "warn");
+  showRows();
 
-  // A change cannot be confirmed before its effect has been shown.
-  let looks = 0, timer;
+  // A change cannot be confirmed before its effect has been shown, and a count is kept fresh while it is shown.
+  let looks = 0, timer, shown, planned, isWarned = false;
   async function look() {
-    const own = looks;
-    const query = new URLSearchParams({action: preview, ...given()});
-    const answer = await call(`${post.replace(/[^/]*$/, "preview")}?${query}`);
+    const own = looks, began = Date.now();
+    const answer = await call(isCounted ? `${preview}&${new URLSearchParams(given())}` : preview);
     if (own !== looks) return;
-    say(answer.error ?? answer.text, answer.error ? "bad" : "warn");
+    say((shown = answer.error ?? answer.text), answer.error ? "bad" : "warn");
+    showRows(answer.rows);
     confirm.disabled = !!answer.error;
-  }
-  form.oninput = () => {
-    if (!preview) return;
-    looks++;
-    confirm.disabled = true;
     clearTimeout(timer);
-    say(form.checkValidity() ? "Counting the rows…" : "", "warn");
-    if (form.checkValidity()) timer = setTimeout(look, 250);
+    if (isCounted) timer = setTimeout(look, Math.max(2000, 5 * (Date.now() - began)));
+  }
+  form.oninput = (event) => {
+    if (plan) {
+      looks++;
+      planned = undefined;
+      Object.assign(confirm, {textContent: "Count first", disabled: false});
+      say("", "warn");
+    } else if (preview && (isCounted || !event)) {
+      looks++;
+      confirm.disabled = true;
+      clearTimeout(timer);
+      say(isCounted && form.checkValidity() ? "Counting the rows…" : "", "warn");
+      if (!isCounted || form.checkValidity()) timer = setTimeout(look, event ? 250 : 0);
+    }
   };
+  async function makePlan() {
+    const own = looks;
+    say("Counting the rows. A large table takes a while…", "warn");
+    const answer = await call(plan, {...JSON.parse(body), ...given()});
+    if (own !== looks) return;
+    planned = answer.id;
+    say(answer.error ?? answer.text, answer.error ? "bad" : "warn");
+    Object.assign(confirm, {textContent: planned ? label : "Count first", disabled: false});
+  }
   form.oninput();
   form.onsubmit = async (event) => {
     event.preventDefault();
+    if (confirm.disabled) return;
     confirm.disabled = true;
-    const error = await act(post, {...JSON.parse(body), ...given()});
+    if (plan && !planned) return makePlan();
+    if (isCounted && !isWarned) {
+      const before = shown, own = ++looks;
+      await look();
+      if (own !== looks) return;
+      if (shown !== before) {
+        isWarned = true;
+        return say(`It has changed just now. ${shown}`, "bad");
+      }
+    }
+    looks++;
+    confirm.disabled = true;
+    const error = await act(post, plan ? {plan: planned} : {...JSON.parse(body), ...given()});
     confirm.disabled = false;
     error ? say(error, "bad") : dialog.close();
   };
@@ -118,9 +162,11 @@ function ask(button) {
 }
 
 if ($("#live")) {
+  // The second click of a double one would land on whatever has taken the first button's place.
+  document.addEventListener("click", (event) => event.detail > 1 && event.target.closest("button") && (event.preventDefault(), event.stopPropagation()), true);
   document.addEventListener("click", async ({target}) => {
     const button = target.closest("[data-post]");
-    if (!button) return;
+    if (!button || isActing) return;
     if (button.dataset.ask) return ask(button);
     const error = await act(button.dataset.post, JSON.parse(button.dataset.body ?? "{}"));
     if (error) toast(error);

@@ -54,7 +54,8 @@ def _head_of(record: bytes) -> bytes:
     """What a record begins with that names its schema, or is it."""
     if record.startswith(_SCHEMA) and record.endswith(b"}") and (end := record.find(_PAYLOAD)) > 0:
         return record[: end + len(_PAYLOAD)]
-    return record[:5] if record[:1] == b"\0" else record[:10] if record.startswith(_SINGLE_OBJECT) else b""
+    length = 5 if record[:1] == b"\0" else 10 if record.startswith(_SINGLE_OBJECT) else 0
+    return record[:length] if len(record) >= length else b""
 
 
 class Decoder:

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ismstream.kafka.records.connect_json import MOST_DIGITS, members, scale_of
-from ismstream.kafka.records.fields import ANY, DECIMAL, Field, Stored, Struct, stored
+from ismstream.kafka.records.fields import ANY, DECIMAL, Field, Stored, Struct, Unreadable, stored
 from ismstream.model.columns import ColumnType, Kind, from_text, to_values, within_calendar
 
 Typed = tuple[ColumnType, pa.Array]
@@ -76,6 +76,8 @@ def each(
 def typed(field: Field, values: Stored, reasons: Reasons) -> Typed:
     """A value that has no meaning becomes NULL, and its reason is added. A nested one becomes JSON."""
     if isinstance(values, Struct) and field.logical == VARIABLE_DECIMAL:
+        if [(one.name, one.type) for one in field.fields][1:] != [("value", "bytes")]:
+            raise Unreadable(f"the decimal {field.name} does not have the fields scale and value")
         parts = (_python(one, values.values[one.name], reasons) for one in field.fields)
         pairs = [pair if there else None for there, *pair in zip(values.is_there, *parts, strict=True)]
         return ColumnType("decimal"), each(pairs, lambda pair: decimal_text(pair[1], pair[0]), reasons)

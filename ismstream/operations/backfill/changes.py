@@ -5,17 +5,19 @@ from contextlib import closing
 
 import pyarrow as pa
 
-from ismstream.model.errors import Diverged, WrongCall
+from ismstream.jobs.requests import has_producer
+from ismstream.model.errors import WrongCall
 from ismstream.model.expressions import Evaluator
 from ismstream.operations.backfill.mirrors import MirroredTable
 from ismstream.operations.backfill.plan import Planning, rows_text
 from ismstream.operations.current_tables import CurrentTables, current_tables
 from ismstream.operations.verify.comparison import Comparison, Outcome
 from ismstream.producers.sources.log.administration import source_database, stored
-from ismstream.producers.sources.log.contract import LogGap, open_log
+from ismstream.producers.sources.log.contract import open_log
 from ismstream.producers.sources.log.position import Offset
 from ismstream.sinks.table.mirror.sink import MirrorSink
 from ismstream.state.backfills import Part
+from ismstream.state.records import SOURCE
 
 
 def has_gap(planning: Planning) -> bool:
@@ -26,12 +28,10 @@ def has_gap(planning: Planning) -> bool:
         source_database(project, task.service, planning.databases).session() as session,
         closing(open_log(project, task.service, lambda: session)) as log,
     ):
-        try:
-            if (offset := Offset.of(task.position.offset)).lsn:
-                log.resumed(known, offset)
-        except (Diverged, LogGap):
-            return True
-    return False
+        found = log.has_gap(known, Offset.of(task.position.offset))
+    # A running producer moves the slot beyond the position that was read a moment ago.
+    now = planning.state.tasks.get(task.service)
+    return found and now.position == task.position and (now.has_failed(SOURCE) or not has_producer(now))
 
 
 def plan_position(planning: Planning, sinks: list[str]) -> None:

@@ -1,5 +1,6 @@
 """Plans, starts, awaits and cancels a service's backfill or repair, the same for every caller."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Literal
 
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
+from ismstream.jobs.requests import has_producer
 from ismstream.model.errors import IsmError, Misconfigured, WrongCall
 from ismstream.operations.backfill import changes, serial
 from ismstream.operations.backfill.plan import Planning
@@ -24,6 +26,8 @@ from ismstream.state.identity import check_not_copied
 from ismstream.state.records import Task
 from ismstream.state.store import State
 from ismstream.supervisor.supervisor import stop_signals
+
+_RELOAD_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -53,10 +57,21 @@ class BackfillRequests:
         check_not_copied(self._project, task)
         return task
 
+    def _await_sinks(self) -> None:
+        """Where a new sink begins is fixed once the workers have its topic config."""
+        deadline = time.monotonic() + _RELOAD_SECONDS
+        while (task := self._task()).sinks.keys() != self._service.sinks.keys():
+            if not has_producer(task):
+                self._state.tasks.start(self._name, self._service.destinations)
+            if time.monotonic() > deadline:
+                raise WrongCall(
+                    f"{self._name} runs with other sinks than its topic config has", "See `ismstream status`."
+                )
+            time.sleep(0.1)
+
     @contextmanager
     def _planning(self, progress: Progress, where: str | None = None) -> Iterator[Planning]:
-        if self._task().sinks.keys() != self._service.sinks.keys():
-            self._state.tasks.start(self._name, self._service.destinations)
+        self._await_sinks()
         id_ = self._state.backfills.begin_plan(self._task())
         task, is_serial = self._task(), self._service.source.follow == "serial"
         if task.position is None or (SerialPosition.of(task.position).at_start if is_serial else not task.last_block):
@@ -90,9 +105,9 @@ class BackfillRequests:
                 changes.plan_backfill(planning, sinks, tables, after_gap=after_gap)
             else:
                 source.refuse_tables(tables)
-                planner, sinks = serial.SerialPlanner(planning), sinks or lacking or every
-                for sink in sinks:
-                    planner.plan(sink)
+                planner, chosen = serial.SerialPlanner(planning), sinks or lacking
+                for sink in (sinks := chosen or every):
+                    planner.plan(sink, is_chosen=bool(chosen))
         is_whole = not (where or (tables and source.is_log))
         completes = [sink for sink in sinks if is_whole and sink not in planning.left_out]
         return self._stored(planning, "backfill", rate, completes, every if after_gap else [], [])

@@ -104,7 +104,8 @@ class SerialPlanner:
             high = f"{session.quote(column.name)} <= {span.upto:d}"
             return int(session.value(f"select count(*) from {table.sql} where {low} and {high}"))
 
-    def plan(self, sink: str) -> None:
+    def plan(self, sink: str, *, is_chosen: bool) -> None:
+        """Rows from before `start_after` may have come by other means, so a sink without a key gets none unasked."""
         planning, member = self._planning, self._planning.member(sink)
         table = member if isinstance(member, TableSink) else None
         overwrites, spans = bool(table and self._can_overwrite(table)), self._history(sink)
@@ -115,6 +116,9 @@ class SerialPlanner:
         counted = [(span, count) for span in spans if (count := self._count(span))]
         if not counted:
             planning.lines.append(f"{sink}: has been given all rows up to serial {self._position.serial}.")
+            return
+        if not (is_chosen or overwrites):
+            planning.leave_out(sink, f"{sink}: could get rows twice, so it gets earlier ones only if it is named.")
             return
         if planning.where and not (overwrites or key):
             raise WrongCall(f"the sink {sink} has no key, so it can only get all that it lacks", "Leave --where out.")

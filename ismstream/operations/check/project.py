@@ -37,7 +37,7 @@ class Result:
     text: str
 
 
-def _run(service: str | None, subject: str, notes: Callable[[], Notes]) -> Iterator[Result]:
+def results_of(service: str | None, subject: str, notes: Callable[[], Notes]) -> Iterator[Result]:
     try:
         yield from (Result(service, subject, level, text) for level, text in notes())
     except IsmError as error:
@@ -73,8 +73,8 @@ def check_project(project: Project) -> Iterator[Result]:
             tasks.update(opened.existing_tasks())
         yield "ok", f"{project.settings.state.dialect}; tasks: {len(tasks)}"
 
-    yield from _run(None, "kafka", kafka)
-    yield from _run(None, "state", state)
+    yield from results_of(None, "kafka", kafka)
+    yield from results_of(None, "state", state)
     yield from (Result(None, "topics", "warning", text) for text in unread_files(project.folder))
     if not project.services:
         yield Result(None, "topics", "warning", "there is no service. Add a topic config such as topics/orders.yaml")
@@ -83,12 +83,12 @@ def check_project(project: Project) -> Iterator[Result]:
             if not service.enabled:
                 yield Result(name, "service", "warning", "it has enabled: false, so it does not run")
             if name in tasks:
-                yield from _run(name, "task", partial(_task, project, tasks[name]))
+                yield from results_of(name, "task", partial(_task, project, tasks[name]))
             if service.kind == "deferred":
                 yield from _deferred(TargetContext(project, name, databases, tasks.get(name)))
                 continue
             for subject, notes in BatchCheck(project, name, tasks.get(name), databases).subjects():
-                yield from _run(name, subject, notes)
+                yield from results_of(name, subject, notes)
 
 
 def _task(project: Project, task: Task) -> Notes:
@@ -118,7 +118,9 @@ def _deferred(context: TargetContext) -> Iterator[Result]:
         with closing(kind(SourceContext(context.project, name, context.databases, cluster=cluster))) as reader:
             position = context.task.position if context.task else None
             found = [
-                result for subject, notes in reader.check(position) for result in _run(name, subject, notes.__iter__)
+                result
+                for subject, notes in reader.check(position)
+                for result in results_of(name, subject, notes.__iter__)
             ]
             yield from found
             with suppress(*[Exception] * any(one.level != "ok" for one in found)):  # Its own findings have said why.
@@ -134,14 +136,14 @@ def _deferred(context: TargetContext) -> Iterator[Result]:
             result
             for sink in lane
             for sample in samples
-            for result in _run(name, f"sink {sink}", partial(check_sink, context, sink, sample))
+            for result in results_of(name, f"sink {sink}", partial(check_sink, context, sink, sample))
         ]
         yield from dict.fromkeys(results)
         if all(result.level != "error" for result in results):
-            yield from _run(name, "commit", partial(check_commit, context, [*lane, *service.task_systems]))
+            yield from results_of(name, "commit", partial(check_commit, context, [*lane, *service.task_systems]))
     for at in range(len(service.post_tasks)):
         notes = partial(check_task, context.project, name, service.post_tasks, at, context.databases)
-        yield from _run(name, f"post task {at + 1}", notes)
+        yield from results_of(name, f"post task {at + 1}", notes)
 
 
 def _samples(name: str, source: Source, position: Position | None) -> list[Sample]:

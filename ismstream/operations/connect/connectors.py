@@ -23,6 +23,7 @@ class Connector:
     offsets: Offsets = field(default_factory=list)
     is_running: bool = False  # as far as is known
     is_listed: bool = False  # by Connect, and not given by a user
+    offered: set[str] = field(default_factory=set)  # to a sink connector, the topics of the source connectors
 
     @property
     def kind(self) -> str:

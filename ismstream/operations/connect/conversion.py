@@ -45,6 +45,11 @@ def convert(connectors: list[Connector], has_topics: HasTopics = lambda _: True)
                 connector.used |= {key for key in connector.settings if own and _OF_RECORDS.fullmatch(key)}
             elif connector not in fed:
                 convert_sink_alone(conversion, connector)
+            elif others := [topic for topic in connector.names("topics") if topic not in connector.offered]:
+                conversion.differs(
+                    connector,
+                    f"its topics {', '.join(others)}, which no source here writes. Convert it alone for those",
+                )
         except WrongCall as error:
             if not connector.is_listed:
                 raise

@@ -111,6 +111,8 @@ def _start(conversion: Conversion, source: Connector, prefix: str) -> Config:
     if not offset or "file" not in offset:
         conversion.notes.append(f"{source.name}: no offset, so all tables are loaded again")
         return {}
+    if source.is_running:
+        conversion.differs(source, "its offset, which moves while it runs. Stop it, and convert it again")
     return {"start_after": f"{offset['file']}:{offset.get('pos', 4)}"}
 
 
@@ -179,6 +181,18 @@ def _origins(
     return list(dict.fromkeys(found))
 
 
+def _globs_of(origin: Origin, tables: list[str]) -> list[str]:
+    """What it stands for among the source connector's tables."""
+    if origin.schema != ANY_SCHEMA and origin.table != ANY_TABLE:
+        return [f"{origin.schema}.{origin.table}"]
+    return [
+        f"{schema if origin.schema == ANY_SCHEMA else origin.schema}.{table}"
+        for schema, table in (glob.split(".", 1) for glob in tables)
+        if ("*" in schema if origin.schema == ANY_SCHEMA else fnmatchcase(origin.schema, schema))
+        and ("*" in table if origin.table == ANY_TABLE else table == origin.table)
+    ]
+
+
 def convert_debezium_source(
     conversion: Conversion, source: Connector, sinks: list[Connector], has_topics: HasTopics
 ) -> list[Connector]:
@@ -216,9 +230,7 @@ def convert_debezium_source(
                 sink, f"its choice of tables, which is not that of {fed[0].name}. A service's sinks take all"
             )
     if fed and (chosen := taken[fed[0].name]) != origins:
-        reading["tables"] = [
-            f"{one.schema}.{one.table}".replace(ANY_SCHEMA, "*").replace(ANY_TABLE, "*") for one in chosen
-        ]
+        reading["tables"] = list(dict.fromkeys(glob for one in chosen for glob in _globs_of(one, tables)))
     if transforms.outbox:
         service["sinks"] = {"events": _outbox(conversion, source, transforms)}
     elif not fed:

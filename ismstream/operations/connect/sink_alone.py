@@ -1,5 +1,7 @@
 """Makes services that read a JDBC sink connector's topics, from the offsets of its consumer group."""
 
+import re
+
 from ismstream.config.writing import as_identifier
 from ismstream.model.errors import WrongCall
 from ismstream.operations.connect.connectors import Connector
@@ -23,7 +25,8 @@ def topics_of(sink: Connector) -> list[str]:
         return topics
     if not (expression := sink.take("topics.regex")):
         raise WrongCall(f"{sink.name} has no topics", "Add `topics` or `topics.regex`.")
-    return as_globs(expression) or [f"^{for_python(expression).removeprefix('^')}"]
+    is_narrower = re.search(r"\\w|\[\^", expression)  # than a *, which takes a dot too
+    return (not is_narrower and as_globs(expression)) or [f"^{for_python(expression).removeprefix('^')}"]
 
 
 def _origin(topic: str) -> Origin:
@@ -49,6 +52,7 @@ def convert_sink_alone(
     for topic in topics:
         # A table is the last part of its topic's name, so no other part can differ within a pattern.
         is_plain = "^" not in topic and "*" not in topic.removesuffix(".*")
+        is_plain &= not (before.has_envelope and "*" in topic and topic.count(".") < 2)
         if not is_plain and ANY_TABLE in table_name(sink, transforms, _origin(topic.replace("^", "*"))):
             conversion.differs(
                 sink, f"the names of the tables for {topic}. List its topics, or check the sink's `table`"

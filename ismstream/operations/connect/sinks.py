@@ -27,6 +27,7 @@ class Origin(NamedTuple):
 def takes(sink: Connector, topic: str) -> bool:
     try:
         pattern = for_python(sink.take("topics.regex", default="(?!)"))
+        sink.offered.add(topic)
         return topic in sink.names("topics") or bool(re.fullmatch(pattern, topic))
     except re.error as error:
         raise WrongCall(f"{sink.name}: topics.regex is not understood: {error}", "List them in `topics`.") from None
@@ -92,7 +93,8 @@ def table_sink(
         # A history has columns for each change's serial and operation, which Connect's table lacks.
         sink |= {"operation": "insert", "new_columns": "ignore"} if mode == "insert" and not deletes else {}
         sink |= {"key": key} if key and "operation" not in sink else {}
-        sink |= {"where": "\"#operation\" <> 'delete'"} if not (deletes or is_polled) else {}
+        passed_over = ["'delete'"] * (not deletes) + ["'truncate'"] * (connector.word("truncate.enabled") != "true")
+        sink |= {"where": f'"#operation" not in ({", ".join(passed_over)})'} if passed_over and not is_polled else {}
     else:
         sink |= {"operation": _OPERATIONS[mode]} if key and (mode != "insert" or is_topic) else {}
         sink |= {"key": key} if key else {}

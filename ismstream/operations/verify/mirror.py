@@ -72,7 +72,7 @@ class MirrorVerifier:
         for name in ("rows", "missing", "extra", "changed"):
             setattr(verdict, name, sum(getattr(table, name) for table in verdict.tables))
         task = self._state.tasks.get(self._context.name)
-        verdict.compared = bool(outcomes)
+        verdict.compared, verdict.is_level = bool(outcomes), is_level
         verdict.serial = task.sinks[verdict.sink].serial if verdict.sink in task.sinks else None
         verdict.dead_letters = sum(verdict.sink in letter.sinks for letter in self._state.letters.pending(task))
         verdict.error = next((problem.message for problem in task.problems.values() if problem.failed), None)

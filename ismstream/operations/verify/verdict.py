@@ -34,6 +34,7 @@ class Verdict:
     tables: list[TableVerdict] = field(default_factory=list)  # of a log
     unfollowed: list[str] = field(default_factory=list)  # tables that match, and cannot be followed
     histories: list[str] = field(default_factory=list)  # tables of which it keeps every change
+    is_level: bool = True  # Else a difference may be a change under way.
 
     @property
     def absent(self) -> int:
@@ -66,7 +67,7 @@ class Verdict:
 
     def kept(self, at: float) -> Verified:
         """What `status` shows of it."""
-        if self.differs or self.absent:
+        if (self.differs and self.is_level) or self.absent:
             return Verified(
                 self.sink, at, "differs", self.headline, self.missing + self.extra + self.changed + self.absent
             )

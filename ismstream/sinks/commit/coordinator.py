@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from ismstream.model.errors import BadRow, Diverged, Superseded, Unavailable
+from ismstream.model.errors import BadRow, Diverged, Superseded, Unavailable, arising_at
 from ismstream.model.faults import Point, reach
 from ismstream.model.hashing import short_hash
 from ismstream.sinks.bad_rows import DeadLetterNote
@@ -64,9 +64,14 @@ class Coordinator:
 
     def _on_all(self, action: Callable[[Target], Any], targets: Sequence[Target]) -> list[Any]:
         """Work on the targets side by side. Returns or raises only when all have finished."""
-        others = [self._pool.submit(action, target) for target in targets[1:]]
+
+        def act(target: Target) -> Any:
+            with arising_at(target.sinks):
+                return action(target)
+
+        others = [self._pool.submit(act, target) for target in targets[1:]]
         try:
-            first = [action(target) for target in targets[:1]]
+            first = [act(target) for target in targets[:1]]
         finally:
             wait(others)
         return first + [other.result() for other in others]
@@ -93,7 +98,8 @@ class Coordinator:
             delivery, [decider, *(one for one in others if not one.follows)], rendered, early
         )
         for follower in (other for other in others if other.follows):
-            try:
+            with arising_at(follower.sinks), ExitStack() as undo:
+                undo.callback(follower.abort)
                 follower.begin(None)
                 checkpoints |= follower.claim(delivery, self.epoch)
                 follower.stage(rendered[follower])
@@ -101,8 +107,6 @@ class Coordinator:
                 reach(Point.FOLLOWER_STAGED)
                 follower.commit()
                 reach(Point.FOLLOWER_COMMITTED)
-            finally:
-                follower.abort()
         return checkpoints
 
     def _decide(
@@ -139,8 +143,9 @@ class Coordinator:
                 undo.callback(target.abort)
             self._on_all(lambda target: target.preload(rendered[target]), targets)
             # 1. Hold the decider's checkpoint, so that no recovery can pass until this block is decided.
-            decider.begin(None)
-            checkpoints = {} if early else dict(decider.claim(delivery, self.epoch))
+            with arising_at(decider.sinks):
+                decider.begin(None)
+                checkpoints = {} if early else dict(decider.claim(delivery, self.epoch))
             # 2. Write everywhere, and prepare the branches.
             for claimed in self._on_all(stage, targets):
                 checkpoints |= claimed
@@ -162,7 +167,8 @@ class Coordinator:
         try:
             # 3. Decide. If the reply is lost the outcome is unknown, so the branches must stay prepared.
             try:
-                decider.commit()
+                with arising_at(decider.sinks):
+                    decider.commit()
             except BadRow:  # A deferred constraint: a clear no, after which the service stops without a recovery.
                 self._on_all(lambda branch: branch.abort(), branches)
                 raise
@@ -178,7 +184,8 @@ class Coordinator:
         """Shut out earlier workers, settle what they left in doubt, and return the checkpoints."""
         decider, *branches = self.targets
         # 1. From here on no earlier epoch can decide, so what the decider says now is final.
-        decided = decider.fence(at_least)
+        with arising_at(decider.sinks):
+            decided = decider.fence(at_least)
         self.epoch = max((checkpoint.epoch for checkpoint in decided.values()), default=at_least)
         reach(Point.FENCED)
 

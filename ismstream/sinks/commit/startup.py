@@ -1,12 +1,13 @@
 """Opens a lane's targets: chooses the decider, recovers, and checks the checkpoints against the ledger."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 from ismstream.config.service import is_sink
-from ismstream.model.errors import Diverged, Misconfigured, WrongTask
+from ismstream.model.errors import Diverged, Misconfigured, WrongTask, arising_at
 from ismstream.sinks.bad_rows import DeadLetterStore
 from ismstream.sinks.checkpoint import Checkpoint, Checkpoints, tokens_in
 from ismstream.sinks.commit.coordinator import BeforeDecision, Coordinator
@@ -19,9 +20,17 @@ from ismstream.state.records import Plan, Progress
 log = logging.getLogger("ismstream")
 
 
+def _of_each(targets: Sequence[Target], ask: Callable[[Target], Any]) -> dict[Target, Any]:
+    found = {}
+    for target in targets:
+        with arising_at(target.sinks):
+            found[target] = ask(target)
+    return found
+
+
 def decider_first(targets: Sequence[Target]) -> list[Target]:
     """The decider is the one target that cannot prepare, or else the first."""
-    reasons = {target: target.cannot_prepare() for target in targets} if len(targets) > 1 else {}
+    reasons = _of_each(targets, lambda target: target.cannot_prepare()) if len(targets) > 1 else {}
     unable = [reason for reason in reasons.values() if reason]
     if len(unable) > 1:
         for_tasks = any(reason and not any(map(is_sink, target.sinks)) for target, reason in reasons.items())
@@ -76,8 +85,7 @@ class LaneStartup:
             )
             self._check(checkpoints, catch_up)
             # A job's pre task may make the table.
-            for target in targets if self._service.kind == "deferred" and not to_pause else ():
-                target.check()
+            _of_each(targets if self._service.kind == "deferred" and not to_pause else (), lambda one: one.check())
         except BaseException:
             coordinator.close()
             raise
@@ -85,7 +93,7 @@ class LaneStartup:
 
     def _join(self, targets: Sequence[Target]) -> None:
         """See to it that everything that commits has a checkpoint."""
-        task, found = self._task, {target: target.checkpoints() for target in targets}
+        task, found = self._task, _of_each(targets, lambda target: target.checkpoints())
         for target, checkpoints in found.items():
             for sink, checkpoint in checkpoints.items():
                 check_owner(task, task.service, target, sink, checkpoint)
@@ -95,7 +103,8 @@ class LaneStartup:
                 if former in found[target] and former not in self._service.sinks and not task.sinks[sink].seen_at:
                     target.rename(str(former), sink)
                 elif sink not in found[target]:
-                    target.join(sink, self._first_checkpoint(target, sink))
+                    with arising_at([sink]):
+                        target.join(sink, self._first_checkpoint(target, sink))
             target.complete_decided()
         planned = {name for _, names in task.plan.targets or () for name in names}
         for target in targets:

@@ -7,7 +7,7 @@ from typing import Self
 
 from ismstream.databases.session import Session
 from ismstream.model.dates import fill_date
-from ismstream.model.errors import WrongCall
+from ismstream.model.errors import WrongCall, arising_at
 from ismstream.model.findings import Notes
 from ismstream.model.parameters import Parameters
 from ismstream.model.routed import Routed
@@ -160,17 +160,18 @@ class TableTarget(Target):
                 member.convert_ahead(routed)
 
     def render(self, delivery: Delivery) -> Rendered:
-        loads = []
+        loads: list[Load] = []
         for sink in (sink for sink in self.sinks if delivery.block and sink in delivery.sinks):
-            if isinstance(member := self.members.get(sink), MirrorSink):
-                loads += member.render(delivery)
-            elif isinstance(member, TableSink) and (delivery.entry.backfill or {}).get("overwrites"):
-                loads += overwriting(member, delivery) if sink in (delivery.entry.replay_for or ()) else []
-            elif member and (rows := delivery.routed.rows(sink)).num_columns:
-                load = member.render(delivery, rows)
-                loads += [load] if rows.num_rows else []
-            if sink in self.error_tables and delivery.routed.routes:
-                self.error_tables[sink].prepare(delivery)
+            with arising_at([sink]):
+                if isinstance(member := self.members.get(sink), MirrorSink):
+                    loads += member.render(delivery)
+                elif isinstance(member, TableSink) and (delivery.entry.backfill or {}).get("overwrites"):
+                    loads += overwriting(member, delivery) if sink in (delivery.entry.replay_for or ()) else []
+                elif member and (rows := delivery.routed.rows(sink)).num_columns:
+                    load = member.render(delivery, rows)
+                    loads += [load] if rows.num_rows else []
+                if sink in self.error_tables and delivery.routed.routes:
+                    self.error_tables[sink].prepare(delivery)
         return delivery, loads
 
     def begin(self, xid: str | None) -> None:

@@ -48,6 +48,16 @@ class Destinations:
         self._replication = replication
         self._rules: dict[str, _Rules] = {}
 
+    def collisions(self, topics: Collection[str]) -> dict[str, str]:
+        """Why some cannot be made: Kafka takes . and _ for the same."""
+        new, found = [topic for topic in topics if topic not in self._rules], {}
+        existing = set(self._topics.all_names()) if new else set()
+        taken = {name.replace(".", "_"): name for name in existing}
+        for topic in (topic for topic in new if topic not in existing):
+            if (other := taken.setdefault(topic.replace(".", "_"), topic)) != topic:
+                found[topic] = f"Kafka cannot have a topic {topic} beside {other}"
+        return found
+
     def admit(self, config: Sink, topics: Collection[str]) -> None:
         """Makes the topics, unless the values of columns would then have named too many."""
         if not (new := [topic for topic in topics if topic not in self._rules]):

@@ -211,6 +211,8 @@ class TopicTarget(Target):
         positions: Sequence[int],
         encode: Callable[[str, Sequence[int]], Encoded],
     ) -> list[tuple[int, list[Record]]]:
+        for topic, collision in self._destinations.collisions(parts.rows_by_topic).items():
+            parts.rejected |= dict.fromkeys(parts.rows_by_topic.pop(topic), collision)
         delivery.reject(self._sink, self.name, parts.rejected, positions)
         self._destinations.admit(config, parts.rows_by_topic)  # An empty table has its topic too.
         found = []

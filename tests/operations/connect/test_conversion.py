@@ -281,7 +281,7 @@ def test_a_pair_keeps_its_tables_names_and_an_unfinished_snapshot_is_made_again(
     assert shop["sinks"]["ledger"] == {
         "system": "dw",
         "table": "ods_#TABLE_NAME#",
-        "where": "\"#operation\" <> 'delete'",
+        "where": "\"#operation\" not in ('delete', 'truncate')",
     }
 
 

@@ -135,6 +135,13 @@ class Log(ABC):
     def resumed(self, known: Known, offset: Offset) -> tuple[Known, Offset]:
         """Raises Diverged or LogGap if there is a gap. After a failover the results are for the new server."""
 
+    def has_gap(self, known: Known, offset: Offset) -> bool:
+        try:
+            self.resumed(known, offset) if offset.lsn else None
+        except (Diverged, LogGap):
+            return True
+        return False
+
     @abstractmethod
     def end(self) -> tuple[int, int]:
         """How far the log can be read, and how far it is written."""
@@ -166,6 +173,10 @@ class Log(ABC):
     def held(self, known: Known) -> tuple[int | None, int | None]:
         """The bytes that the server keeps for this service, and how many more it would."""
         return None, None
+
+    def retention(self) -> int | None:
+        """The seconds after which the server may purge its log, whoever still needs it."""
+        return None
 
     @classmethod
     def drop_made(cls, known: Known, session: Session) -> Iterator[str]:

@@ -106,11 +106,12 @@ class LogReader(Source):
     def replay(self, position: Position, letters: Sequence[DeadLetter]) -> Fetch:
         return self.advance(position, partial(add_replays, self.context.name, letters=letters, privacy=self.privacy))
 
-    def renew(self, position: Position) -> Fetch:
-        """After a gap: give the position up, so that the next fetches take a new one."""
+    def renew(self, position: Position) -> Fetch | None:
+        """Give the position up, so that the next fetches take a new one. None if the log has no gap after all."""
         offset = Offset.of(position.offset, self.privacy)
         known = self._known(offset.version)
-        assert known is not None
+        if known is None or not self._log.has_gap(known, offset):
+            return None
         self.close()
         self._log = open_log(self.context.project, self.context.name, self._session)
         self._playback, self._has_begun, self._is_last_end, self._look_due = self._log.playback, False, False, 0.0

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 
 from ismstream.kafka.records.decoder import Piece
 from ismstream.kafka.records.values import Reasons, Typed
+from ismstream.model.columns import positions_of
 from ismstream.model.table_changes import (
     DELETE,
     FLAG,
@@ -31,7 +33,7 @@ from ismstream.model.table_changes import (
 from ismstream.producers.row_set import ChangeSet
 from ismstream.producers.sources.topic.columns import either, has_fields, is_there, member
 from ismstream.producers.sources.topic.consumer import Records
-from ismstream.producers.sources.topic.position import Shape
+from ismstream.producers.sources.topic.position import Shape, delete_mark
 from ismstream.producers.sources.topic.rows import Made, RowMaker, placeholders_in, table_of
 
 _NOTHING, _TOMBSTONE, _UNKNOWN = -1, -2, -3
@@ -47,6 +49,10 @@ def _values(piece: Piece | None, *path: str) -> list[Any]:
     return values if isinstance(values, list) else list(values.to_pylist())
 
 
+def _text(value: object) -> str:
+    return value if type(value) is str else ""
+
+
 class _Envelopes:
     """What each of some records says, but for its rows."""
 
@@ -54,7 +60,7 @@ class _Envelopes:
         self.operations: Numbers = np.full(count, _TOMBSTONE)
         self.has_before, self.has_after = np.zeros(count, np.bool_), np.zeros(count, np.bool_)
         self.times: Numbers = np.full(count, -1)
-        self.origin: tuple[str, str, str] | None = None
+        origins: dict[tuple[str, ...], int] = {}  # with the place of the first record of each
         for piece in pieces:
             words = _values(piece, "op") or [None] * len(piece.places)
             own = [_OPERATIONS.get(word, _UNKNOWN) if isinstance(word, str) else _UNKNOWN for word in words]
@@ -63,9 +69,14 @@ class _Envelopes:
                 mask[piece.places] = has_fields(image) if image else False
             if times := _values(source := member(piece, "source"), "ts_ms"):
                 self.times[piece.places] = [at if type(at) is int and 0 <= at < 2**47 else -1 for at in times]
-            said = [next(filter(None, _values(source, name)), "") for name in ("connector", "db", "schema")]
-            if any(said):
-                self.origin = (str(said[0]).replace("mariadb", "mysql"), str(said[1]), str(said[2]))
+            said = (_values(source, name) or repeat(None) for name in ("connector", "db", "schema"))
+            texts = zip(piece.places.tolist(), *(map(_text, values) for values in said), strict=False)
+            for place, *origin in texts:
+                if any(origin) and place < origins.get(tuple(origin), count):
+                    origins[tuple(origin)] = place
+        firsts = sorted(origins, key=origins.__getitem__)
+        self.origin = (firsts[0][0].replace("mariadb", "mysql"), firsts[0][1], firsts[0][2]) if firsts else None
+        self.other_origin = origins[firsts[1]] if firsts[1:] else None  # the first record of another table
         is_whole = (self.operations != _UNKNOWN) & (self.has_after | ~np.isin(self.operations, (READ, INSERT, UPDATE)))
         for place in np.flatnonzero(~is_whole).tolist():
             problems.setdefault(place, "it is not in Debezium's envelope. For rows as they are, write format: json")
@@ -80,13 +91,13 @@ class ChangeMaker(RowMaker):
         envelopes = _Envelopes(decoded.pieces, len(records), problems := decoded.problems)
         operations, is_row = envelopes.operations, np.isin(envelopes.operations, (READ, INSERT, UPDATE, DELETE))
         own_keys = [(at, keys.names[at] or self._config.key) for at in np.flatnonzero(is_row).tolist()]
-        # A block has one key. A table's new one begins the next block.
-        if other := next((at for at, names in own_keys if names != own_keys[0][1]), None):
+        # A block has one key and one origin. Another begins the next block.
+        if other := next((at for at, names in own_keys if names != own_keys[0][1]), envelopes.other_origin):
             return self.make(records.only(range(other)), shape, after, deleted)
         key = own_keys[0][1] if own_keys else shape.key or next(filter(None, keys.names), self._config.key)
         shape = replace(shape, key=key, origin=envelopes.origin or shape.origin)
         info, last = table_of(records.topic, shape), records.last_places
-        ends_deleted = [partition for partition, place in last.items() if operations[place] == DELETE]
+        ends_deleted = [delete_mark(one, records.keys[at]) for one, at in last.items() if operations[at] == DELETE]
         is_tombstone = self._tombstones(records, operations, deleted)
         operations = np.where(is_tombstone, DELETE, operations)
         self._refuse_unclear(records, envelopes, is_tombstone, info, problems)
@@ -106,7 +117,11 @@ class ChangeMaker(RowMaker):
             lacks_key = not set(key) <= new.types().keys()
             needed = (operations >= READ) & (operations <= DELETE) if lacks_key else is_delete
             self._add_keys(new, keys, needed, info, shape, problems)
-        columns, shape = self._finished(new, shape)
+        columns, shape = self._finished(new, shape, problems)
+        for name, (_, array) in columns.items():
+            for place in positions_of(found) if (found := placeholders_in(array)) is not None else ():
+                if operations[place] in (READ, INSERT):
+                    problems[place] = f"field {name}: Debezium has left the value out of a row whose key has changed"
         own_columns = self._with_images(columns, old.columns({}), (operations == UPDATE) & envelopes.has_before)
 
         is_bad = np.isin(np.arange(len(records)), list(problems))
@@ -125,6 +140,10 @@ class ChangeMaker(RowMaker):
         rows = ChangeSet.of_tables(tables, after, int(serials[-1])) if tables else None
         return Made(rows, shape, len(records), problems, ends_deleted)
 
+    def truncates(self, records: Records) -> bool:
+        decoded = self._decoder.decode(records.values)
+        return bool((_Envelopes(decoded.pieces, len(records), decoded.problems).operations == TRUNCATE).any())
+
     def _tombstones(self, records: Records, operations: Numbers, deleted: Sequence[int]) -> Mask:
         """Those that delete. One that follows its key's delete says nothing new, unless compaction has taken that."""
         found: Mask = (operations == _TOMBSTONE) & (self._config.tombstones == "delete")
@@ -134,7 +153,7 @@ class ChangeMaker(RowMaker):
             before[order[1:]] = np.where(np.diff(records.partitions[order]) == 0, order[:-1], -1)
             for place in np.flatnonzero(found).tolist():
                 if (earlier := before[place]) < 0:
-                    found[place] = records.partitions[place] not in deleted
+                    found[place] = delete_mark(int(records.partitions[place]), records.keys[place]) not in deleted
                 else:
                     found[place] = operations[earlier] != DELETE or records.keys[earlier] != records.keys[place]
         return found

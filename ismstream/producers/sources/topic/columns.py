@@ -1,6 +1,6 @@
 """Gathers the fields of records with several schemas, or with none, into the columns of one block."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -14,7 +14,7 @@ from ismstream.kafka.records.decoder import Piece
 from ismstream.kafka.records.fields import Field, Stored, Struct, Unreadable
 from ismstream.kafka.records.plain_json import UNKNOWN
 from ismstream.kafka.records.values import Reasons, Typed, typed
-from ismstream.model.columns import ColumnType
+from ismstream.model.columns import ColumnType, match_name
 from ismstream.model.table_changes import Mask, Numbers, joined
 
 Untyped = Callable[[str, list[Any], Reasons], Typed]  # makes a column of a field's values from JSON without a schema
@@ -68,6 +68,7 @@ class RecordColumns:
     """For `count` records. A record that lacks a field has NULL there."""
 
     def __init__(self, count: int, problems: Reasons, omits: Callable[[str], bool]) -> None:
+        self.schemas: list[set[str]] = []  # the fields of each that was met
         self.has_all = False  # Some record has shown all columns that there are now.
         self._count = count
         self._problems = problems
@@ -79,12 +80,14 @@ class RecordColumns:
         self.names.add(name)
         return self._omits(name)
 
-    def add(self, piece: Piece, wanted: Mask, untyped: Untyped) -> None:
-        """The fields of the wanted records of a piece."""
+    def add(self, piece: Piece, wanted: Mask, untyped: Untyped, only: Collection[str] = ()) -> None:
+        """The fields of the wanted records of a piece, or `only` these."""
         if not len(rows := np.flatnonzero(wanted)):
             return
         try:
             for name, (type_, array), reasons in self._columns(piece, rows, untyped):
+                if only and not match_name(name, only):
+                    continue
                 for row, why in reasons.items():
                     self._problems.setdefault(int(piece.places[rows[row]]), f"field {name}: {why}")
                 self.put(name, piece.places[rows], (type_, array))
@@ -95,6 +98,7 @@ class RecordColumns:
         reasons: Reasons
         if isinstance(piece.values, Struct):
             self.has_all, index = True, dict[int, int]()
+            self.schemas.append({field.name for field in piece.field.fields})
             for field in (field for field in piece.field.fields if not self._skips(field.name)):
                 type_, array = _typed(field, piece.values.values[field.name], reasons := {})
                 index = index or ({row: at for at, row in enumerate(rows.tolist())} if reasons else {})

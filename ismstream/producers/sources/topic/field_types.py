@@ -46,7 +46,13 @@ class FieldTypes:
 
     def _of_change(self, info: TableInfo, shape: Shape, name: str, values: list[Any], reasons: Reasons) -> Typed:
         if type_ := self.declared.get(name) or self._in_target(info, name):
-            as_strings = self._config.decimals == "string"
+            as_strings, given = self._config.decimals == "string", [one for one in values if one is not None]
+            is_unsaid = type_.kind == "decimal" and not self._config.given("decimals")
+            if is_unsaid and given and all(isinstance(one, str) and one.isdecimal() for one in given):
+                raise Misconfigured(
+                    f"the decimals in {info.label}.{name} may be digits or Base64",
+                    "Set source.decimals to Debezium's decimal.handling.mode: string or precise.",
+                )
             return of_debezium(values, type_, reasons, connector=shape.origin[0], as_strings=as_strings)
         if any(_copy_of(name, sink) and sink.new_columns != "ignore" for sink in self._sinks(info)):
             raise Misconfigured(

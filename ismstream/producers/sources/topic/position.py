@@ -1,5 +1,6 @@
 """How far each partition has been read, and what is known about the topics' records at that place."""
 
+import zlib
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -7,16 +8,25 @@ from ismstream.model.columns import ColumnType
 from ismstream.state.records import Position
 
 
+def delete_mark(partition: int, key: bytes | None) -> int:
+    """Enough to know the tombstone that follows, and too little to give a private key away."""
+    return partition << 16 | zlib.crc32(key or b"") & 0xFFFF
+
+
 @dataclass(frozen=True)
 class TopicOffsets:
     id: str  # which changes when the topic is deleted and made again
     next: list[int]  # by partition
-    deleted: list[int] = field(default_factory=list)  # partitions whose last record was a delete, due a tombstone
+    deleted: list[int] = field(default_factory=list)  # for each partition whose last record was a delete, its mark
 
     def moved(self, offsets: dict[int, int], deleted: list[int] | None = None) -> "TopicOffsets":
         """Without `deleted`, no record has been read on the way."""
         now = [offsets.get(partition, offset) for partition, offset in enumerate(self.next)]
-        kept = self.deleted if deleted is None else sorted({*self.deleted} - offsets.keys() | {*deleted})
+        kept = (
+            self.deleted
+            if deleted is None
+            else sorted([*(one for one in self.deleted if one >> 16 not in offsets), *deleted])
+        )
         return replace(self, next=now, deleted=kept)
 
 

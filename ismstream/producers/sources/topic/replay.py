@@ -1,7 +1,7 @@
 """Finds the records of dead letters in their topic again, so that a corrected topic config applies to them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from itertools import takewhile
 
@@ -25,9 +25,16 @@ def read_between(
 
 
 def records_of(
-    cluster: Cluster, topic: str, letters: Sequence[DeadLetter], upto: Sequence[int] | None
+    cluster: Cluster,
+    topic: str,
+    letters: Sequence[DeadLetter],
+    upto: Sequence[int] | None,
+    truncates: Callable[[Records], bool],
 ) -> Records | None:
-    """None if one is gone. With `upto`, each partition's next offset, a key's later records take their place."""
+    """None if one is gone or outdated by a truncate.
+
+    With `upto`, each partition's next offset, a key's later records take their place.
+    """
     places = {(row[PARTITION][0].as_py(), row[OFFSET][0].as_py()) for row in map(row_of, letters)}
     bounds: dict[int, list[int]] = {}
     for partition, offset in sorted(places):
@@ -40,12 +47,14 @@ def records_of(
         return own if len(own) == len(places) else None
     keys = set(own.keys) - {None}
     later = read_between(
-        cluster, topic, {partition: [low, upto[partition]] for partition, (low, _) in bounds.items()}, keys
+        cluster, topic, {partition: [low, upto[partition]] for partition, (low, _) in bounds.items()}, {*keys, None}
     )
     if later is None or len(own) < len(places):
         return None
+    if truncates(later.only([at for at, key in enumerate(later.keys) if key is None])):
+        return None
     by_key = defaultdict(list)
-    for message in later.messages:
+    for message in (message for message in later.messages if message.key() is not None):
         by_key[message.partition(), message.key()].append(message)
     kept = [message for message in own.messages if message.key() is None]
     for messages in by_key.values():  # The last whole row, and the changes since then that leave a value out.

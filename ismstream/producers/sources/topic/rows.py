@@ -2,9 +2,11 @@
 
 import base64
 import json
+import re
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from hashlib import md5
 from typing import cast
 
@@ -20,6 +22,7 @@ from ismstream.kafka.records.plain_json import UNKNOWN, declared
 from ismstream.kafka.records.values import Reasons, Typed
 from ismstream.model.columns import OPERATION, PROBLEM, SERIAL, ColumnType, make_table, match_name, positions_of
 from ismstream.model.errors import Misconfigured
+from ismstream.model.expressions import Evaluator
 from ismstream.model.record_parts import HEADERS, KEY, OFFSET, PARTITION, TIME, TOPIC, UNREAD_VALUE
 from ismstream.model.table_changes import NUMBER, TEXT, Columns, Mask, Numbers, TableInfo
 from ismstream.producers.privacy import Privacy
@@ -73,7 +76,7 @@ class Made:
     shape: Shape
     count: int  # of the records, which may be only the first of those that were given
     problems: Reasons
-    deleted: list[int] = field(default_factory=list)  # partitions whose last record is a delete
+    deleted: list[int] = field(default_factory=list)  # the marks of deletes that end a partition
 
 
 class RowMaker:
@@ -97,7 +100,7 @@ class RowMaker:
         return RecordColumns(len(records), problems, lambda name: self._privacy.omits(info, name))
 
     def make(self, records: Records, shape: Shape, after: int, deleted: Sequence[int] = ()) -> Made:
-        """`deleted` are the partitions whose last record before these was a delete."""
+        """`deleted` marks the deletes with which the partitions ended before these."""
         decoded, info = self._decoder.decode(records.values), table_of(records.topic, shape)
         problems, is_tombstone = decoded.problems, np.ones(len(records), np.bool_)
         gathered = self._gatherer(records, info, problems)
@@ -111,12 +114,13 @@ class RowMaker:
         is_tombstone &= is_kept
         deletes = is_tombstone.any() and any(sink.key or OPERATION in repr(sink.mapping) for sink in self._sinks)
         shape = self._with_private(shape, gathered, info)
-        shape = replace(shape, has_other_key=shape.has_other_key or self._has_other_key(gathered, records))
+        shape = replace(shape, has_other_key=shape.has_other_key or self._has_other_key(gathered, records, shape))
         keys = self._keys(records) if self._config.key or deletes or KEY in self._parts else None
         if keys is not None and (self._config.key or deletes):
             needed = is_kept if self._config.key else is_tombstone
+            self._refuse_tombstones(keys, is_tombstone & (not self._config.key), shape, problems)
             self._add_keys(gathered, keys, needed, info, shape, problems)
-        columns, shape = self._finished(gathered, shape)
+        columns, shape = self._finished(gathered, shape, problems)
         for name, (_, array) in columns.items():
             for place in positions_of(found) if (found := placeholders_in(array)) is not None else ():
                 problems[place] = (
@@ -137,6 +141,28 @@ class RowMaker:
         )
         return Made(RowSet(rows, SERIAL, serials) if serials else None, shape, len(records), problems)
 
+    def truncates(self, records: Records) -> bool:
+        return False
+
+    def _refuse_tombstones(self, keys: Keys, is_tombstone: Mask, shape: Shape, problems: Reasons) -> None:
+        """Those whose key does not say which row of the sinks it means."""
+        for place in np.flatnonzero(is_tombstone).tolist() if self._key_inputs else ():
+            names = {name.casefold() for name in keys.names[place]}
+            if (shape.has_other_key and names) or not (
+                self._key_inputs <= names if names else len(self._key_inputs) < 2
+            ):
+                problems[place] = "its key is not the sinks' key, so it cannot be told which row to delete"
+
+    @cached_property
+    def _key_inputs(self) -> set[str]:
+        """The fields that the sinks' keys are made of."""
+        texts = [(sink.columns or {}).get(name, name) for sink in self._sinks if not sink.handler for name in sink.key]
+        inputs = (
+            [text.strip('"')] if re.fullmatch(r'\w+|"[^"]*"', text) else Evaluator(None).parse("key", text).names
+            for text in texts
+        )
+        return {name.casefold() for names in inputs for name in names if not name.startswith("#")}
+
     def _keys(self, records: Records) -> Keys:
         return Keys(self._decoder, records.keys, self._config.key_format)
 
@@ -144,6 +170,15 @@ class RowMaker:
         if not gathered.names:
             return shape
         met = {name for name in gathered.names if self._privacy.hides(info, name)}
+        known = {*shape.columns, *(shape.private or ())}
+        for names in gathered.schemas if self._privacy else ():
+            gone = sorted(name for name in known - names if self._privacy.hides(info, name))
+            if gone and (new := sorted(name for name in names - known if not self._privacy.hides(info, name))):
+                raise Misconfigured(
+                    f"a schema lacks the private field {gone[0]}, which may have been renamed to {new[0]}",
+                    "Add the new name to source.omit or source.mask, or remove the old one.",
+                )
+            known |= names
         return replace(shape, private=tuple(sorted(met.union(shape.private or ()))))
 
     def check_privacy(self, shapes: Mapping[str, Shape]) -> None:
@@ -160,7 +195,7 @@ class RowMaker:
             error.remedy = "Correct the name. If only some records have the field, list it in source.columns."
             raise
 
-    def _finished(self, gathered: RecordColumns, shape: Shape) -> tuple[dict[str, Typed], Shape]:
+    def _finished(self, gathered: RecordColumns, shape: Shape, problems: Reasons) -> tuple[dict[str, Typed], Shape]:
         """A schema says that a column is gone, and JSON without one does not."""
         known = shape.columns
         if gathered.has_all:
@@ -168,6 +203,13 @@ class RowMaker:
         columns = gathered.columns(
             known | {name: one for name, one in self._types.declared.items() if name not in known}
         )
+        folded = {name.casefold()[:63]: name for name in known}  # PostgreSQL cuts a name there.
+        for name in [name for name in columns if name not in known and name not in self._types.declared]:
+            places = positions_of(columns[name][1].is_valid()) if problems or name.casefold()[:63] in folded else []
+            if twin := folded.get(name.casefold()[:63]):
+                problems |= dict.fromkeys(places, f"its field {name} would share a column with {twin}")
+            if twin or (places and all(place in problems for place in places)):  # A bad record makes no column.
+                del columns[name]
         shape = replace(shape, columns={name: type_ for name, (type_, _) in columns.items()})
         # A column that is created before its field has had a value can take any.
         return {name: (TEXT if type_ == UNKNOWN else type_, array) for name, (type_, array) in columns.items()}, shape
@@ -195,8 +237,9 @@ class RowMaker:
         problems |= {place: why for place, why in keys.problems.items() if needed[place]}
         needed = needed & ~np.isin(np.arange(len(needed)), list(problems))
         has_all, is_struct = gathered.has_all, np.array(list(map(bool, keys.names)), np.bool_)
+        only = () if self._config.has_changes else self._config.key
         for piece in keys.pieces:
-            gathered.add(piece, (needed & is_struct)[piece.places], self._types.maker(info, shape))
+            gathered.add(piece, (needed & is_struct)[piece.places], self._types.maker(info, shape), only)
         gathered.has_all = has_all
         places = np.flatnonzero(needed & ~is_struct)
         if not len(places) or (column := self._key_column) == KEY or (KEY in self._parts and column is None):
@@ -213,15 +256,24 @@ class RowMaker:
         problems |= {int(places[row]): f"its key, as {name}: {why}" for row, why in reasons.items()}
         gathered.put(name, places, values)
 
-    def _has_other_key(self, gathered: RecordColumns, records: Records) -> bool:
-        """Whether one of the first records has one value in the sinks' key column, and another as its own key."""
-        if self._config.key or not (name := self._key_column and match_name(self._key_column, gathered.types())):
+    def _has_other_key(self, gathered: RecordColumns, records: Records, shape: Shape) -> bool:
+        """Whether one of the first records has one value in a key column of the sinks, and another in its own key."""
+        if self._config.key or not self._key_inputs:
             return False
-        texts = Keys(
-            self._decoder, records.only(range(min(_COMPARED, len(records)))).keys, self._config.key_format
-        ).texts
-        type_, values = gathered.columns({})[name]
-        keys = declared(list(texts), TEXT if type_ == UNKNOWN else type_, refused := Reasons())[1]
+        first = records.only(range(min(_COMPARED, len(records))))
+        own, columns = Keys(self._decoder, first.keys, self._config.key_format), gathered.columns({})
+        fields = RecordColumns(
+            len(first), {}, lambda name: name.casefold() not in self._key_inputs or name not in columns
+        )
+        for piece in own.pieces:
+            fields.add(piece, has_fields(piece), self._types.maker(table_of(records.topic, shape), shape))
+        for field_name, (_, array) in fields.columns({}).items():
+            if pc.not_equal(as_text(array), as_text(columns[field_name][1][: len(array)])).true_count:
+                return True
+        if not (name := self._key_column and match_name(self._key_column, columns)):
+            return False
+        type_, values = columns[name]
+        keys = declared(list(own.texts), TEXT if type_ == UNKNOWN else type_, refused := Reasons())[1]
         differs = pc.not_equal(as_text(keys), as_text(values[: len(keys)]))
         return bool(differs.true_count) or any(values[place].is_valid for place in refused)
 
@@ -234,6 +286,8 @@ class RowMaker:
         if KEY in self._parts:
             keys = cast(Keys, keys)
             private = [name for names in set(keys.names) for name in names if self._privacy.hides(info, name)]
+            column = self._key_column if any(keys.texts) else None  # that a key of one value fills
+            private += [column] if column and column != KEY and self._privacy.hides(info, column) else []
             if private and not self._privacy.hides(None, KEY):
                 raise Misconfigured(f'"{KEY}" would show the private field {private[0]}', f'Mask "{KEY}" too.')
             parts.append((KEY, TEXT, keys.as_column()))

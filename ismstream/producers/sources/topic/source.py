@@ -61,6 +61,8 @@ class TopicReader(Source):
         self._blocks: deque[tuple[int, Offset]] = deque()  # the last serial of each that a sink may lack
         self._committed: dict[Partition, int] = {}
         self._complaint = ""
+        self._assigned: object = None  # the topics that were found then
+        self._sampled: dict[str, Shape] | None = None
 
     @cached_property
     def _cluster(self) -> Cluster:
@@ -96,11 +98,12 @@ class TopicReader(Source):
 
     def _fetch(self, position: Position, offset: Offset, *, is_new: bool) -> Fetch:
         if is_new or not self._waiting:
-            before, subscription = self._subscription.found, self._look()
+            subscription = self._look()
             if subscription.is_taken(offset):
                 return Fetch(position, held=True, waiting=f"the members of the group {subscription.group} to stop")
-            if is_new or subscription.found != before or not offset.has_begun:
+            if is_new or subscription.found != self._assigned or not offset.has_begun:
                 self._waiting.clear()
+                self._assigned = dict(subscription.found)
                 self._consumer.assign(subscription.next_offsets(extended := subscription.extended(offset)))
                 if extended != offset:  # Where a partition begins is stored before anything is read from there.
                     return Fetch(extended.at(position), again=True)
@@ -138,9 +141,12 @@ class TopicReader(Source):
             infos = {name: table_of(name, shape) for name, shape in shapes.items() if name in self._subscription.found}
             for collision in collisions(self.context.project, self.context.name, infos):
                 raise collision
-        # Of several topics, a later one may have the column.
         if self._config.topic == (topic,):
             self._maker.check_privacy({topic: shapes[topic]})
+        elif self.privacy and self.context.holder and self._sampled is None:  # Another topic may have the column.
+            self._sampled = {}
+            self._sampled = {name: made.shape for name, made in self.samples(self._shapes.position, _SAMPLE)}
+            self._maker.check_privacy(self._sampled | shapes)
 
     def _next_block(self, position: Position, offset: Offset) -> Fetch:
         records = self._waiting.popleft()
@@ -196,7 +202,11 @@ class TopicReader(Source):
             return None
         topic = row_of(letters[0])[TOPIC][0].as_py()
         upto = offset.topics[topic].next if has_changes else None
-        records = records_of(self._cluster, topic, letters, upto) if topic in self._look().found else None
+        records = (
+            records_of(self._cluster, topic, letters, upto, self._maker.truncates)
+            if topic in self._look().found
+            else None
+        )
         made = self._made(records, offset, position.serial, ()) if records else None
         rows = made.rows if made and records and made.count == len(records) else None
         if rows is None and not has_changes:
@@ -300,7 +310,7 @@ class TopicReader(Source):
 def _unreplayable(letters: Sequence[DeadLetter], after: int) -> RowSet:
     """They become dead letters again."""
     rows = pa.concat_tables(map(row_of, letters)).combine_chunks()
-    why = "the topic no longer has its record, so it cannot be told whether a newer change would be overwritten"
+    why = "its record is gone from the topic or a truncate has followed, so a newer change may be overwritten"
     own = {SERIAL: pa.arange(after + 1, after + 1 + len(rows))}
     kept = [(name, type_, own.get(name, array)) for name, type_, array in columns_of(rows) if name != PROBLEM]
     changes = make_table([*kept, (PROBLEM, TEXT, pa.repeat(why, len(rows)))]).replace_schema_metadata(

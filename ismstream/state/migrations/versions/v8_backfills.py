@@ -1,4 +1,4 @@
-"""Backfills, the results of `verify`, and the console's sessions that were ended."""
+"""Backfills, the results of `verify`, the console's ended sessions, and the sinks at which a problem has arisen."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -9,6 +9,7 @@ down_revision = "7"
 
 def upgrade() -> None:
     op.add_column("ismstream_ledger", sa.Column("backfill", sa.JSON))
+    op.add_column("ismstream_problems", sa.Column("sinks", sa.JSON))
     op.add_column("ismstream_tasks", sa.Column("verify_began", sa.Double))
     op.add_column("ismstream_progress", sa.Column("lacks_history", sa.Boolean))
     op.execute(

@@ -136,6 +136,9 @@ class MySqlLog(Log):
     def bytes_after(self, lsn: int) -> int:
         return self._binary_log().bytes_after(lsn)
 
+    def retention(self) -> int | None:
+        return int(self._binary_log().settings.get("binlog_expire_logs_seconds", 0)) or None
+
     def estimates(self, known: Known) -> dict[int, int]:
         waiting = {known.by_oid[load.table].place: load.partition for load in known.loads}
         schemas = sorted({schema for schema, _ in waiting})
