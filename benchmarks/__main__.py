@@ -6,6 +6,7 @@ import time
 from functools import partial
 from statistics import median
 
+from benchmarks.backfill import backfill
 from benchmarks.bench import FINGERPRINT, MAPPING, NAMES, Bench, compare
 from benchmarks.files import CSV, FIXED, psql_to_file, to_files
 from benchmarks.flights import flights
@@ -233,7 +234,7 @@ def main(names):
         peers,
     ]
     cases += [log_backlog, log_load, log_latency, log_memory, debezium_sink, mysql_backlog, mysql_memory]
-    cases += [topic_backlog, topic_memory]
+    cases += [topic_backlog, topic_memory, backfill]
     known = {case.__name__: case for case in cases + [baseline] * ("ISMSTREAM_BASELINE" in os.environ)}
     if set(names) - set(known):
         sys.exit(f"The benchmarks are: {', '.join(known)}")

@@ -23,7 +23,7 @@ def read_offline(folder: Path) -> tuple[Project, list[str]]:
         if place == ("state",) or (place[0] == "systems" and place[2:] in ((), ("url",))):
             own = [user for user in users if place[1:2] == (user.get("system"),)]
             return (
-                f"/{word}"
+                f"file:///{word}"
                 if any({"file", "file_handler", "watch"} & user.keys() for user in own)
                 else f"postgresql://{word}/db"
             )

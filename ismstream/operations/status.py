@@ -138,7 +138,8 @@ def _status(task: Task, sinks: list[str], backlog: tuple[int, int, float] | None
     known = online and task.source.backlog.rows is not None and SOURCE not in problems and task.mode != "aborted"
     lag_rows = under_way + (task.source.backlog.rows or 0) if known else None
     oldest = min(filter(None, (oldest, known and task.source.backlog.rows and task.source.backlog.since)), default=None)
-    log = task.source.log
+    if (log := task.source.log) and not blocks:  # It was measured a moment ago.
+        log = replace(log, counts=[replace(count, under_way=0) for count in log.counts])
     oldest = min(filter(None, (oldest, log.behind_since if online and log else None)), default=None)
     lag_seconds = round(max(0.0, time.time() - oldest, waited or 0), 1) if oldest else 0.0 if lag_rows == 0 else waited
     rates = [at.rate or 0 for at in progress.values() if (at.seen_at or 0) > task.now - _RATE_SECONDS]

@@ -130,7 +130,7 @@ def test_two_hosts_show_one_service_and_a_sign_out_holds_on_both(console, rig, s
 def test_a_watched_directory_shows_its_arrivals_and_the_token_stays_out_of_the_log(console, rig, scratch, place):
     files = place()
     rig.systems(files=files, target=scratch().make_copy())
-    source = {"system": "files", "file": "*.csv", "settle": "0s", "watch": {"interval": "200ms"}}
+    source = {"system": "files", "file": "*.csv", "settle": "0s", "watch": "200ms"}
     sinks = {"copy": {"system": "target", "table": "copy"}}
     write_yaml(rig.folder / "topics/upload.yaml", {"kind": "batch", "source": source, "sinks": sinks})
     (files.folder / "good.csv").write_text("seq,region\n1,eu\n")

@@ -78,7 +78,7 @@ def test_every_route_is_guarded_and_shows_no_secret(rig, scratch, place):
             seen.append(answer.text)
             if method == "POST" and not pattern.startswith("/sign-"):
                 assert answer.status_code == 403, path
-            elif method == "GET" and not pattern.endswith(("preview", "z")):
+            elif method == "GET" and not pattern.endswith(("preview", "stuck-block", "z")):
                 assert answer.status_code == 200, answer.text
                 assert MARKUP not in answer.text or "html" not in answer.headers["Content-Type"]
             if method != "HEAD" and pattern.startswith("/api/") and pattern != "/api/openapi.json":
@@ -111,7 +111,7 @@ def test_every_route_is_guarded_and_shows_no_secret(rig, scratch, place):
 
     assert stranger.post("/sign-in", data={"token": TOKEN}, headers={"Origin": "http://127.0.0.1:1"}).status_code == 403
     signed = stranger.post("/sign-in", data={"token": TOKEN, "then": "//elsewhere"})
-    assert signed.headers["Location"] == "/" and re.search("HttpOnly.*SameSite=Strict", signed.headers["Set-Cookie"])
+    assert signed.headers["Location"] == "./" and re.search("HttpOnly.*SameSite=Strict", signed.headers["Set-Cookie"])
     own = {"X-Requested-With": "console"}
     for headers, status in (({}, 403), (own | {"Sec-Fetch-Site": "same-site"}, 403), (own, 200)):
         assert stranger.post("/api/services/orders/resume", headers=headers).status_code == status
@@ -126,9 +126,12 @@ def test_every_route_is_guarded_and_shows_no_secret(rig, scratch, place):
         for role in ("producer", "processor", "sink")
     )
     used = re.findall(r"ismstream_\w+", "".join(file.read_text() for file in MONITORING.iterdir()))
-    of_logs = [name for name in used if name.startswith("ismstream_log_")]  # No service here has samples of these.
+    of_logs = [
+        name for name in used if re.match("ismstream_(log|verify)_", name)
+    ]  # No service here has samples of these.
     assert [name for name in used if (f"# TYPE {name} " if name in of_logs else f"\n{name}{{") not in metrics] == []
     assert stranger.get("/healthz").json() == {"ok": False, "reasons": ["services that are stuck: 1"]}
+    assert stranger.get("/livez").json() == {"ok": True, "reasons": []}
 
 
 def test_it_stays_up_over_tls_and_says_so_when_kafka_is_down(rig, scratch):

@@ -24,7 +24,8 @@ from ismstream.config.kafka import check_properties
 from ismstream.kafka.cluster import Cluster
 from ismstream.processors.overrides import credentials
 from ismstream.supervisor.broker import free_port
-from tests.rig import Rig
+from tests.console.test_server import client as console_client
+from tests.rig import TOKEN, Rig
 from tests.servers import Kafka, LocalKafka, until
 
 PASSWORD = "kafka-s3cret"
@@ -107,6 +108,14 @@ def test_rows_travel_with_each_kind_of_login_and_a_wrong_one_fails_at_once(secur
         rig.configure(kafka=properties)
         assert PASSWORD not in rig.deliver()
         assert target.copied() == source.orders()
+
+    rig.configure(kafka=plain)
+    console, run = console_client(rig.open_console(), TOKEN), rig.start()
+    run.logged("started the console")
+    until(lambda: console.get("/readyz").status_code == 200)
+    until(lambda: all(hop["partitions"] for hop in console.get("/api/services/orders").json()["hops"]))
+    assert PASSWORD not in "".join(console.get(path).text for path in ("/", "/services/orders", "/metrics"))
+    assert run.stop() == 0
 
     rig.configure(kafka=plain | {"sasl.password": "not-the-password"})
     run = rig.start()
