@@ -6,6 +6,7 @@ from functools import partial
 
 from soak.bank import bank
 from soak.feed import feed
+from soak.fuzz import fuzz
 from soak.run import soak
 from soak.transfers import SOURCES, transfers
 
@@ -16,7 +17,10 @@ if __name__ == "__main__":
     parser.add_argument("--without", choices=["guard", "checkpoint"], help="switch this off, to see the checker fail")
     parser.add_argument("--follow", choices=["serial", "log", *SOURCES], default="serial", help="log is PostgreSQL's")
     parser.add_argument("--files", type=int, help="send this many files to a watched directory instead")
+    parser.add_argument("--fuzz", type=int, help="give each parser this many damaged inputs instead")
     given = parser.parse_args()
+    if given.fuzz:
+        sys.exit(bool(fuzz(given.fuzz, given.seed)))
     if given.files:
         sys.exit(bool(feed(given.files, given.seed)))
     if given.follow in SOURCES:

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 from soak.bank import bank
 from soak.feed import feed
 from soak.run import soak
@@ -18,3 +21,8 @@ def test_a_short_feed_of_files():
 
 def test_transfers_with_cascades_keep_their_total_through_kills_and_a_promotion():
     assert transfers("mariadb", 8, seed=1, customers=1000) == []
+
+
+def test_damaged_bytes_end_in_an_error_with_a_cause():
+    done = subprocess.run([sys.executable, "-m", "soak", "--fuzz", "300"], capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and done.stdout.count("300 inputs, 0 failed") == 5, done.stdout + done.stderr

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 from pymysql.charset import charset_by_id
 
+from ismstream.databases.log.damage import unless_damaged
 from ismstream.databases.mysql.log.dump import Dump, NotInLog
 from ismstream.databases.mysql.log.gtids import Gtid
 from ismstream.databases.mysql.log.server import FILE_SHIFT
@@ -20,13 +21,14 @@ from ismstream.model.table_changes import DELETE, INSERT, UPDATE
 _HEAD = 19
 _QUERY, _ROTATE, _FORMAT, _XID, _LOAD, _TABLE_MAP, _INCIDENT, _HEARTBEAT = 2, 4, 15, 16, 18, 19, 26, 27
 _GTID, _ANONYMOUS, _XA_PREPARE, _PARTIAL_UPDATE, _PAYLOAD, _TAGGED_GTID = 33, 34, 38, 39, 40, 42
-_MARIADB_GTID, _COMPRESSED_QUERY = 162, 165
+_MARIADB_GTID, _GTID_LIST, _COMPRESSED_QUERY = 162, 163, 165
 # By a row event's code: its operation, whether it has a field for extra data, and whether it is compressed.
 _ROWS = {
     first + at: (operation, has_extra, first > 100)
     for first, has_extra in ((23, False), (30, True), (166, False), (169, True))
     for at, operation in enumerate((INSERT, UPDATE, DELETE))
 } | {_PARTIAL_UPDATE: (UPDATE, True, False)}
+_WHOLE = 0x2144DF1C  # the CRC of any bytes with their own CRC
 _STATUS_BYTES = {0: 4, 1: 8, 3: 4, 4: 6}
 _NO_BACKSLASH_ESCAPES = 1 << 20
 _XA_END = re.compile(r"XA (COMMIT|ROLLBACK) X'(\w*)',X'(\w*)',(-?\d+)")
@@ -72,6 +74,13 @@ Part = Begin | Rows | Text | Xa | End
 
 def _inflated(data: bytes) -> bytes:
     return zlib.decompress(data[1 + (data[0] & 7) :])
+
+
+def _is_made_up(event: bytes) -> bool:
+    """By the server, for its reader. Such an event may lack a checksum."""
+    if event[4] == _FORMAT:
+        return event[_HEAD : _HEAD + 2] == b"\4\0"
+    return event[4] in (_ROTATE, _HEARTBEAT, _GTID_LIST) and not any(event[:4])
 
 
 def _file_number(event: bytes) -> int:
@@ -138,13 +147,16 @@ class Parser:
 
     def __iter__(self) -> Iterator[Part | None]:
         """None says that nothing has come for a while."""
-        return self._parts(self._dump.events(), None)
+        with unless_damaged("an event"):
+            yield from self._parts(self._dump.events(), None)
 
     def _parts(self, events: Iterable[bytes | None], payload: bytes | None) -> Iterator[Part | None]:
         by_id, stop = self._by_id, -4 if self._has_checksums and not payload else None
         for event in events:
             if event is None:
                 yield None
+            elif stop and zlib.crc32(event) != _WHOLE and not _is_made_up(event):
+                raise Unavailable(f"{self._dump.log.session.server.name} has sent a damaged event")
             elif (code := event[4]) == _TABLE_MAP:
                 body = event[_HEAD:stop]
                 by_id[body[:6]] = self._by_body[body] if body in self._by_body else self._table(body)
@@ -195,8 +207,6 @@ class Parser:
         self._row_bytes += len(images)
         if (table := self._by_id.get(event[_HEAD:25])) is None or not images:
             return None
-        if stop and zlib.crc32(event) != 0x2144DF1C:  # That is the CRC of any bytes with their own CRC.
-            raise Unavailable(f"{self._dump.log.session.server.name} has sent a damaged event of {table.name[1]}")
         sent = int.from_bytes(event[at : at + size], "little") & int.from_bytes(event[start - size : start], "little")
         is_whole = sent & every == every and event[4] != _PARTIAL_UPDATE
         return Rows(table, operation, not event[25] & 2, images if is_whole else None, self._row_bytes)

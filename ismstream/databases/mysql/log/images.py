@@ -72,7 +72,7 @@ class Images:
                 found.append(at)
                 for cells in self._cells(at):
                     at = cells.ends
-                if (at > ends).any():
+                if (at > ends).any() or (at <= found[-1]).any():
                     raise IndexError
                 at, ends = at[at < ends], ends[at < ends]
         except IndexError:

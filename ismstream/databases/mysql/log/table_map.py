@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from ismstream.databases.log.damage import unless_damaged
 from ismstream.model.cascades import Name
 from ismstream.model.errors import Misconfigured
 
@@ -74,7 +75,7 @@ def _column(code: int, cursor: Cursor) -> SentColumn:
         size = first | second << 8 if name == "varchar" else second | (~first & 0x30) << 4
         return SentColumn(name, 0, 1 + (size > 255), size - (code == 141), is_compressed=code == 141)
     if name in ("text", "json", "geometry"):
-        return SentColumn(name, 0, first, is_compressed=code == 140)
+        return SentColumn(name, 0, (1, 2, 3, 4)[first - 1], is_compressed=code == 140)
     if name == "decimal":
         return SentColumn(name, sum(width for _, width in decimal_groups(first, second)), 0, first, second)
     if name == "bit":
@@ -106,6 +107,7 @@ class SentTable:
         return cls((schema.decode(), name.decode()), body[cursor.at + 1 :], is_mariadb)
 
     @cached_property
+    @unless_damaged("a table's description")
     def columns(self) -> Sequence[SentColumn]:
         cursor = Cursor(self.layout)
         codes, described = cursor.text(), Cursor(cursor.text())
@@ -123,7 +125,7 @@ class SentTable:
             return [at for at, column in enumerate(columns) if column.type in types]
 
         def labels(listed: Cursor) -> Iterator[bytes]:
-            return (listed.text() for _ in range(listed.number()))
+            return (listed.text() for _ in range(min(listed.number(), len(listed.data))))
 
         for bit, at in enumerate(among(*_SIGNED)):
             columns[at] = columns[at]._replace(unsigned=bool(facts[_SIGNS].data[bit // 8] << bit % 8 & 0x80))

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ismstream.databases.log.damage import unless_damaged
 from ismstream.databases.mysql.log.binary_json import json_text
 from ismstream.databases.mysql.log.charsets import Charsets
 from ismstream.databases.mysql.log.images import Cells
@@ -18,6 +19,7 @@ from ismstream.model.table_changes import Numbers
 _Piece = str | tuple[Numbers, int]  # a fixed text, or numbers with their count of digits
 
 
+@unless_damaged("a value")
 def values_of(cells: Cells, type_: ColumnType, charsets: Charsets) -> pa.Array:
     column = cells.column
     if column.type in (*INTEGERS, "year", "bit"):

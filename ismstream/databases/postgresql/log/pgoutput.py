@@ -10,12 +10,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ismstream.databases.log.damage import unless_damaged
 from ismstream.databases.log.spans import values_between
 
 Numbers = NDArray[np.int64]
 
 INSERT, UPDATE, DELETE, TRUNCATE = b"IUDT"
 _NEW, _TEXT, _UNCHANGED = b"Ntu"
+_IS_KIND = np.isin(np.arange(256), list(b"ntu"))
 PADDING = bytes(8)  # after the last message, so that a length can be read at any value
 
 
@@ -35,6 +37,7 @@ class SentTable:
     is_full: bool
 
     @classmethod
+    @unless_damaged("a table's description")
     def read(cls, message: bytes) -> "SentTable":
         _schema, _name, rest = message[5:].split(b"\0", 2)
         at, columns, identity = 3, [], []
@@ -92,6 +95,11 @@ class Batch:
         """Each change's table. 0 for a truncation."""
         return np.where(self._bytes[self.starts] == TRUNCATE, 0, self._words[self.starts + 1])
 
+    @cached_property
+    def _ends(self) -> Numbers:
+        """Each message has the same head before its start."""
+        return np.append(self.starts[1:] - self.starts[0], len(self.data) - len(PADDING))
+
     def transactions_on(self, wanted: Collection[int]) -> list[Transaction]:
         """Those that change rows of these tables. The server may send others one time and not the next."""
         places = np.flatnonzero(np.isin(self._oids, list(wanted))) if len(self) else self.starts
@@ -102,8 +110,13 @@ class Batch:
         """The place of each, and its tables."""
         for place in np.flatnonzero(self._bytes[self.starts] == TRUNCATE).tolist():
             start = int(self.starts[place])
-            yield place, set(struct.unpack_from(f">{self._words[start + 1]}I", self.data, start + 6))
+            with unless_damaged("a truncate"):
+                oids = struct.iter_unpack(">I", self.data[start + 6 : self._ends[place]])
+                if len(found := [oid for (oid,) in oids]) != self._words[start + 1]:
+                    raise ValueError
+            yield place, set(found)
 
+    @unless_damaged("a change")
     def rows(self, wanted: Mapping[int, object]) -> list[Decoded]:
         """The inserts, updates and deletes of these tables, in the order of each one's first."""
         oids, found = self._oids, []
@@ -118,12 +131,15 @@ class Batch:
     def _tuples(self, at: Numbers, count: int) -> tuple[Numbers, Numbers]:
         """For each column of the tuples at these bytes: its kind, start and end. And where each tuple ends."""
         data, words, spans = self._bytes, self._words, np.empty((count, 3, len(at)), np.int64)
+        is_whole = ((words[at] >> 8 & 0xFFFF) == count).all()
         at = at + 3
         for span in spans:
             span[0] = data[at]
             has_text = span[0] == _TEXT
             span[1] = at + 1 + 4 * has_text
             span[2] = at = span[1] + words[at + 1] * has_text
+        if not (is_whole and _IS_KIND[spans[:, 0]].all()):
+            raise ValueError
         return spans, at
 
     def _decode(self, table: SentTable, places: Numbers) -> Decoded:
@@ -132,10 +148,13 @@ class Batch:
         old, ends = self._tuples(starts + 5, len(names))
         new, with_old = old, np.flatnonzero((kinds == UPDATE) & (self._bytes[starts + 5] != _NEW))
         if len(with_old):
-            before, after = old[:, :, with_old], self._tuples(ends[with_old], len(names))[0]
+            before, ends = old[:, :, with_old], ends.copy()
+            after, ends[with_old] = self._tuples(ends[with_old], len(names))
             is_in_old = (after[:, :1] == _UNCHANGED) & (before[:, :1] == _TEXT)
             new = old.copy()
             new[:, :, with_old] = np.where(is_in_old, before, after)
+        if not np.array_equal(ends, self._ends[places]):  # Arrow would read beyond the buffer.
+            raise ValueError
         left_out = {name: span[0] == _UNCHANGED for name, span in zip(names, new, strict=True)}
         known = table.identity if len(with_old) else ()
         return Decoded(
