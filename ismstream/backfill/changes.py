@@ -36,13 +36,14 @@ class _ChangePart(PartReader):
         self.note_size(found)
         present = set(key_texts(found.select(info.key)))
         gone = keys.filter(pa.array([key not in present for key in key_texts(keys)]))
+        gone = gone[:0] if self.part.found == "read" else gone  # It has gone since the plan, as the log will tell.
         given = {name: array for name, _, array in columns_of(gone)}
         nulls = ((name, type_, pa.nulls(len(gone), array.type)) for name, type_, array in columns_of(found))
         deleted = make_table((name, type_, given.get(name, array)) for name, type_, array in nulls)
         found = found if self.part.found else found[:0]
         operations = np.repeat([DELETE, UPDATE if self.part.found == "update" else READ], [len(gone), len(found)])
         # Without an old row, an update that the sink's `where` does not take deletes.
-        is_full = info.is_full and self.part.found == "read" and not len(gone)
+        is_full = info.is_full and self.part.found == "read"
         return replace(info, is_full=is_full), tighten(stacked([deleted, found])), operations
 
     def wanted(self, info: TableInfo, rows: pa.Table) -> pa.Table:
@@ -80,7 +81,7 @@ class TimestampPart(_ChangePart):
 class LogPart(_ChangePart):
     """It reads at snapshots that meet the log, and between two of them the log is played.
 
-    A table without a key is read at one snapshot, and begun again if that is lost.
+    A table that is emptied first may have no key. It is read at one snapshot, and begun again if that is lost.
     """
 
     turn_seconds = 5.0
@@ -128,10 +129,10 @@ class LogPart(_ChangePart):
         info, privacy, shape = draft.known.info(table), self.source.privacy, [table.oid, *table.key]
         if not table.key and self.part.kind != "replace":
             raise Diverged(f"{info.label} has lost its key meanwhile")
-        if cursor is None or cursor["of"] != shape or not (table.key or self._is_whole_at_snapshot):
+        if cursor is None or cursor["of"] != shape or (self.part.kind == "replace" and not self._is_whole_at_snapshot):
             self._end_read()
             cursor = {"of": shape, "partition": 0, "after": None}
-            self.holds = self._is_whole_at_snapshot = not table.key
+            self.holds = self._is_whole_at_snapshot = self.part.kind == "replace"
             if self.part.kind == "replace":
                 draft.add(info, snapshot.reader.blank_row(table), TRUNCATE)
                 return cursor, 0

@@ -7,6 +7,7 @@ from ismstream.model.allowance import Allowance
 from ismstream.model.columns import match_name
 from ismstream.model.errors import NoSuchTable
 from ismstream.producers.row_set import RowSet
+from ismstream.producers.sources.serial.reader import PeriodView
 from ismstream.producers.sources.serial.source import SerialSource
 from ismstream.state.records import Position
 
@@ -14,11 +15,14 @@ Key = tuple[str | None, ...]
 
 
 class LaterKeys:
-    """Of all rows above a serial, whether they have been delivered or not."""
+    """Of all rows above a serial, whether they have been delivered or not, and of the late ones after a block."""
 
-    def __init__(self, source: SerialSource, sink: str, key: list[str], after: int) -> None:
+    def __init__(self, source: SerialSource, sink: str, key: list[str], after: int, block: int) -> None:
         from ismstream.processors.routing import Router  # Slow to load.
 
+        assert source.context.holder is not None
+        self._holder = source.context.holder
+        self._block = block
         self._reader = source.reader
         self._router = Router(source.context.service, source.context.project.folder)
         self._sink = sink
@@ -37,6 +41,13 @@ class LaterKeys:
         return list(zip(positions, key_texts(keys), strict=True))
 
     def _look(self, position: Position) -> set[Key]:
+        for entry in self._holder.state.ledger.entries(self._holder.task.id, self._block + 1, 2**62, behind=True):
+            if entry.late and not entry.backfill:
+                late = self._reader.between(
+                    PeriodView(entry.period, entry.date, entry.table), entry.after, entry.upto, entry.late
+                )
+                self._keys.update(key for _, key in self._keys_of(late))
+            self._block = entry.number
         after = self._after if self._period in (None, position.period) else 0
         try:
             for rows in filter(None, self._reader.scan(self._reader.view(position.period, position.date), after, None)):

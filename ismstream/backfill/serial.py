@@ -1,5 +1,6 @@
 """A backfill or a repair from a serial source. Its blocks can be read again, as the source's own can."""
 
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 from typing import Any, cast
@@ -36,7 +37,9 @@ class SerialPart(PartReader):
     @cached_property
     def _later(self) -> LaterKeys:
         since = self.part.after if self.part.kind == "keys" else self.part.upto
-        return LaterKeys(self._source, self.part.sinks[0], self.part.key, since)
+        joined = self.holder.state.tasks.get(self.holder.task.service).sinks[sink := self.part.sinks[0]].joined_after
+        block = self.backfill.first_block - 1 if self.part.kind == "keys" else joined
+        return LaterKeys(self._source, sink, self.part.key, since, block)
 
     def step(self, position: Position, cursor: Any, limit: int) -> Step:
         step = (self._keys if self.part.kind == "keys" else self._scan)(position, cursor, limit)
@@ -59,11 +62,17 @@ class SerialPart(PartReader):
             rows = RowSet.of(rows.rows.take(chosen), rows.column)
         if rows and part.key:
             rows = rows.keep(self._later.without_later_row(position, rows))
-        fetch = Fetch(position, is_replay=True)
-        if rows:
-            fetch = self._step(position, rows, after, rows.serials[-1], late=[], gaps=rows.gaps(after))
-        about = {"covers": not self.backfill.plan.where, "overwrites": part.overwrites}
-        return Step(fetch, read.serials[-1] if read and read.serials[-1] < part.upto else None, len(read), about)
+        upto, covers = read.serials[-1] if read else part.upto, not self.backfill.plan.where
+        last = rows.serials[-1] if rows else after
+        gaps = [*rows.gaps(after), *[(last + 1, upto)] * (last < upto)]
+        fetch = self._step(position, rows or None, after, upto, late=[], gaps=gaps)
+        about = {"covers": covers and self.backfill.plan.destinations[part.sinks[0]], "overwrites": part.overwrites}
+        return Step(
+            fetch if rows or covers else replace(fetch, block=None),
+            upto if upto < part.upto else None,
+            len(read),
+            about,
+        )
 
     def _delivered_elsewhere(self, rows: RowSet, after: int) -> RowSet:
         """Without end markers, and without late rows that the sinks have, or will get once they are found."""

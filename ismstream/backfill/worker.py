@@ -18,6 +18,7 @@ from ismstream.state.records import Advance, Task
 
 log = logging.getLogger("ismstream")
 _WAIT_SECONDS = 0.05  # between two looks at whether the sinks have the last block
+_RETRY_SECONDS = 15
 _READERS = {"serial": "serial:SerialPart", "timestamp": "changes:TimestampPart", "log": "changes:LogPart"}
 
 
@@ -69,7 +70,10 @@ class BackfillingProducer(ServiceProducer):
     def _go_on(self, loop: ProducerLoop, task: Task, backfill: Backfill) -> None:
         try:
             outcome = loop.produce(task, None, partial(self._record, loop, backfill))
-        except (Unavailable, Superseded):
+        except Unavailable:  # Its table may be locked while new rows can be read.
+            self._backfill_due = time.monotonic() + _RETRY_SECONDS
+            raise
+        except Superseded:
             raise
         except IsmError as error:  # The service goes on, unless its own next read meets the same.
             self._end(task, backfill, str(error))
@@ -87,6 +91,8 @@ class BackfillingProducer(ServiceProducer):
             if gone[0] in self.state.tasks.get(self.task.service).sinks:
                 raise Superseded(f"its backfill waits for the topic config with the sink {gone[0]}")
             raise Diverged(f"the sink {gone[0]} has been removed or renamed meanwhile")
+        for sink in (sink for sink in reader.part.sinks if plan.destinations[sink] != self.service.destinations[sink]):
+            raise Diverged(f"the sink {sink} has been given another destination meanwhile")
         limit = min(recorder.source.limit, plan.rate or recorder.source.limit)
         step = reader.step(recorder.position, backfill.cursor, limit)
         if not step.fetch.is_replay:  # The log's own changes, on the way to a snapshot.
@@ -110,17 +116,19 @@ class BackfillingProducer(ServiceProducer):
     def _conclude(self, loop: ProducerLoop, task: Task, backfill: Backfill) -> None:
         loop.flush()
         self._has_had_turn, self._backfill_due = True, time.monotonic() + _WAIT_SECONDS
-        sinks = {sink for part in backfill.plan.parts for sink in part.sinks if sink in self.service.sinks}
-        if min(task.applied(sinks), default=backfill.last_block) < backfill.last_block:
+        plan, ledger = backfill.plan, self.state.ledger
+        sinks = {*plan.completes, *(sink for part in plan.parts for sink in part.sinks)} & self.service.sinks.keys()
+        # An earlier backfill's blocks count as given, and may still be under way.
+        last = max(backfill.last_block, backfill.first_block - 1)
+        if min(task.applied(sinks), default=last) < last:
             return
-        entries = self.state.ledger.entries(task.id, backfill.first_block, backfill.last_block)
-        own = {entry.number: entry.void for entry in entries if entry.backfill and entry.backfill["id"] == backfill.id}
-        letters = self.state.letters.of_blocks(task.id, backfill.first_block, backfill.last_block)
-        refused, error = sum(letter.block in own for letter in letters), None
-        if any(own.values()):
-            error = f"its block {next(number for number, is_void in own.items() if is_void)} was given up"
-        elif refused:
-            error = f"rows that a sink has refused are kept as dead letters: {refused:,}"
+        own = {one.number: one for one in ledger.entries(task.id, backfill.first_block, last) if one.backfill}
+        covering = (one for one in ledger.entries(task.id, 1, last, behind=True) if one.backfill)
+        blocks = {*own, *(one.number for one in covering if not (one.backfill or {}).get("overwrites"))}
+        letters = (one for one in self.state.letters.pending(task) if one.block in blocks and sinks & {*one.sinks})
+        error = next((f"its block {number} was given up" for number, one in own.items() if one.void), None)
+        if refused := sum(1 for _ in letters):
+            error = f"rows that a sink has refused are kept as dead letters: {refused:,}. Replay or discard them"
         self._end(task, backfill, error)
 
     def _end(self, task: Task, backfill: Backfill, error: str | None) -> None:

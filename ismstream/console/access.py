@@ -31,7 +31,7 @@ class Visitor:
 
 
 class Access:
-    def __init__(self, config: Console, state: StateDatabase) -> None:
+    def __init__(self, config: Console, state: StateDatabase, project: str) -> None:
         given = [(config.token, Visitor("write")), (config.read_token, Visitor("read"))]
         given += [
             (one.token, Visitor("read" if one.read_only else "write", name)) for name, one in config.tokens.items()
@@ -40,7 +40,7 @@ class Access:
         self._config = config
         self._state = state
         self._ended: set[str] = set()  # as last known, for while the state database is down
-        self.cookie = f"ismstream_{config.port}"  # A browser shares a host's cookies among its ports.
+        self.cookie = f"ismstream_{project}_{config.port}"  # A browser shares a host's cookies among ports and paths.
 
     def known_token(self, token: str | None) -> str | None:
         return next((own for own in self._tokens if is_same_token(token, own)), None)
@@ -69,15 +69,17 @@ class Access:
         return bool(visitor.session and visitor.session[0] in self._ended)
 
     def of(self, request: web.Request) -> Visitor:
-        if (token := bearer_of(request)) is not None:
-            return self._named(request, replace(self._tokens.get(self.known_token(token) or "", Visitor()), way="api"))
+        """A proxy may add a token to the pages' requests, or one of its own beside the cookie."""
+        if token := self.known_token(bearer_of(request)):
+            is_page = request.headers.get("X-Requested-With") == "console"
+            return self._named(request, replace(self._tokens[token], way="console" if is_page else "api"))
         session, _, signature = request.cookies.get(self.cookie, "").rpartition(".")
         until, _, id_ = session.partition(".")
         if session.isascii() and until.isdecimal() and len(until) < 12 and int(until) > time.time():
             for own, visitor in self._tokens.items():
                 if is_same_token(signature, self._signature(own, session)):
                     return self._named(request, replace(visitor, session=(id_, int(until))))
-        return Visitor()
+        return Visitor(way="console" if bearer_of(request) is None or request.path == "/sign-in" else "api")
 
     def _named(self, request: web.Request, visitor: Visitor) -> Visitor:
         """A proxy's name for its user comes before the token's."""
@@ -95,4 +97,4 @@ def is_cross_site(request: web.Request) -> bool:
     if (connection := request.headers.get("Sec-Fetch-Site")) is not None:
         return connection not in ("same-origin", "none")
     origin = request.headers.get("Origin")
-    return origin is not None and urlsplit(origin).netloc != request.host
+    return origin is not None and urlsplit(origin).netloc not in (request.host, request.headers.get("X-Forwarded-Host"))

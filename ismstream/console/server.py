@@ -71,7 +71,7 @@ class Server:
         assert config is not None
         self._context = context
         self._has_console = has_console
-        self._access = Access(config, context.state.database)
+        self._access = Access(config, context.state.database, context.cluster.prefix)
         self.watch = Watch(context)
         self._details = Details(context, self.watch)
         self._monitoring = monitoring = Monitoring(context, self.watch, config.stuck_after)
@@ -108,19 +108,14 @@ class Server:
             visitor = Visitor()
         request["visitor"], right, way = visitor, visitor.right, visitor.way
         changes = request.method not in ("GET", "HEAD")
+        is_own_page = request.path == "/sign-in" or "X-Requested-With" in request.headers
         try:
             if right is None and request.path not in _OPEN:
                 response: web.StreamResponse = self._refuse(
                     request, 401, "a valid token is needed, as Authorization: Bearer"
                 )
                 response.headers["WWW-Authenticate"] = "Bearer"
-            elif (
-                changes
-                and way == "console"
-                and (
-                    is_cross_site(request) or (request.path != "/sign-in" and "X-Requested-With" not in request.headers)
-                )
-            ):
+            elif changes and (is_cross_site(request) or (way == "console" and not is_own_page)):
                 response = _json({"error": "a request from another site is refused"}, 403)
             elif changes and right == "read" and request.path not in ("/sign-in", "/sign-out"):
                 response = _json({"error": "this token is read-only"}, 403)

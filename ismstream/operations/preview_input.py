@@ -22,7 +22,7 @@ from ismstream.model.columns import (
     from_text,
     make_table,
 )
-from ismstream.model.errors import WrongCall
+from ismstream.model.errors import Misconfigured, WrongCall
 from ismstream.model.routed import Routed
 from ismstream.model.table_changes import NUMBER, TableInfo, loaded, own_names, serials_of, stacked
 from ismstream.operations.preview import Preview, PreviewRow, listed_rows
@@ -42,6 +42,17 @@ _SPELLINGS = {
 
 
 def preview_input(
+    project: Project, name: str, sinks: list[str], count: int, file: Path, tables: Sequence[str]
+) -> list[Preview]:
+    try:
+        return list(_previews(project, name, sinks, count, file, tables))
+    except Misconfigured as error:
+        if "VARCHAR" in error.cause:
+            error.remedy = f"A column of {file.name} is text unless all its values are written as 1234.5 or 2024-01-31."
+        raise
+
+
+def _previews(
     project: Project, name: str, sinks: list[str], count: int, file: Path, tables: Sequence[str]
 ) -> Iterator[Preview]:
     service, source = project.services[name], project.services[name].source
@@ -85,9 +96,13 @@ def _with_serial(rows: pa.Table, service: Service) -> pa.Table:
 def _read(service: Service, file: Path, count: int, folder: Path) -> pa.Table:
     """A service that reads files has its own format, and gets their text as it would from a job."""
     reads_files, pieces = getattr(service.source, "reads_files", False), list[pa.Table]()
+    known = [
+        service.source.serial,
+        *(text for sink in service.sinks.values() for text in (sink.columns or {}).values()),
+    ]
     try:
         layout = getattr(service.source, "format", None) if reads_files else None
-        reader = reader_for_name(layout, file.name, ReadSettings(folder=folder))
+        reader = reader_for_name(layout, file.name, ReadSettings(folder=folder, known_names=known))
         with file.open("rb") as stream:
             for rows in reader.read(iter(partial(stream.read, 2**20), b"")):
                 if sum(map(len, pieces := [*pieces, rows])) >= count:
@@ -103,7 +118,7 @@ def _read(service: Service, file: Path, count: int, folder: Path) -> pa.Table:
 def _typed(name: str, type_: ColumnType, array: pa.Array) -> tuple[str, ColumnType, pa.Array]:
     if array.type != pa.string() or name == PROBLEM:
         return name, type_, array
-    given = pc.if_else(pc.equal(array, ""), None, array)
+    given = pc.if_else(pc.equal(trimmed := pc.utf8_trim_whitespace(array), ""), None, trimmed)
     for pattern, own in _SPELLINGS.items():
         if pc.all(pc.match_substring_regex(given, f"^({pattern})$")).as_py():
             return name, own, from_text(given, own)

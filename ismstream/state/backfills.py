@@ -52,6 +52,7 @@ class BackfillPlan:
     rate: int | None = None  # rows a second
     completes: list[str] = field(default_factory=list)  # the sinks that have all their history after it
     empties: list[str] = field(default_factory=list)  # the sinks that lack some from its start on
+    destinations: dict[str, str] = field(default_factory=dict)  # of the sinks, when it was made
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, delete, null, select, update
 
 from ismstream.model.errors import WrongCall
 from ismstream.state.database import StateDatabase
-from ismstream.state.ledger import begin_resend
+from ismstream.state.ledger import begin_resend, cancel_backfills
 from ismstream.state.records import MAPPING, Position, ResendMode, Task
 from ismstream.state.tables import file_sinks, job_steps, jobs, ledger, metadata, problems, progress, tasks
 
@@ -69,6 +69,8 @@ class Control:
                 .where(*emptied)
                 .values(block=0, serial=None, former=None, joined_after=0, lacks_history=False)
             )
+            if refill:
+                _forget_backfills(connection, task, refill)
             connection.execute(delete(file_sinks).filter_by(task=task.id, sink=refill, held=None))
             lift_problems(connection, task)
             connection.execute(update(tasks).where(tasks.c.id == task.id).values(catch_up=True))
@@ -88,6 +90,17 @@ class Control:
                 update(ledger).where(ledger.c.task == task.id, ledger.c.number == number).values(void=True)
             )
             lift_problems(connection, task)
+
+
+def _forget_backfills(connection: Connection, task: Task, sink: str) -> None:
+    """The sink is going to get the service's own blocks from the first, which have those rows too."""
+    cancel_backfills(connection, task.id)
+    own = (ledger.c.task == task.id, ledger.c.backfill.is_not(None))
+    for number, sinks in connection.execute(select(ledger.c.number, ledger.c.replay_for).where(*own)).all():
+        if sink in sinks:  # An empty list would stand for all sinks.
+            others = ["" if name == sink else name for name in sinks]
+            connection.execute(update(ledger).filter_by(task=task.id, number=number).values(replay_for=others))
+            connection.execute(update(progress).filter_by(task=task.id, sink=sink).values(lacks_history=True))
 
 
 def _remove(connection: Connection, task: Task) -> None:

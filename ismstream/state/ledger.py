@@ -1,6 +1,7 @@
 """The ledger: every block is recorded here before it is published, so that it can be sent again."""
 
 import json
+import time
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -159,8 +160,8 @@ class Ledger:
     def watch_again(self, task: str, owner: str, times: dict[int, float | None]) -> None:
         with self._database.writing() as connection:
             change_owned(connection, task, owner, owner=owner)
-            for number, time in times.items():
-                _change(connection, task, number, recheck_at=time)
+            for number, due in times.items():
+                _change(connection, task, number, recheck_at=due)
 
     def backlogs(self) -> dict[str, tuple[int, int, float]]:
         """For each task, the blocks and the rows that some sink lacks, and when the oldest was fetched."""
@@ -188,6 +189,10 @@ class Ledger:
             *(ledger.c.number < applied, ledger.c.recheck_at.is_(None)),
             *(~ledger.c.void, ~ledger.c.end_reached, ledger.c.late.is_(None)),
             *(ledger.c.number.not_in(firsts), ledger.c.number.not_in(joins)),
+            ~select(backfills.c.id)
+            .filter_by(task=task, state="running")
+            .where(backfills.c.first_block <= ledger.c.number)
+            .exists(),
         )
         with self._database.writing() as connection:
             connection.execute(delete(ledger).where(ledger.c.task == task, ledger.c.fetched_at < before, *done))
@@ -211,6 +216,14 @@ class Ledger:
             change_owned(connection, task, owner, owner=owner)
             changed = {name: getattr(entry, name) for name in ("first_serial", "last_serial", "row_count", "digest")}
             _change(connection, task, entry.number, **changed)
+
+
+def cancel_backfills(connection: Connection, task: str) -> None:
+    """The position that they were planned for no longer holds."""
+    connection.execute(delete(backfills).filter_by(task=task, state="planned"))
+    connection.execute(
+        update(backfills).filter_by(task=task, state="running").values(state="cancelled", ended_at=time.time())
+    )
 
 
 def store_advance(connection: Connection, step: Advance, block: int | None) -> None:

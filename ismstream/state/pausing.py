@@ -15,7 +15,7 @@ from ismstream.model.errors import WrongCall
 from ismstream.state.audit import Audit, AuditEvent
 from ismstream.state.control import lift_problems
 from ismstream.state.database import StateDatabase
-from ismstream.state.ledger import watch_only
+from ismstream.state.ledger import cancel_backfills, watch_only
 from ismstream.state.records import PAUSE, Entry, Mode, Position, Task
 from ismstream.state.tables import job_orders, ledger, problems, progress, tasks
 
@@ -118,6 +118,9 @@ def _move(connection: Connection, task: Row[Any], move: Move, furthest: int) -> 
     standing = _standing(connection, task.id, furthest, position)
     moved = move.applied_to(standing, position.period)
     _void(connection, task.id, furthest, standing)
+    cancel_backfills(connection, task.id)
+    unapplied = (ledger.c.task == task.id, ledger.c.number > furthest, ledger.c.backfill.is_not(None))
+    connection.execute(update(ledger).where(*unapplied).values(void=True))
     # A gap that will be read again would else deliver its late rows twice.
     watched = select(ledger).where(ledger.c.task == task.id, ledger.c.recheck_at.is_not(None))
     for entry in connection.execute(watched).all():

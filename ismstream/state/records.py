@@ -70,8 +70,8 @@ class Entry:
     replay_for: list[str] | None = None  # The sinks, if its rows are dead letters or of a backfill.
     job_order: int = 0  # Its number on its date, given by the ledger. 0 if it neither has rows nor ends a period.
     offsets: list[Any] | None = None  # The source's offsets before and after it, if the serials do not suffice.
-    # For a backfill's block: its `id`. From a serial source also whether it `covers` its range, whether it `overwrites`
-    # rows, and the `keys` whose rows it puts right.
+    # For a backfill's block: its `id`. From a serial source also the destination at which it `covers` its range,
+    # whether it `overwrites` rows, and the `keys` whose rows it puts right.
     backfill: dict[str, Any] | None = None
 
     @property

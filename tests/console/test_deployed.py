@@ -115,7 +115,10 @@ def test_two_hosts_show_one_service_and_a_sign_out_holds_on_both(console, rig, s
     assert callers(rig) == {"resume": "alice, by api from 127.0.0.1", "pause": "alice, by console from 127.0.0.1"}
 
     [cookie] = console.page.context.cookies()
-    copies = [client(url, cookies={f"ismstream_{urlsplit(url).port}": cookie["value"]}) for url in (first, second)]
+    copies = [
+        client(url, cookies={f"ismstream_{rig.prefix}_{urlsplit(url).port}": cookie["value"]})
+        for url in (first, second)
+    ]
     assert [copy.get("/api/services").status_code for copy in copies] == [200, 200]
     console.page.get_by_role("button", name="Sign out").click()
     expect(console.page.get_by_label("Token")).to_be_visible()

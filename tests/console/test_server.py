@@ -113,6 +113,8 @@ def test_every_route_is_guarded_and_shows_no_secret(rig, scratch, place):
     signed = stranger.post("/sign-in", data={"token": TOKEN, "then": "//elsewhere"})
     assert signed.headers["Location"] == "./" and re.search("HttpOnly.*SameSite=Strict", signed.headers["Set-Cookie"])
     own = {"X-Requested-With": "console"}
+    assert writer.post("/api/services/orders/resume", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
+    assert stranger.get("/api/services", headers={"Authorization": "Bearer the-proxys-own"}).status_code == 200
     for headers, status in (({}, 403), (own | {"Sec-Fetch-Site": "same-site"}, 403), (own, 200)):
         assert stranger.post("/api/services/orders/resume", headers=headers).status_code == status
     until(lambda: target.count("copy") == 6)

@@ -82,17 +82,20 @@ def _check_where(planning: Planning, tables: CurrentTables, label: str) -> None:
 
 def _plan_deletes(planning: Planning, sink: str, mirrored: MirroredTable, line: str, after_gap: bool) -> bool | None:
     """Says whether the table must be emptied instead. None if it can get no rows."""
-    label, has_key = mirrored.info.label, bool(mirrored.info.key)
-    if mirrored.is_shared and not has_key:
-        planning.leave_out(sink, f"{sink}: {label} is left out, since it has no key and another sink shares its table.")
-        return None
-    if planning.where or mirrored.is_shared or not (count := mirrored.count):
-        planning.lines.append(f"{line}. Nothing is deleted{', since the table is shared' * mirrored.is_shared}.")
-        return not has_key
-    if mirrored.key_origins is None:
+    label, count = mirrored.info.label, mirrored.count
+    if planning.where and not mirrored.has_key:
+        raise WrongCall(f"the sink {sink} has no key for {label}, so it can only get it whole", "Leave --where out.")
+    deletes = bool(count) and not (planning.where or mirrored.is_shared)
+    if not mirrored.has_key or (deletes and mirrored.key_origins is None):
+        if why := mirrored.cannot_be_emptied():
+            planning.leave_out(sink, f"{sink}: {label} is left out, since no key leads to the source and {why}.")
+            return None
         planning.lines.append(f"{line}, in place of the {rows_text(count)} that it has: no key leads to the source.")
         planning.deleted += count
         return True
+    if not deletes:
+        planning.lines.append(f"{line}. Nothing is deleted{', since the table is shared' * mirrored.is_shared}.")
+        return False
     extra = seen = 0
 
     def candidates() -> Iterator[pa.Table]:
@@ -125,12 +128,13 @@ def plan_repair(
     """`found` is None if the table is not there."""
     mirrored, sink = MirroredTable(planning, mirror, tables, label), mirror.name
     missing, extra, changed = (outcome.counts.get(kind, 0) for kind in ("missing", "extra", "changed"))
-    if mirrored.is_shared and (extra or not mirrored.info.key):
-        planning.leave_out(sink, f"{sink}: nothing is deleted from {label}, since another sink shares its table.")
-        extra = 0
-        if not (mirrored.info.key and missing + changed):
+    needs_emptying = not mirrored.has_key or (extra and mirrored.key_origins is None)
+    if why := (needs_emptying or (extra and mirrored.is_shared)) and mirrored.cannot_be_emptied():
+        planning.leave_out(sink, f"{sink}: nothing is deleted from {label}, since {why}.")
+        extra = needs_emptying = 0
+        if not (mirrored.has_key and missing + changed):
             return
-    if not mirrored.info.key or (extra and mirrored.key_origins is None):
+    if needs_emptying:
         planning.parts.append(Part("replace", [sink], label, outcome.rows))
         planning.deleted += mirrored.count
         planning.lines.append(f"{sink}: {label} is emptied and filled again, since no key leads to the source.")

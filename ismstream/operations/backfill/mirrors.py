@@ -15,7 +15,7 @@ from ismstream.model.columns import columns_of, from_text, make_table, match_nam
 from ismstream.model.table_changes import own_names, serials_of
 from ismstream.operations.backfill.plan import Planning
 from ismstream.operations.current_tables import CurrentTables
-from ismstream.operations.verify.columns import shares_table
+from ismstream.operations.verify.sharing import shares_table
 from ismstream.processors.routing import Router
 from ismstream.producers.privacy import Privacy
 from ismstream.sinks.table.mirror.sink import MirrorSink
@@ -49,9 +49,30 @@ class MirroredTable:
         with self._mirror.database.session() as session:
             return int(session.value(f"select count(*) from {self.table.sql}"))
 
-    @property
+    @cached_property
     def is_shared(self) -> bool:
-        return shares_table(self._planning.project, self._mirror.config, self.config.table)
+        planning = self._planning
+        return self.table is not None and shares_table(
+            planning.project, planning.state, self._mirror.config, self.table
+        )
+
+    @property
+    def has_key(self) -> bool:
+        """After the sink's mapping, so that a row which comes twice is there once."""
+        config, names = self.config, own_names(self._blank)
+        copied = {match_name(text, names) for text in config.written(names).values()}
+        return bool(self.info.key and (config.key or copied >= set(self.info.key)))
+
+    def cannot_be_emptied(self) -> str | None:
+        if self.is_shared:
+            return "another sink shares its table"
+        if self.table is None or not self.count:
+            return None
+        with self._mirror.database.session() as session:
+            is_replica = not (self.info.is_polled or session.cannot_be_replica())
+            if session.ties(self.table) != "none" and not (is_replica and session.replica_ties(self.table) == "none"):
+                return "its foreign keys or triggers would act if it were emptied"
+        return None
 
     @property
     def is_filtered(self) -> bool:

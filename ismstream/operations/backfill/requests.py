@@ -105,9 +105,9 @@ class BackfillRequests:
                 changes.plan_backfill(planning, sinks, tables, after_gap=after_gap)
             else:
                 source.refuse_tables(tables)
-                planner, chosen = serial.SerialPlanner(planning), sinks or lacking
-                for sink in (sinks := chosen or every):
-                    planner.plan(sink, is_chosen=bool(chosen))
+                planner, is_named = serial.SerialPlanner(planning), bool(sinks)
+                for sink in (sinks := sinks or lacking or every):
+                    planner.plan(sink, is_named=is_named)
         is_whole = not (where or (tables and source.is_log))
         completes = [sink for sink in sinks if is_whole and sink not in planning.left_out]
         return self._stored(planning, "backfill", rate, completes, every if after_gap else [], [])
@@ -126,8 +126,10 @@ class BackfillRequests:
                 raise WrongCall(f"the log of {self._name} has a gap", f"Run `ismstream backfill {self._name}`.")
             repairs = Repairs(partial(serial.plan_repair, planning), partial(changes.plan_repair, planning))
             verdicts = list(verify(self._project, self._name, chosen, limit, progress, tables, repairs))
-        is_whole = self._service.source.has_changes and not tables
-        whole = [one.sink for one in verdicts if is_whole and one.compared and not (one.unfollowed or one.histories)]
+            whole = [one.sink for one in verdicts if one.compared and not (tables or one.unfollowed or one.histories)]
+            if not self._service.source.has_changes:  # Rows that were never sent are not compared.
+                lacking = [sink for sink in whole if planning.task.sinks[sink].lacks_history]
+                whole = [sink for sink in lacking if not serial.SerialPlanner(planning).lacks_rows(sink)]
         completes = [sink for sink in whole if sink not in planning.left_out]
         return self._stored(planning, "repair", rate, completes, [], verdicts)
 
@@ -145,7 +147,14 @@ class BackfillRequests:
         emptied = [sink for part in planning.parts if part.kind == "replace" for sink in part.sinks]
         restored = [sink for sink in emptied if not had[sink].lacks_history and sink not in empties]
         plan = BackfillPlan(
-            kind, planning.parts, planning.lines, planning.where, rate, [*completes, *restored], [*empties, *emptied]
+            kind,
+            planning.parts,
+            planning.lines,
+            planning.where,
+            rate,
+            [*completes, *restored],
+            [*empties, *emptied],
+            self._service.destinations,
         )
         has_work = bool(plan.parts) or any(had[sink].lacks_history for sink in completes)
         if has_work:
@@ -168,6 +177,9 @@ class BackfillRequests:
         if not (found and self._state.backfills.end(task.id, found, "cancelled")):
             raise WrongCall(f"no backfill or repair of {self._name} is under way")
         self._state.audit.record(AuditEvent(self._caller, self._name, f"{found.plan.kind} cancel"))
+        if (stuck := self._state.ledger.get(task.id, task.stuck_block or 0)) and stuck.backfill:
+            self._state.control.skip(task, self._service.sinks, stuck.number)
+            return f"the {found.plan.kind} of {self._name} is cancelled, and its block {stuck.number} is given up"
         return f"the {found.plan.kind} of {self._name} is cancelled. What it has sent is still applied"
 
     def wait(self, show: Callable[[BackfillStatus], None]) -> BackfillStatus:

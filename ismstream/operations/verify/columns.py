@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from ismstream.config.project import Project
-from ismstream.config.sink import Sink
 from ismstream.databases.session import Session
 from ismstream.databases.writer import Destination
 from ismstream.model.columns import match_name, type_of
@@ -79,23 +77,14 @@ def choose_key(table: ComparedTable, sink: TableSink, verdict: Verdict) -> None:
         verdict.unseen.append("with no key and no serial in the table, a changed row counts as missing and extra")
 
 
-def choose_repair_key(table: ComparedTable, sink: TableSink, session: Session) -> None:
+def choose_repair_key(table: ComparedTable, sink: TableSink, session: Session, *, is_shared: bool) -> None:
     """It stays empty where deleting by a key would take rows along that do not differ."""
     indexes = session.indexes(table.destination.table)
     is_unique = any(index.unique and sorted(index.columns) == sorted(table.key) for index in indexes)
     only_adds = sink.config.operation.possible <= {"insert", "insert_ignore"} and not table.fold
+    periods = {span.view.period for span in table.spans}
+    has_one_period = len(periods) == 1 and (periods == {1} or sink.fixed_name is None)
     if is_unique and set(table.key) <= set(table.columns):
         table.repair_key = table.key
-    elif table.serial_column and only_adds and len({span.view for span in table.spans}) == 1:
+    elif table.serial_column and only_adds and has_one_period and not is_shared:
         table.repair_key = [table.serial_column]
-
-
-def shares_table(project: Project, own: Sink, table: str | None) -> bool:
-    """Whether another sink names the same table."""
-    database = project.settings.database
-    return bool(table) and any(
-        sink is not own and sink.writes_table and database(sink.system).address == database(own.system).address
-        and (sink.table or "").casefold() == str(table).casefold()
-        for service in project.services.values()
-        for sink in service.sinks.values()
-    )  # fmt: skip

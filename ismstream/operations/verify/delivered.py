@@ -43,7 +43,8 @@ def without(spans: Iterable[Span], others: Sequence[Span]) -> list[Span]:
 def backfilled(state: State, task: Task, sink: str, block: int) -> list[Span]:
     """The ranges that backfills have given a sink up to a block, in their order and each once."""
     entries = state.ledger.entries(task.id, task.sinks[sink].joined_after + 1, block, behind=True)
-    own = (one for one in entries if (one.backfill or {}).get("covers") and sink in (one.replay_for or ()))
+    own = (one for one in entries if sink in (one.replay_for or ()))
+    own = (one for one in own if one.backfill and one.backfill.get("covers") == task.sinks[sink].destination)
     spans: list[Span] = []
     for entry in sorted((one for one in own if not one.void), key=lambda one: (one.period, one.after)):
         span = Span(PeriodView(entry.period, entry.date, entry.table), entry.after, entry.upto)

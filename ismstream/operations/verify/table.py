@@ -25,13 +25,13 @@ from ismstream.operations.verify.columns import (
     choose_columns,
     choose_key,
     choose_repair_key,
-    shares_table,
 )
 from ismstream.operations.verify.comparison import Comparison, Difference, Outcome
 from ismstream.operations.verify.coverage import Uncovered
 from ismstream.operations.verify.delivered import Delivered, Span
 from ismstream.operations.verify.digests import RANGES, Digests
 from ismstream.operations.verify.ranges import equal_ranges
+from ismstream.operations.verify.sharing import shares_table
 from ismstream.operations.verify.verdict import Verdict
 from ismstream.processors.routing import Router
 from ismstream.producers.row_set import RowSet
@@ -146,7 +146,7 @@ class TableVerifier:
                     break
             choose_key(table, sink, self._verdict)
             if self._repair:
-                choose_repair_key(table, sink, catalog)
+                choose_repair_key(table, sink, catalog, is_shared=self._shares_table(table))
             yield name, table
 
     def _digests(self, name: str, table: ComparedTable) -> Digests:
@@ -248,12 +248,12 @@ class TableVerifier:
                 keys = make_table([*columns_of(fitted.select(table.repair_key)), serials])
                 table.comparison.keys["expected"].add(keys.replace_schema_metadata({"period": str(span.view.period)}))
 
-    def _shares_table(self) -> bool:
-        return shares_table(self._project, self._sink.config, self._sink.config.table)
+    def _shares_table(self, table: ComparedTable) -> bool:
+        return shares_table(self._project, self._state, self._sink.config, table.destination.table)
 
     def _conclude(self, tables: list[ComparedTable], delivered: Delivered) -> None:
         verdict = self._verdict
-        if self._shares_table():
+        if any(map(self._shares_table, tables)):
             delivered.unseen.append("another sink writes to the same table")
         if not self._sink.config.operation.possible & _ADDS_ROWS:
             delivered.unseen.append("the sink inserts nothing")
@@ -274,7 +274,7 @@ class TableVerifier:
         if traceable and key == [subject.serial_column] and {span.view.period for span in spans} == {1}:
             low, high = spans[0].after + 1, spans[-1].upto
             in_range = f"try_cast(first_key as double) between {low:d} and {high:d}"
-            traceable = traceable if self._shares_table() or fold else in_range
+            traceable = traceable if self._shares_table(subject) or fold else in_range
         outcome = subject.comparison.compare(columns, key, fold=fold, traceable=traceable, limit=self._limit)
         if self._repair and outcome.counts:
             self._repair(self._sink, subject, outcome, verdict.serial or 0)

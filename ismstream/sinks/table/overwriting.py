@@ -63,7 +63,7 @@ def _load(
         operations, positions = [operations[row] for row in kept], [positions[row] for row in kept]
     delivery.reject(sink.name, table.name, rejected, positions)
     adds = bool(config.operation.possible & {"insert", "insert_ignore", "upsert"})
-    replaced = {"insert", *["update"] * adds, *["insert_ignore"] * (keys is not None)}
+    replaced = {"insert", *["update"] * adds, *["insert_ignore", *["update_ignore"] * adds] * (keys is not None)}
     if destination.key_is_unique:
         operations = ["upsert" if one in replaced else one for one in operations]
     load = sink.load(destination, fitted, operations, positions)
