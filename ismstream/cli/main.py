@@ -64,16 +64,21 @@ def demo(
     duration: Annotated[
         str | None, typer.Option("--for", metavar="20s", help="Then compare source and targets.")
     ] = None,
+    follow: Annotated[
+        Literal["serial", "log"],
+        typer.Option(case_sensitive=False, help="`log` mirrors a whole database, and needs PostgreSQL's server."),
+    ] = "serial",
 ) -> None:
     """Run a sample project with a live writer, in a scratch folder."""
     from ismstream.config.values import read_duration
     from ismstream.supervisor.demo import run_demo
+    from ismstream.supervisor.log_demo import run_log_demo
 
     try:
         seconds = None if duration is None else read_duration(duration)
     except ValueError as error:
         raise WrongCall(f"--for: {error}") from None
-    raise typer.Exit(0 if run_demo(seconds) else 1)
+    raise typer.Exit(0 if (run_log_demo if follow == "log" else run_demo)(seconds) else 1)
 
 
 @app.command()

@@ -8,8 +8,10 @@ import sqlite3
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import closing
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 from ismstream.config.loader import PROJECT_FILE, load_project
@@ -99,29 +101,40 @@ def _compare(folder: Path) -> bool:
     return all(found == wanted for _, found, wanted in outcomes)
 
 
+def run_project(
+    folder: Path,
+    files: dict[str, str],
+    write: Callable[[threading.Event], None],
+    compare: Callable[[], bool],
+    seconds: float | None,
+) -> bool:
+    """Runs it beside a writer. Returns whether all went well."""
+    (folder / "topics").mkdir()
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    writer = threading.Thread(target=write, args=[stop := threading.Event()], daemon=True)
+    writer.start()
+    log.info("the demo's project is in %s; try `ismstream -C %s status`. Ctrl-C ends it", folder, folder)
+    began: list[float] = []
+
+    def time_is_up() -> bool:
+        began[:] = began or [time.monotonic()]  # The first call comes when Kafka is ready.
+        if seconds is not None and time.monotonic() >= began[0] + seconds:
+            stop.set()
+        return not writer.is_alive()
+
+    try:
+        ended = Supervisor(load_project(folder), (*ROLES, "console"), listen=None).run(time_is_up)
+        timed_out = stop.is_set()
+    finally:
+        stop.set()
+        writer.join()
+    return ended and (not timed_out or compare())
+
+
 def run_demo(seconds: float | None) -> bool:
     with tempfile.TemporaryDirectory(prefix="ismstream-demo-") as scratch:
-        folder, stop = Path(scratch), threading.Event()
-        (folder / "topics").mkdir()
-        (folder / PROJECT_FILE).write_text(_PROJECT)
-        (folder / "topics" / "orders.yaml").write_text(_SERVICE)
+        folder, files = Path(scratch), {PROJECT_FILE: _PROJECT, "topics/orders.yaml": _SERVICE}
         with closing(sqlite3.connect(folder / "shop.db")) as shop:
             shop.executescript(_TABLE)
-        writer = threading.Thread(target=_take_orders, args=[folder / "shop.db", stop], daemon=True)
-        writer.start()
-        log.info("the demo's project is in %s; try `ismstream -C %s status`. Ctrl-C ends it", folder, folder)
-        began: list[float] = []
-
-        def time_is_up() -> bool:
-            began[:] = began or [time.monotonic()]  # The first call comes when Kafka is ready.
-            if seconds is not None and time.monotonic() >= began[0] + seconds:
-                stop.set()
-            return not writer.is_alive()
-
-        try:
-            ended = Supervisor(load_project(folder), (*ROLES, "console"), listen=None).run(time_is_up)
-            timed_out = stop.is_set()
-        finally:
-            stop.set()
-            writer.join()
-        return ended and (not timed_out or _compare(folder))
+        return run_project(folder, files, partial(_take_orders, folder / "shop.db"), partial(_compare, folder), seconds)

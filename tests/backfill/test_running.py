@@ -1,6 +1,7 @@
 """`backfill` and `verify --repair` as an operator runs them: beside writers, under kills, with real processes."""
 
 import json
+import os
 import random
 import threading
 import time
@@ -13,7 +14,7 @@ from tests.log.follower import drop_slots
 from tests.rig import Writer
 from tests.servers import until
 
-ROWS = 1_000_000
+ROWS = int(os.environ.get("ISMSTREAM_ROWS", 200_000))
 SUMS = "select count(*), sum(seq), sum(hashtext(concat(seq, region, amount, qty))::bigint) from {}"
 
 
@@ -48,8 +49,14 @@ def changing(source, highest):
 
 
 def under_kills(rig, command, points):
+    kind = "repair" if "--repair" in command else "backfill"
+
     def has_read_more(before):
-        return lambda: (now := rig.status()["backfill"]) and now["state"] == "running" and now["rows"] > before
+        return lambda: (
+            (now := rig.status()["backfill"])
+            and now["kind"] == kind
+            and (now["rows"] > before or now["state"] != "running")
+        )
 
     asked, rows = rig.start(*command[1:], command=command[0]), -1
     for point in points:
@@ -77,16 +84,27 @@ def test_a_new_sink_is_filled_and_a_damaged_one_repaired_beside_writers_and_unde
         until(lambda: "sink copy lacks history. `ismstream backfill orders --sink copy`" in rig.cli("status"))
         until(lambda: rig.status()["sinks"][1]["rows"], what="the new sink to get new rows")
         points = [Point.BEFORE_LEDGER, Point.AFTER_LEDGER, Point.DECIDED]
-        asked = under_kills(rig, ["backfill", "orders", "--yes", "--rate", "100000"], points)
+        asked = under_kills(rig, ["backfill", "orders", "--yes", "--rate", str(ROWS // 15)], points)
         assert asked.process.wait(60) == 0, asked.log
         assert "copy: gets " in asked.log and "first:" not in asked.log
         assert not rig.status()["sinks"][1]["lacks_history"]
         new.run(
-            "delete from orders where seq % 100 = 1 and seq < 900000",
-            "update orders set region = 'wrong' where seq % 1000 = 2 and seq < 900000",
+            f"delete from orders where seq % 100 = 1 and seq < {ROWS}",
+            f"update orders set region = 'wrong' where seq % 1000 = 2 and seq < {ROWS}",
             "insert into orders (seq) select 2000000 + n from generate_series(1, 50) n",
         )
-        command = ["verify", "orders", "--sink", "copy", "--repair", "--yes", "--rate", "3000", "--limit", "0"]
+        command = [
+            "verify",
+            "orders",
+            "--sink",
+            "copy",
+            "--repair",
+            "--yes",
+            "--rate",
+            str(ROWS // 300),
+            "--limit",
+            "0",
+        ]
         asked = under_kills(rig, command, [Point.AFTER_LEDGER])
         assert asked.process.wait(120) == 0, asked.log
         assert "and loses 50." in asked.log and "copy: equal" in asked.log

@@ -15,6 +15,12 @@ from tests.rig import Rig
 from tests.servers import is_alive, until
 
 
+def test_the_demo_of_a_log_ends_with_an_equal_mirror():
+    command = [sys.executable, "-m", "ismstream", "demo", "--follow", "log", "--for", "3s"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("equal to the source") == 2, done.stdout + done.stderr
+
+
 def test_the_demo_ends_by_finding_the_targets_equal_to_the_source():
     done = subprocess.run([sys.executable, "-m", "ismstream", "demo", "--for", "3s"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -1,5 +1,6 @@
 """`ismstream verify`: compares the mapped source with each table target, up to the target's checkpoint."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -19,9 +20,11 @@ from ismstream.sinks.table.mirror.sink import MirrorSink
 from ismstream.sinks.table.sink import TableSink
 from ismstream.sinks.table.target import TableTarget
 from ismstream.sinks.target import TargetContext
+from ismstream.state.records import Task
 from ismstream.state.store import State
 from ismstream.state.verifications import Verified
 
+log = logging.getLogger("ismstream")
 _PATIENCE = 3600.0  # A server is silent while it makes the digests of a whole table.
 
 
@@ -69,11 +72,18 @@ def verify(
                     verdict = _of_rows(context, state, sink, limit, progress, repairs)
             except IsmError as error:
                 if not isinstance(error, WrongCall):
-                    state.verifications.store(task.id, Verified(sink, wall_clock(), "failed", str(error)))
+                    _keep(state, task, Verified(sink, wall_clock(), "failed", str(error)))
                 raise
             if not tables or verdict.differs:
-                state.verifications.store(task.id, verdict.kept(wall_clock()))
+                _keep(state, task, verdict.kept(wall_clock()))
             yield verdict
+
+
+def _keep(state: State, task: Task, found: Verified) -> None:
+    try:
+        state.verifications.store(task.id, found)
+    except IsmError as error:  # Its user may only read there.
+        log.warning("%s: `status` will not show this result: %s", task.service, error)
 
 
 def _of_rows(

@@ -178,7 +178,8 @@ class LaneStartup:
                     "the ledger does not have: the state database is older than the target, or a copy of the project "
                     "writes there too. Dead letters that were made since a backup are gone with it",
                     f"Restore a newer one. Or let `ismstream verify {task.service}` list the rows that the target "
-                    "lacks, and begin a new task as docs/guarantees.md describes.",
+                    "lacks, and begin a new task as docs/guarantees.md describes. `ismstream backfill` can then fill "
+                    "a table with a key.",
                 )
         progress = {sink: Progress(checkpoints[sink].block, checkpoints[sink].serial) for sink in self._sinks}
         # The task was read before the checkpoints, so only a target that has gone back can be behind it.
