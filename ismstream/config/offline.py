@@ -9,6 +9,11 @@ from ismstream.config.loader import read_project, topic_files
 from ismstream.config.project import Project
 from ismstream.model.hashing import short_hash
 
+_FORMS = {
+    "port": "1", "bootstrap.servers": "{}:9092", "listen": "127.0.0.1:6066",
+    "url": "https://{}", "schema_registry": "https://{}",
+}  # fmt: skip
+
 
 def read_offline(folder: Path) -> tuple[Project, list[str]]:
     """Also returns the variables and files for which a value was made up."""
@@ -17,25 +22,13 @@ def read_offline(folder: Path) -> tuple[Project, list[str]]:
 
     def stand_in(written: str, place: Place, value: str) -> str:
         absent[written], word = None, f"offline{short_hash(written)}"
-        key = str(place[-1])
         if value != written:
             return "1" if re.search(rf"[^/:]:{re.escape(written)}(/|$)", value) else word  # A port, or any other part.
         if place == ("state",) or (place[0] == "systems" and place[2:] in ((), ("url",))):
             own = [user for user in users if place[1:2] == (user.get("system"),)]
-            return (
-                f"file:///{word}"
-                if any({"file", "file_handler", "watch"} & user.keys() for user in own)
-                else f"postgresql://{word}/db"
-            )
-        return (
-            "1"
-            if key == "port"
-            else f"{word}:9092"
-            if key in ("bootstrap.servers", "listen")
-            else f"https://{word}"
-            if key in ("url", "schema_registry")
-            else word
-        )
+            has_files = any({"file", "file_handler", "watch"} & user.keys() for user in own)
+            return f"file:///{word}" if has_files else f"postgresql://{word}/db"
+        return _FORMS.get(str(place[-1]), "{}").format(word)
 
     return read_project(folder, stand_in), list(absent)
 

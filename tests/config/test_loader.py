@@ -174,7 +174,8 @@ def test_a_loaded_project_does_not_print_its_passwords(load):
     assert "hunter2" not in repr(load(project=PROJECT.replace("app@", "app:hunter2@")))
 
 
-def test_the_examples_and_the_configs_in_the_docs_are_valid(tmp_path):
+def test_the_examples_and_the_configs_in_the_docs_are_valid(tmp_path, monkeypatch):
+    monkeypatch.setenv("MASK_KEY", "a key for the example")
     assert load_project(ROOT).services
     shown = 0
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
