@@ -204,3 +204,14 @@ def test_a_topic_of_plain_records_has_each_change_and_a_tombstone_after_a_delete
         (json.loads(key)["id"], value and json.loads(value)["_operation"]) for key, value in kafka.records(shop.name)
     ]
     assert records[2:6] == [(2, "update"), (1, "delete"), (1, None), (3, "insert")]
+
+
+def test_a_delete_that_cannot_find_its_rows_partition_is_a_bad_row(follow, origins, kafka):
+    source, topic = origins(), kafka.new_topic(partitions=4)
+    source.run("create table t (id int primary key, part int)", "insert into t values (1, 3), (2, 3), (3, 3)")
+    sinks = {"out": {"topic": topic, "format": "json", "partition": "part"}}
+    (service := follow(source, kafka=kafka, sinks=sinks, commit={"rollback": "failed_rows"})).copy()
+    source.run("delete from t where id = 1", "insert into t values (4, 3)")
+    service.copy()
+    assert [len(kafka.messages(topic, partition)) for partition in range(4)] == [0, 0, 0, 4]
+    assert "replica identity full" in service.letters()[0].reason

@@ -114,3 +114,12 @@ def test_a_wrong_setting_is_refused(local_rig, sink, cause):
     local_rig.service(sinks={"events": sink})
     with pytest.raises(WrongCall, match=cause):
         _ = local_rig.project
+
+
+def test_a_topic_that_would_collide_with_another_is_a_bad_row(direct, kafka, scratch):
+    source, prefix = scratch(), kafka.new_topic()
+    source.run("create table orders (seq integer primary key, kind text)")
+    source.insert("orders", [(1, "a.b"), (2, "a_b"), (3, "c")])
+    sinks = {"events": {"topic": f"{prefix}.#kind#", "format": "raw", "value": "kind"}}
+    (service := direct(source, kafka=kafka, sinks=sinks, commit={"rollback": "failed_rows"})).copy()
+    assert [letter.serial for letter in service.letters()] == [2] and len(kafka.records(f"{prefix}.c")) == 1

@@ -297,3 +297,29 @@ def test_the_outbox_router_becomes_a_raw_sink(tmp_path):
         **{"topic": "outbox.event.#kind#", "format": "raw", "key": ["aggregateid"], "value": "payload"},
         **{"headers": {"id": "id", "eventType": "type"}, "where": "\"#operation\" <> 'update'"},
     }
+
+
+MIRRORING = TO_TABLE | {"connector.class": "io.debezium.connector.jdbc.JdbcSinkConnector", "insert.mode": "upsert"}
+MIRRORING |= {"primary.key.mode": "record_key", "delete.enabled": "true"}
+
+
+@pytest.mark.parametrize(
+    ("source", "topics", "note"),
+    [
+        (
+            DEBEZIUM | {"table.include.list": "public.t"},
+            {"topics": "shop.public.t,crm.u"},
+            "its topics crm.u, which no",
+        ),
+        (None, {"topics.regex": r"shop\..*"}, "the names of the tables for shop.*"),
+    ],
+)
+def test_a_service_that_would_deliver_other_tables_is_disabled(tmp_path, source, topics, note):
+    assert note in converted(tmp_path, source, MIRRORING | topics)
+    assert not any(service.get("enabled", True) for service in services(tmp_path).values())
+
+
+def test_a_pattern_of_tables_is_not_widened(tmp_path):
+    source = DEBEZIUM | {"table.include.list": "public.order_.*,sales.x"}
+    converted(tmp_path, source, MIRRORING | {"topics.regex": r"shop\.public\..*"})
+    assert services(tmp_path)["shop"]["source"]["tables"] == ["public.order_*"]
