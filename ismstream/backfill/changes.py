@@ -13,7 +13,7 @@ from ismstream.config.timestamp import TimestampSource
 from ismstream.databases.keyset import with_keys
 from ismstream.databases.log.snapshot import Snapshot
 from ismstream.databases.log.tables import LogTable
-from ismstream.databases.values.canonical import key_texts
+from ismstream.databases.values.canonical import keys_not_in
 from ismstream.model.block import pack_as_text, unpack_text
 from ismstream.model.columns import columns_of, make_table, tighten
 from ismstream.model.errors import Diverged
@@ -34,8 +34,7 @@ class _ChangePart(PartReader):
         if tuple(keys.column_names) != info.key:
             raise Diverged(f"the key of {info.label} has changed meanwhile")
         self.note_size(found)
-        present = set(key_texts(found.select(info.key)))
-        gone = keys.filter(pa.array([key not in present for key in key_texts(keys)]))
+        gone = keys_not_in(keys, found.select(info.key))
         gone = gone[:0] if self.part.found == "read" else gone  # It has gone since the plan, as the log will tell.
         given = {name: array for name, _, array in columns_of(gone)}
         nulls = ((name, type_, pa.nulls(len(gone), array.type)) for name, type_, array in columns_of(found))

@@ -57,7 +57,7 @@ class SerialPart(PartReader):
         part, after = self.part, self.part.after if cursor is None else cursor
         read = next(self._source.reader.scan(self._view, after, part.upto, self.fitting(limit)))
         self.note_size(read.rows)
-        rows = self._delivered_elsewhere(read, after) if read else read
+        rows = self._without_delivered(read, after) if read else read
         if rows and (chosen := self.chosen(rows.rows)) is not None:
             rows = RowSet.of(rows.rows.take(chosen), rows.column)
         if rows and part.key:
@@ -74,7 +74,7 @@ class SerialPart(PartReader):
             about,
         )
 
-    def _delivered_elsewhere(self, rows: RowSet, after: int) -> RowSet:
+    def _without_delivered(self, rows: RowSet, after: int) -> RowSet:
         """Without end markers, and without late rows that the sinks have, or will get once they are found."""
         periods, ledger, task = self._source.periods, self.holder.state.ledger, self.holder.task
         if periods.reset.withholds_marker and (markers := periods.markers(rows, periods.final_serial(self._view))):
@@ -104,7 +104,7 @@ class SerialPart(PartReader):
         if among:
             rows = self._source.reader.between(self._view, among[0] - 1, among[-1], among)
             self.note_size(rows.rows)
-            rows = self._delivered_elsewhere(rows, among[0] - 1) if rows else rows
+            rows = self._without_delivered(rows, among[0] - 1) if rows else rows
         if not len(listed):
             return Step(Fetch(position, is_replay=True), following, count)
         late = sorted(set(rows.serials)) if rows else []

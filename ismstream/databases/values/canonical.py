@@ -52,6 +52,12 @@ def key_texts(keys: pa.Table, table: Table | None = None) -> list[tuple[str | No
     return list(zip(*(column.to_pylist() for column in columns), strict=True))
 
 
+def keys_not_in(keys: pa.Table, others: pa.Table) -> pa.Table:
+    """Compared as text, so that a key is the same in whichever type it was read."""
+    present = set(key_texts(others))
+    return keys.filter(pa.array([key not in present for key in key_texts(keys)], pa.bool_()))
+
+
 def _each(array: pa.Array, spell: Any) -> pa.Array:
     return pa.array([None if value is None else spell(value) for value in to_values(array)], pa.string())
 

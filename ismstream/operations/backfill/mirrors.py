@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ismstream.databases.schema import Query, Table
-from ismstream.databases.values.canonical import key_texts
+from ismstream.databases.values.canonical import keys_not_in
 from ismstream.databases.values.fit import converted
 from ismstream.model.allowance import Allowance
 from ismstream.model.columns import columns_of, from_text, make_table, match_name, type_of
@@ -42,7 +42,7 @@ class MirroredTable:
         with self._mirror.database.session() as session:
             return session.find_table(self._mirror.table_name(self.info))
 
-    @property
+    @cached_property
     def count(self) -> int:
         if self.table is None:
             return 0
@@ -131,5 +131,4 @@ class MirroredTable:
         if self.is_filtered and found.num_rows:
             mapped, refused = self._router.map_changes(self._mirror.name, found, Allowance())
             found = found.take(pa.array([at - 1 for at in (*serials_of(mapped).tolist(), *refused)], pa.int64()))
-        present = set(key_texts(found.select(self.info.key)))
-        return keys.filter(pa.array([key not in present for key in key_texts(keys)]))
+        return keys_not_in(keys, found.select(self.info.key))

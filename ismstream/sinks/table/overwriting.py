@@ -31,10 +31,10 @@ def overwriting(sink: TableSink, delivery: Delivery) -> list[Load]:
         destination = destination or sink.destination(session, session.table(name))
         table, key = destination.table, destination.key if keys is None else tuple(keys.column_names)
         destination = replace(destination, key=key, indexes=session.indexes(table), reacts=session.reacts(table))
-    load, has_rows = _load(sink, delivery, destination, rows, keys)
+    load, keys_with_rows = _load(sink, delivery, destination, rows, keys)
     if keys is None:
         return load
-    stays = has_rows if destination.key_is_unique else set()
+    stays = keys_with_rows if destination.key_is_unique else set()
     gone = keys.filter(pa.array([text not in stays for text in key_texts(keys, table)]))
     gone = sink.fitted(destination, gone, ["delete"] * len(gone))[0]
 
