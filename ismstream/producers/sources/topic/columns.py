@@ -19,6 +19,7 @@ from ismstream.model.table_changes import Mask, Numbers, joined
 
 Untyped = Callable[[str, list[Any], Reasons], Typed]  # makes a column of a field's values from JSON without a schema
 _TEXT = ColumnType("text")
+_UNUSABLE_NAME = "a field's name is empty, begins with #, or holds NUL"
 
 
 def member(piece: Piece, name: str) -> Piece | None:
@@ -117,7 +118,7 @@ class RecordColumns:
         known, kept = set[str](), []
         for place, one in zip(places.tolist(), objects, strict=True):
             if not all(map(_is_usable, one)):
-                self._problems[place] = "a field's name is empty, begins with #, or holds NUL"
+                self._problems[place] = _UNUSABLE_NAME
             elif len(known) + len(one.keys() - known) > MAX_COLUMNS:
                 self._problems[place] = f"with its fields there would be more than {MAX_COLUMNS:,} columns"
             known.update(own := {} if place in self._problems else one)
@@ -147,7 +148,7 @@ class RecordColumns:
 
 def _typed(field: Field, values: Stored, reasons: Reasons) -> Typed:
     if not _is_usable(field.name):
-        raise Unreadable("a field's name is empty, begins with #, or holds NUL")
+        raise Unreadable(_UNUSABLE_NAME)
     return typed(field, values, reasons)
 
 
