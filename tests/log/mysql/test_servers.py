@@ -266,6 +266,7 @@ def test_the_commands_and_debeziums_format(origin, scratch, rig, kafka):
     assert "the binary log, by GTIDs; tables: 1" in rig.cli("check") and "a,b" in rig.cli("preview", "orders")
     rig.deliver()
     rig.start()
+    rig.reaches("running")  # Else `verify` has no service to wait for.
     origin.run("update t set y = 2025")
     assert "t: equal; 1 rows" in rig.cli("verify", "orders", "--sink", "copy")
     until(lambda: "0.0 MB of the log are unread" in rig.cli("status"))
