@@ -65,7 +65,18 @@ def _cluster(stack, count):
     return brokers
 
 
+def small_disk(stack, folder):
+    """Returns whether it could mount one, which only root can."""
+    if is_root := os.geteuid() == 0:
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", folder], check=True)
+        stack.callback(subprocess.run, ["umount", "--lazy", folder], check=True)
+    return is_root
+
+
 class Site(ExitStack):
+    def start_host(self, _at):
+        return self.rig.start()
+
     def build(self, brokers, without):
         folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ismstream-soak-")))
         self.brokers = _cluster(self, brokers)
@@ -79,10 +90,8 @@ class Site(ExitStack):
         self.source, state, self.postgres, self.mariadb = map(Scratch, (first, first, second, third))
         self.postgres.make_copy(columns=_COPY)
         self.mariadb.make_copy(columns=_COPY)
-        self.files, self.has_disk = Place.local(folder / "files"), os.geteuid() == 0
-        if self.has_disk:  # Only root can mount one.
-            subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", self.files.folder], check=True)
-            self.callback(subprocess.run, ["umount", "--lazy", self.files.folder], check=True)
+        self.files = Place.local(folder / "files")
+        self.has_disk = small_disk(self, self.files.folder)
         self.proxies = {name: Proxy(server.port) for name, server in self.servers.items()}
         for proxy in self.proxies.values():
             self.callback(proxy.close)

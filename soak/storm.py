@@ -21,12 +21,12 @@ def _signal(processes, number):
             process.send_signal(number)
 
 
-def _freeze(processes):
+def freeze(processes):
     _signal(processes, signal.SIGSTOP)
     return lambda: _signal(processes, signal.SIGCONT)
 
 
-def _family(pid):
+def family(pid):
     first = psutil.Process(pid)
     first.suspend()  # So that it has no further children.
     return [first, *first.children(recursive=True)]
@@ -35,7 +35,7 @@ def _family(pid):
 class Storm:
     def __init__(self, site, chance):
         self.site, self.chance = site, chance
-        self.runs = [site.rig.start(), site.rig.start()]
+        self.runs = [site.start_host(0), site.start_host(1)]
         self.busy = set()  # what has a fault that is not yet undone
         self.weights = {
             self.kill_a_role: 12,
@@ -82,28 +82,28 @@ class Storm:
         _signal(self._role(), signal.SIGKILL)
 
     def freeze_a_role(self):
-        return _freeze(self._role())
+        return freeze(self._role())
 
     def kill_a_set_of_workers(self):
         self.runs[at := self._take(range(2))].kill()
-        return lambda: self.runs.__setitem__(at, self.site.rig.start())
+        return lambda: self.runs.__setitem__(at, self.site.start_host(at))
 
     def freeze_a_set_of_workers(self):
-        return _freeze(_family(self.runs[self._take(range(2))].process.pid))
+        return freeze(family(self.runs[self._take(range(2))].process.pid))
 
     def kill_a_broker(self):
         (broker := self._take(self.site.brokers)).crash()
         return broker.host.broker.start
 
     def freeze_a_broker(self):
-        return _freeze([psutil.Process(self._take(self.site.brokers).host.broker.process.pid)])
+        return freeze([psutil.Process(self._take(self.site.brokers).host.broker.process.pid)])
 
     def kill_a_database(self):
         (server := self._take(self.site.servers.values())).crash()
         return server.start
 
     def freeze_a_database(self):
-        return _freeze(_family(self._take(self.site.servers.values()).host.process.pid))
+        return freeze(family(self._take(self.site.servers.values()).host.process.pid))
 
     def cut_connections(self):
         self.chance.choice(list(self.site.proxies.values())).cut()
@@ -119,13 +119,13 @@ class Storm:
                 pass
         return ballast.unlink
 
-    def burst(self, limit):
+    def burst(self, limit, most=14):
         """Up to `limit` faults that overlap, and are then undone in any order. Returns their names."""
-        names, undoings, wanted = [], [], min(limit, self.chance.randint(1, 14))
+        names, undoings, wanted = [], [], min(limit, self.chance.randint(1, max(1, most)))
         fault = self.stop_at_a_named_point if self.chance.random() < 0.8 else None
         while len(names) < wanted:
             fault = fault or self.chance.choices(list(self.weights), self.weights.values())[0]
-            with suppress(IndexError, StopIteration):
+            with suppress(IndexError, StopIteration, psutil.NoSuchProcess):  # An old release may have ended.
                 undoings.append(fault())
                 names.append(fault.__name__.replace("_", " "))
                 time.sleep(self.chance.uniform(0, 0.5))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, Double, Table, event, inspect, literal_column, text
+from sqlalchemy import Connection, Double, Table, column, event, inspect, literal_column, select, table, text
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError
 
@@ -17,6 +17,15 @@ from ismstream.state.tables import VERSION, VERSION_TABLE
 
 _WRITERS = 16
 _MIGRATION_LOCK = 0x69736D73
+STORED_VERSION = select(table(VERSION_TABLE, column("version_num"))).scalar_subquery()
+
+
+def refuse_later(version: str | None) -> None:
+    if version is not None and int(version) > int(VERSION):
+        raise Misconfigured(
+            f"the state database has format {version}, and this version of ismstream knows up to {VERSION}",
+            "Upgrade ismstream on this host.",
+        )
 
 
 class StateDatabase:
@@ -68,9 +77,9 @@ class StateDatabase:
         finally:
             self._writers.release()
 
-    def insert(self, table: Table) -> postgresql.Insert | sqlite.Insert:
+    def insert(self, into: Table) -> postgresql.Insert | sqlite.Insert:
         """An INSERT that can take ON CONFLICT."""
-        return sqlite.insert(table) if self._is_sqlite else postgresql.insert(table)
+        return sqlite.insert(into) if self._is_sqlite else postgresql.insert(into)
 
     def version(self) -> str | None:
         """The stored format's version, or None before the first run. Creates nothing."""
@@ -79,12 +88,8 @@ class StateDatabase:
         with self.reading() as connection:
             if not inspect(connection).has_table(VERSION_TABLE):
                 return None
-            version: str | None = connection.scalar(text(f"select version_num from {VERSION_TABLE}"))
-        if version is not None and int(version) > int(VERSION):
-            raise Misconfigured(
-                f"the state database has format {version}, and this version of ismstream knows up to {VERSION}",
-                "Upgrade ismstream on this host.",
-            )
+            version: str | None = connection.scalar(select(STORED_VERSION))
+        refuse_later(version)
         return version
 
     def migrate(self) -> None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from datetime import date
 from typing import Any, Literal
 
+from ismstream.state.migrations.positions import with_offset
+
 # Where a problem arises. A lane of sinks has an origin of its own, `lane_origin`.
 CONFIG, SOURCE, MAPPING, PAUSE = "config", "source", "mapping", "pause"
 Mode = Literal["running", "pausing", "paused", "aborted"]
@@ -42,6 +44,8 @@ class Position:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Position":
+        if "offset" not in stored:  # The first release writes on after a migration, until it is stopped.
+            stored = with_offset(stored)
         return cls(stored["period"], date.fromisoformat(stored["date"]), stored["serial"], stored["offset"])
 
 

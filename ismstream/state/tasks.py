@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, or_, select, update
 
 from ismstream.model.errors import IsmError, Superseded, WrongTask
-from ismstream.state.database import StateDatabase
+from ismstream.state.database import STORED_VERSION, StateDatabase, refuse_later
 from ismstream.state.records import (
     OPEN,
     Backlog,
@@ -27,11 +27,13 @@ from ismstream.state.records import (
     Task,
 )
 from ismstream.state.sink_names import former_names, rename_sink
-from ismstream.state.tables import backfills, jobs, outbox, problems, progress, tasks
+from ismstream.state.tables import VERSION, backfills, jobs, outbox, problems, progress, tasks
 
 LEASE_SECONDS = 10
 # Built once: making a statement costs more than running it.
-_OWNED = update(tasks).where(tasks.c.id == bindparam("task"), tasks.c.owner == bindparam("by"))
+_OWNED = update(tasks).where(
+    tasks.c.id == bindparam("task"), tasks.c.owner == bindparam("by"), STORED_VERSION == VERSION
+)
 _OWNED_AT = _OWNED.where(tasks.c.last_block == bindparam("at"))
 _RUNNING_AT = _OWNED_AT.where(tasks.c.mode == "running")
 _MOVE = update(progress).where(progress.c.task == bindparam("of"), progress.c.sink == bindparam("name"))
@@ -55,6 +57,7 @@ class Tasks:
         has_backfill = select(backfills.c.id).where(backfills.c.task == tasks.c.id, running).exists()
         sums = (tasks.c.revision, tasks.c.last_block, tasks.c.published, tasks.c.generation, tasks.c.resend_next)
         self._summary = select(
+            STORED_VERSION,
             *(
                 func.count(),
                 func.count(tasks.c.owner),
@@ -129,7 +132,9 @@ class Tasks:
     def summary(self) -> tuple[Any, ...]:
         """Far cheaper than `all`, and another whenever a worker has something new to do."""
         with self._database.reading() as connection:
-            return tuple(connection.execute(self._summary).one())
+            summary = tuple(connection.execute(self._summary).one())
+        refuse_later(summary[0])  # Another host has been upgraded.
+        return summary
 
     def get(self, service: str) -> Task:
         found = self._read({"service": service})
@@ -259,7 +264,7 @@ def backlog_columns(backlog: Backlog) -> dict[str, object]:
 def change_owned(
     connection: Connection, task: str, owner: str, last_block: int | None = None, /, **values: Any
 ) -> None:
-    """Change a task, unless another producer has taken it or has added a block since `last_block`.
+    """Change a task, unless it has been migrated, or another producer has taken it or added a block since `last_block`.
 
     A block is added only while the task is running.
     """

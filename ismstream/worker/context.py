@@ -59,9 +59,9 @@ class Context:
         self.follow(assignment)
 
     def follow(self, assignment: Assignment) -> None:
-        """A service keeps its configuration until its task has a new revision."""
+        """A service keeps its configuration until its task has another revision, which a restore can lower."""
         known = {name: held for name, held in self._served.projects.items() if name in assignment.revisions}
-        newer = {name: at for name, at in assignment.revisions.items() if name not in known or at > known[name][0]}
+        newer = {name: at for name, at in assignment.revisions.items() if name not in known or at != known[name][0]}
         if newer and self._served.projects:
             forget_handlers(assignment.project.folder)
         configs = {name: assignment.project.services[name] for name in assignment.revisions}

@@ -1,23 +1,20 @@
 """What the first release offered and stored still works."""
 
-import io
 import json
 import re
 import subprocess
 import sys
-import tarfile
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import pytest
 
 from ismstream.kafka.topics import Topics
 from ismstream.model.faults import Point
+from tests.release import ROOT, unpack_release
 from tests.rig import Writer, write_yaml
 from tests.servers import until
 
-RELEASE, ROOT = "2718179", Path(__file__).parents[2]
 # Prints each command's flags, the config keys, the routes with their JSON fields, and the public Python names.
 INTERFACE = """
 import inspect, json, typer
@@ -59,11 +56,7 @@ print(json.dumps([
 
 @pytest.fixture
 def released(tmp_path):
-    archive = subprocess.run(["git", "archive", RELEASE, "ismstream"], cwd=ROOT, capture_output=True)
-    assert archive.returncode == 0, f"this test needs the commit {RELEASE}. Run: git fetch --unshallow"
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(tmp_path / "released", filter="data")
-    return tmp_path / "released"
+    return unpack_release(tmp_path / "released")
 
 
 def interface(tree):
