@@ -98,19 +98,21 @@ class OpenProject:
         rate: int | None = None,
     ) -> None:
         """Read the source again into sinks that lack it, and wait for that. Raises unless it succeeds."""
-        self._carry_out(service, lambda requests: requests.plan(sinks, tables, where, rate))
+        self._carry_out(service, lambda requests: requests.plan(sinks, tables, where, rate)).require_whole()
 
     def repair(self, service: str, *, sinks: Sequence[str] = (), rate: int | None = None) -> Verification:
         """Correct the rows that differ, and compare again."""
         self._carry_out(service, lambda requests: requests.plan_repair(sinks, (), rate))
         return self.verify(service, sinks=sinks)
 
-    def _carry_out(self, service: str, plan: Callable[[BackfillRequests], Planned]) -> None:
+    def _carry_out(self, service: str, plan: Callable[[BackfillRequests], Planned]) -> Planned:
         project = self._read()
         with State(project.settings) as state:
-            if planned := plan(requests := BackfillRequests(project, state, service, local_caller())).id:
-                requests.start(planned)
+            planned = plan(requests := BackfillRequests(project, state, service, local_caller()))
+            if planned.id:
+                requests.start(planned.id)
                 requests.wait(lambda _: None)
+        return planned
 
     def run_job(
         self,

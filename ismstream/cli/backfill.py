@@ -42,6 +42,7 @@ def backfill(
             print(printable(planned.text), flush=True)
             if not dry_run:
                 carry_out(requests, planned, yes)
+                planned.require_whole()
 
 
 def carry_out(requests: "BackfillRequests", planned: "Planned", yes: bool, *, quietly: bool = False) -> None:

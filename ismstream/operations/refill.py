@@ -28,10 +28,12 @@ def prepare_refill(project: Project, state: State, task: Task, sink: str) -> Non
         raise WrongCall("the ledger no longer has all blocks (ledger_retention), so rows would be missing", otherwise)
     with closing(Databases(writing=True)) as databases:
         for target in TableTarget.for_sinks(TargetContext(project, name, databases), [sink]):
-            if (checkpoint := target.checkpoints().get(sink)) is None or not checkpoint.block:
+            checkpoint, member = target.checkpoints().get(sink), target.members[sink]
+            if checkpoint is None and isinstance(member, TableSink) and member.fixed_name and not member.config.key:
+                target.rewind(sink, member.fixed_name)  # Only to see that it is empty.
+            if checkpoint is None or not checkpoint.block:
                 continue
             check_owner(task, name, target, sink, checkpoint)
-            member = target.members[sink]
             if not (isinstance(member, TableSink) and member.fixed_name):
                 raise WrongCall(
                     f"{target.name} still has the checkpoint of {sink}, and its tables cannot be told to be empty",

@@ -4,7 +4,7 @@ import logging
 import time
 
 from ismstream.model.block import Block
-from ismstream.model.errors import Diverged, Unavailable
+from ismstream.model.errors import Diverged, Superseded, Unavailable
 from ismstream.sinks.block_reader import BlockReader
 from ismstream.sinks.checkpoint import Checkpoints
 from ismstream.state.records import Entry
@@ -13,6 +13,7 @@ from ismstream.worker.threads import Worker
 log = logging.getLogger("ismstream")
 _STALL_SECONDS = 2.0
 _RECORDING_SECONDS = 0.02
+_RESTORED = "the ledger no longer has the block that was applied last"
 
 
 class BlockSelector:
@@ -29,7 +30,7 @@ class BlockSelector:
         self._entry: Entry | None = None
         self._asked: tuple[int, int] | None = None  # the block and the generation of the last request
         self._other_routing: tuple[int, int] | None = None  # a block, and how often it came with another hash
-        self._looked_at = time.monotonic()
+        self._looked_at = self._level_at = time.monotonic()
 
     @property
     def is_waiting_for_mapping(self) -> bool:
@@ -71,6 +72,7 @@ class BlockSelector:
         block = reader.peek(partition := reader.partition_of(due))
         if block is None and due > self._lane.current.last_block:
             self._looked_at = time.monotonic()
+            self._mind_restore(due - 1)
             return None
         if self._is_unrecorded(due):
             self._lane.stop.wait(_RECORDING_SECONDS)
@@ -96,12 +98,29 @@ class BlockSelector:
         source = lane.service.source
         if not (source.has_changes or source.is_topic) or number <= lane.current.last_block:
             return False
-        self._entry = lane.state.ledger.get(lane.task.id, number)
+        self._entry = self._read_entry(number)
         return self._entry is None
+
+    def _read_entry(self, number: int) -> Entry | None:
+        """A state database can be restored without an error that would make the lane recover."""
+        previous, entry = self._lane.state.ledger.with_previous(self._lane.task.id, number)
+        before = (checkpoint for checkpoint in self.checkpoints.values() if checkpoint.block == number - 1)
+        if previous and not all(previous.is_marked_by(checkpoint.bounds) for checkpoint in before):
+            raise Superseded(_RESTORED)
+        return entry
+
+    def _mind_restore(self, applied: int) -> None:
+        """The task that a lane sees is a moment old, so it may lack a block for that long."""
+        if applied <= self._lane.current.last_block:
+            self._level_at = time.monotonic()
+        elif time.monotonic() > self._level_at + _STALL_SECONDS:
+            self._level_at = time.monotonic()
+            if applied > self._lane.state.tasks.get(self._lane.task.service).last_block:
+                raise Superseded(_RESTORED)
 
     def _ledger_entry(self, number: int) -> Entry:
         if self._entry is None or self._entry.number != number:
-            self._entry = self._lane.state.ledger.get(self._lane.task.id, number)
+            self._entry = self._read_entry(number)
         if self._entry is None:
             raise Diverged(
                 "a target needs it, and the ledger does not have it: it is older than ledger_retention, or the "

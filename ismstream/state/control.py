@@ -79,8 +79,11 @@ class Control:
                 connection.execute(update(ledger).where(*pending).values(generation=generation))
         return first
 
-    def skip(self, task: Task, sinks: Collection[str], number: int) -> None:
-        """Give a block up: it will move the checkpoints and write nothing."""
+    def skip(self, task: Task, sinks: Collection[str], number: int, *, needs_backfill: bool = False) -> None:
+        """Give a block up: it will move the checkpoints and write nothing.
+
+        With `needs_backfill` the sinks that do not have it lack history, which no backfill under way will bring.
+        """
         first = min(task.applied(sinks)) + 1
         if not first <= number <= task.last_block:
             pending = f"blocks {first} to {task.last_block} are" if first <= task.last_block else "no block is"
@@ -89,6 +92,11 @@ class Control:
             connection.execute(
                 update(ledger).where(ledger.c.task == task.id, ledger.c.number == number).values(void=True)
             )
+            if needs_backfill:
+                takers = connection.scalar(select(ledger.c.replay_for).filter_by(task=task.id, number=number)) or sinks
+                lacking = (progress.c.task == task.id, progress.c.sink.in_(takers), progress.c.block < number)
+                connection.execute(update(progress).where(*lacking).values(lacks_history=True))
+                cancel_backfills(connection, task.id)
             lift_problems(connection, task)
 
 

@@ -19,6 +19,9 @@ from ismstream.state.tasks import backlog_columns, change_owned
 
 _INSERT = insert(ledger)
 _ONE = select(ledger).where(ledger.c.task == bindparam("task"), ledger.c.number == bindparam("number"))
+_WITH_PREVIOUS = select(ledger).where(
+    ledger.c.task == bindparam("task"), ledger.c.number.between(bindparam("previous"), bindparam("number"))
+)
 _OWN = ledger.c.task == bindparam("of")
 _ANY_WATCHED = select(ledger.c.number).where(_OWN, ledger.c.recheck_at.is_not(None)).limit(1)
 _WATCHED = (
@@ -73,6 +76,13 @@ class Ledger:
         with self._database.reading() as connection:
             row = connection.execute(_ONE, {"task": task, "number": number}).first()
         return None if row is None else _entry(row)
+
+    def with_previous(self, task: str, number: int) -> tuple[Entry | None, Entry | None]:
+        """The block before this one and this one, as of one moment."""
+        with self._database.reading() as connection:
+            rows = connection.execute(_WITH_PREVIOUS, {"task": task, "previous": number - 1, "number": number})
+            found = {row.number: _entry(row) for row in rows}
+        return found.get(number - 1), found.get(number)
 
     def entries(self, task: str, first: int, last: int, *, behind: bool = False) -> Iterator[Entry]:
         """Those between two numbers that have not been pruned. `behind` takes only those with `late`."""

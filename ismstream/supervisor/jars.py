@@ -31,8 +31,12 @@ def _listed() -> dict[str, str]:
     return {path: digest for digest, path in (line.split() for line in lines if not line.startswith("#"))}
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("ISMSTREAM_CACHE") or user_cache_path("ismstream"))
+
+
 def kafka_jars() -> list[Path]:
-    folder = Path(os.environ.get("ISMSTREAM_CACHE") or user_cache_path("ismstream")) / f"kafka-{KAFKA_VERSION}"
+    folder = cache_folder() / f"kafka-{KAFKA_VERSION}"
     folder.mkdir(parents=True, exist_ok=True)
     digests = _listed()
     files = {path: folder / Path(path).name for path in digests}

@@ -35,7 +35,11 @@ class ScheduledVerify:
             ) and name not in self._waiting:
                 self._claim(project, tasks[name], due.timestamp())
         if self._running and (status := self._running[1].poll()) is not None:
-            outcome = "has found something. `ismstream status` has it" if status else "has found no difference"
+            outcome = (
+                "has found something. `ismstream status` has it"
+                if status
+                else "has ended. `ismstream status` has its result"
+            )
             log.log(
                 logging.WARNING if status else logging.INFO, "%s: the scheduled verify %s", self._running[0], outcome
             )

@@ -229,7 +229,7 @@ def test_a_change_table_ends_as_its_last_changes_say(rig, scratch, case):
     if case == "late":
         with pytest.raises(IsmError, match="Leave --where out"):
             project.backfill("orders", where="qty > 0")
-    assert "then run `ismstream verify orders --repair`" in rig.cli("backfill", "orders")
+    assert "then run `ismstream verify orders --repair`" in rig.cli("backfill", "orders", status=1)
     assert rig.status()["sinks"][1]["lacks_history"]
     if case != "late":
         assert project.repair("orders").is_equal and not rig.status()["sinks"][1]["lacks_history"]

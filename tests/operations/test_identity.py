@@ -3,7 +3,9 @@
 import re
 import shlex
 import shutil
+import sqlite3
 import subprocess
+from contextlib import closing
 
 import pytest
 
@@ -196,6 +198,44 @@ def test_a_lost_state_database_stops_the_file_sink_too(rig, ends, place):
     target.run("delete from ismstream_checkpoint where service = 'orders'")
     rig.deliver()
     assert (folder.names(), target.copied()) == (["6.csv"], source.orders())
+
+
+@pytest.mark.parametrize("later_rows", [0, 30])
+def test_a_state_database_that_is_restored_under_running_workers_stops_them(rig, ends, later_rows):
+    """No connection breaks, as behind a pooler, so no error makes the sink look again."""
+    source, target = ends
+    rig.service(source={"fetch_count": 3})
+    run = rig.start()
+    rig.applied(5)
+    with closing(sqlite3.connect(rig.project.settings.state.address.database)) as state:
+        state.backup(saved := sqlite3.connect(":memory:"))
+        for serial in range(6, 10):  # Smaller blocks than the same rows make the second time.
+            source.add_orders(1)
+            rig.applied(serial)
+        saved.backup(state)
+    source.add_orders(later_rows)
+    run.child("producer").kill()
+    assert "the state database is older than the target" in rig.reaches("failed", seconds=30)["error"]
+    assert target.copied() == source.orders()[: target.count("copy")]
+
+
+def test_a_target_that_is_restored_to_before_its_sink_was_renamed_catches_up(rig, ends):
+    source, target = ends
+    rig.deliver()
+    target.run("create table saved as select * from ismstream_checkpoint")
+    rig.service(sinks={"renamed": {}})
+    source.add_orders(3)
+    rig.deliver()
+    target.run("delete from copy where seq > 5", "delete from ismstream_checkpoint")
+    target.run("insert into ismstream_checkpoint select * from saved")
+    rig.deliver()
+    assert target.copied() == source.orders()
+
+
+def test_a_refill_is_refused_for_a_table_that_has_lost_only_its_checkpoint(rig, ends):
+    rig.deliver()
+    ends[1].run("delete from ismstream_checkpoint")
+    assert "would repeat" in rig.cli(*commands(stopped(rig))[0], status=2)
 
 
 def test_a_target_that_is_restored_while_the_source_is_quiet(rig, ends):

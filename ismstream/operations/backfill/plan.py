@@ -38,6 +38,7 @@ class Planning:
     lines: list[str] = field(default_factory=list)
     deleted: int = 0  # rows that would go from the targets
     left_out: set[str] = field(default_factory=set)  # sinks that do not get all that they lack
+    reasons: list[str] = field(default_factory=list)  # for that
     _chunks: int = 0
 
     def member(self, sink: str) -> TableSink | StatementSink | MirrorSink | None:
@@ -47,6 +48,7 @@ class Planning:
 
     def leave_out(self, sink: str, line: str) -> None:
         self.left_out.add(sink)
+        self.reasons.append(line)
         self.lines.append(line)
 
     def store_keys(self, pieces: Iterable[pa.Table]) -> tuple[list[int], int]:

@@ -39,6 +39,11 @@ class Planned:
     rows_read: int
     rows_deleted: int
     verdicts: list[Verdict] = field(default_factory=list)  # of a repair
+    left_out: list[str] = field(default_factory=list)  # the lines of `text` that say what a sink does not get
+
+    def require_whole(self) -> None:
+        if self.left_out:
+            raise IsmError(f"the backfill has left something out: {' '.join(self.left_out)}")
 
 
 class BackfillRequests:
@@ -161,7 +166,7 @@ class BackfillRequests:
             self._state.backfills.store_plan(planning.id, plan)
         text = "\n".join(plan.lines) or f"There is nothing to {kind}."
         rows = sum(part.rows for part in plan.parts)
-        return Planned(planning.id if has_work else None, text, rows, planning.deleted, verdicts)
+        return Planned(planning.id if has_work else None, text, rows, planning.deleted, verdicts, planning.reasons)
 
     def start(self, id_: str) -> BackfillStatus:
         return backfill_status(self._state.backfills.start(task := self._task(), id_, self._caller), task)

@@ -100,7 +100,9 @@ class LaneStartup:
         for target in targets:
             for sink in filter(is_sink, target.sinks):
                 former = task.sinks[sink].former
-                if former in found[target] and former not in self._service.sinks and not task.sinks[sink].seen_at:
+                # A backup from before the rename has the former name again.
+                is_due = not task.sinks[sink].seen_at or sink not in found[target]
+                if former in found[target] and former not in self._service.sinks and is_due:
                     target.rename(str(former), sink)
                 elif sink not in found[target]:
                     with arising_at([sink]):

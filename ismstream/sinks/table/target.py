@@ -144,10 +144,11 @@ class TableTarget(Target):
         with self.database.session() as session:
             table = session.find_table(emptied)
             session.begin()
-            checkpoint = self._checkpoints.read(session, [sink])[sink]
+            checkpoint = self._checkpoints.read(session, [sink]).get(sink)
             if table and (any_row := session.describe_table(table).select("1", limit=1)) and session.rows(any_row.sql):
                 raise WrongCall(f"{emptied} in {self.name} has rows, which a refill would repeat", "Empty it first.")
-            self._checkpoints.write(session, {sink: Checkpoint(checkpoint.task, epoch=checkpoint.epoch + 1)})
+            if checkpoint:
+                self._checkpoints.write(session, {sink: Checkpoint(checkpoint.task, epoch=checkpoint.epoch + 1)})
             session.commit()
 
     def hand_over(self, renamed: Self, task: str) -> None:
