@@ -4,7 +4,6 @@ import shutil
 import time
 
 from soak.project import servers
-from soak.project.readers import Table
 from tests.servers import until
 
 _TARGETS = ("the PostgreSQL target", "the MariaDB target")
@@ -15,7 +14,7 @@ class Events:
         self.site, self.operator, self.chance = site, operator, chance
         self._backups, self._added = {}, 0
         self.of_the_site = [
-            *(self.restore_a_target, self.restore_a_target, self.restore_the_state_database),
+            *(self.restore_a_target, self.restore_a_quiet_target, self.restore_the_state_database),
             *(self.promote_a_postgresql_standby, self.promote_a_mariadb_replica),
         ]
         self.of_a_service = [
@@ -38,6 +37,16 @@ class Events:
         time.sleep(1)
         shutil.rmtree(servers.restore(self.site.servers[name], self._backups.pop(name)))
         self.operator.ask_verify(self.chance.choice(self._verifiable()))
+
+    def restore_a_quiet_target(self):
+        """No block comes that would show it."""
+        self.back_up()
+        time.sleep(1)
+        with self.operator.holding() as services:
+            self.operator.await_equal(*services)
+            name = self.chance.choice(_TARGETS)
+            shutil.rmtree(servers.restore(self.site.servers[name], self._backups.pop(name)))
+            self.operator.await_equal(*services)
 
     def _verifiable(self):
         return [one for one in self.site.services.values() if one.application.can_verify]
@@ -106,7 +115,6 @@ class Events:
 
     def damage_and_repair(self, service):
         name, sink = self._keyed(service)
-        assert isinstance(sink, Table)
         table = sink.config["table"]
         service.application.hold()
         self.operator.await_equal(service)

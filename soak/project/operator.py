@@ -5,7 +5,7 @@ import re
 import shlex
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
 from ismstream.model.errors import IsmError
@@ -98,6 +98,16 @@ class Operator:
             if self.command(*command)[0]:
                 break
         return None
+
+    @contextmanager
+    def holding(self):
+        """Yields all services, whose applications write nothing meanwhile."""
+        services = list(self.site.services.values())
+        for service in services:
+            service.application.hold()
+        yield services
+        for service in services:
+            service.application.release()
 
     def await_sinks(self, service):
         def has_them():

@@ -73,7 +73,7 @@ class Soak:
         """`chosen` names an event, and the service that it is for."""
         events, services, steps = self.events, list(self.site.services.values()), []
         events.back_up()
-        if chosen:
+        if chosen is not None:
             planned = [(getattr(events, event), *map(self.site.services.get, names)) for event, *names in chosen]
         elif self.chance.random() < 0.4:
             planned = [(self._next(events.of_the_site),)]
@@ -94,14 +94,10 @@ class Soak:
         self.settle()
 
     def settle(self):
-        services = list(self.site.services.values())
-        for service in services:
-            service.application.hold()
-        self.operator.await_equal(*services)
+        with self.operator.holding() as services:
+            self.operator.await_equal(*services)
         if self._totals.done():
             self._totals.result()
-        for service in services:
-            service.application.release()
 
     def end(self):
         for service in self.site.services.values():
