@@ -10,6 +10,8 @@ from benchmarks.backfill import backfill
 from benchmarks.bench import FINGERPRINT, MAPPING, NAMES, Bench, compare
 from benchmarks.files import CSV, FIXED, psql_to_file, to_files
 from benchmarks.flights import flights
+from benchmarks.growth import many_blocks, many_jobs, many_tables
+from benchmarks.hosts import hosts
 from benchmarks.jobs import csv_job, direct, export_job, flight_jobs, job_memory
 from benchmarks.log import debezium_sink, log_backlog, log_latency, log_load, log_memory
 from benchmarks.mysql_log import mysql_backlog, mysql_memory
@@ -234,13 +236,14 @@ def main(names):
         peers,
     ]
     cases += [log_backlog, log_load, log_latency, log_memory, debezium_sink, mysql_backlog, mysql_memory]
-    cases += [topic_backlog, topic_memory, backfill]
-    known = {case.__name__: case for case in cases + [baseline] * ("ISMSTREAM_BASELINE" in os.environ)}
+    cases += [topic_backlog, topic_memory, backfill, hosts, many_tables]
+    longest = [many_blocks, many_jobs]  # Each takes hours, so they run only by name.
+    known = {case.__name__: case for case in cases + longest + [baseline] * ("ISMSTREAM_BASELINE" in os.environ)}
     if set(names) - set(known):
         sys.exit(f"The benchmarks are: {', '.join(known)}")
     print(f"{os.cpu_count()} cores")
     with Bench() as bench:
-        for name in names or known:
+        for name in names or [name for name, case in known.items() if case not in longest]:
             print(f"{name}: {known[name].__doc__}", flush=True)
             known[name](bench)
 

@@ -20,7 +20,7 @@ _SERVICES = 200
 
 
 @contextmanager
-def _project(bench, source, target, kafka=None):
+def project(bench, source, target, kafka=None):
     with tempfile.TemporaryDirectory(prefix="ismstream-benchmark-") as folder:
         rig = Rig(Path(folder), kafka or bench.kafka)
         rig.environment, rig.forks = dict(os.environ), False
@@ -51,7 +51,7 @@ def _latency(bench, is_slow):
                 before = time.monotonic()  # Before the commit, which errs against us.
                 committed[link.execute(statement, [_RATE // _COMMITS]).fetchall()[-1][0]] = before
 
-    with _project(bench, source, target) as rig, closing(target.connect()) as link:
+    with project(bench, source, target) as rig, closing(target.connect()) as link:
         rig.service(source={"interval": "50ms"})
         source.make_orders(50_000 if is_slow else 1, "other")
         (rig.folder / "slow.py").write_text("import time\ndef rows(block):\n    time.sleep(10)\n    return block\n")
@@ -92,7 +92,7 @@ def start(bench):
 
     def seconds(code=None):
         source, target = Scratch(bench.postgres), Scratch(bench.postgres)
-        with Kafka() as kafka, _project(bench, source, target, kafka) as rig:
+        with Kafka() as kafka, project(bench, source, target, kafka) as rig:
             _many(rig, source)
             rig.environment |= {"PYTHONPATH": code, "PYTHONSAFEPATH": "1"} if code else {}
             started, _ = time.monotonic(), rig.start()
@@ -118,7 +118,7 @@ def start(bench):
 def idle(bench):
     """200 idle services at the default interval, with the console: processor time, connections, and the overview"""
     source, target = Scratch(bench.postgres), Scratch(bench.postgres)
-    with _project(bench, source, target) as rig:
+    with project(bench, source, target) as rig:
         _many(rig, source)
         http = httpx.Client(
             base_url=rig.open_console(), headers={"Authorization": f"Bearer {TOKEN}"}, timeout=120, trust_env=False

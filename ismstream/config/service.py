@@ -154,6 +154,11 @@ class Service(Section):
         return self.kind == "deferred" and self.source.follow in ("serial", "timestamp", "log")
 
     @property
+    def backfills_changes(self) -> bool:
+        """Whether a backfill makes up for a block that was given up. A serial's leaves its rows out."""
+        return self.can_backfill and self.source.has_changes
+
+    @property
     def row_parameters(self) -> set[str]:
         return set()
 

@@ -200,8 +200,8 @@ class Operator:
     def skip(self, block: int, *, only_stuck: bool = False) -> str:
         if only_stuck and block != self._task().stuck_block:
             raise WrongCall(f"{self._name} is no longer stopped on block {block}")
-        task, needs_backfill = self._task(), self._service.can_backfill and self._service.source.has_changes
-        self._state.control.skip(task, self._service.sinks, block, needs_backfill=needs_backfill)
+        task = self._task()
+        self._state.control.skip(task, self._service.sinks, block, needs_backfill=self._service.backfills_changes)
         entry = self._state.ledger.get(task.id, block)
         self._state.audit.record(self._event("skip", f"block {block}"))
         return f"{self._name} goes on without block {block}" + (f", which has {entry.serials}" if entry else "")

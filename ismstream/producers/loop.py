@@ -128,6 +128,10 @@ class ProducerLoop:
         try:
             now, rows = self.recorder.reread(entry, accept=task.resend.mode == "accept")
         except Diverged:
+            if self._is_left_to_backfill(entry):
+                log.warning("%s: block %d is lost too, and a backfill must bring its rows", task.service, entry.number)
+                self._ledger.give_up(task.id, self._holder.owner, entry.number)
+                return None
             # Only a block that some sink still needs is worth stopping for, and their reports lag a little.
             time.sleep(2 * TICK)
             if self.applied(self._holder.state.tasks.get(task.service)) < entry.number:
@@ -137,6 +141,13 @@ class ProducerLoop:
             log.warning("%s: block %d is sent as the source has it now", task.service, entry.number)
             self._ledger.accept(task.id, self._holder.owner, now)
         return make_block(task, now, rows, task.resend.generation)
+
+    def _is_left_to_backfill(self, entry: Entry) -> bool:
+        """Blocks are lost by the thousand. Once an operator has given one up, its sinks need a backfill anyway."""
+        service, task = self._worker.service, self._holder.state.tasks.get(self._holder.task.service)
+        lacking = {name: sink for name, sink in task.sinks.items() if sink.block < entry.number}
+        takers = (sink for name, sink in lacking.items() if name in (entry.replay_for or lacking))
+        return service.backfills_changes and bool(lacking) and all(sink.lacks_history for sink in takers)
 
     def _drop_copies(self) -> None:
         if self._copies:

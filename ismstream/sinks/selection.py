@@ -77,6 +77,8 @@ class BlockSelector:
         if self._is_unrecorded(due):
             self._lane.stop.wait(_RECORDING_SECONDS)
             return None
+        if block is not None and block.number != due:
+            self._entry = None  # The producer may have given it up since.
         if (entry := self._ledger_entry(due)).void:
             return entry, None
         if block is None:
@@ -166,7 +168,7 @@ class BlockSelector:
         """When the last blocks are lost, no later one shows the gap. Drained topics do."""
         if time.monotonic() < self._looked_at + _STALL_SECONDS:
             return
-        self._looked_at = time.monotonic()
+        self._looked_at, self._entry = time.monotonic(), None
         task = self._lane.state.tasks.get(self._lane.task.service)
         if task.published < due or task.resend.next is not None or not task.can_map(due):
             return

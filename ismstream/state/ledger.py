@@ -220,6 +220,12 @@ class Ledger:
             statement = update(tasks).where(tasks.c.id == task, tasks.c.generation == generation)
             connection.execute(statement.values(done if number >= last_block else {"resend_next": number + 1}))
 
+    def give_up(self, task: str, owner: str, number: int) -> None:
+        with self._database.writing() as connection:
+            change_owned(connection, task, owner, owner=owner)
+            _change(connection, task, number, void=True)
+            cancel_backfills(connection, task)
+
     def accept(self, task: str, owner: str, entry: Entry) -> None:
         """Take a block's rows as the source has them now."""
         with self._database.writing() as connection:
@@ -229,7 +235,7 @@ class Ledger:
 
 
 def cancel_backfills(connection: Connection, task: str) -> None:
-    """The position that they were planned for no longer holds."""
+    """What they were planned for no longer holds."""
     connection.execute(delete(backfills).filter_by(task=task, state="planned"))
     connection.execute(
         update(backfills).filter_by(task=task, state="running").values(state="cancelled", ended_at=time.time())

@@ -305,3 +305,23 @@ def test_a_statement_gets_earlier_rows_only_if_it_is_named(rig, scratch):
     has(target, "stock", 1)
     project.backfill("orders")
     assert target.run("select * from stock") == [(1, 11)]
+
+
+def test_one_skip_and_a_backfill_make_up_for_many_lost_blocks(rig, scratch, kafka):
+    source, target = scratch("postgresql"), scratch()
+    source.run("create table t (id int primary key, at timestamptz default now())", "insert into t values (0)")
+    rig.systems(source=source, target=target)
+    rig.timestamp_service(source={"fetch_count": 1, "interval": "50ms"})
+    rig.deliver()
+    target.run("create table saved as select * from ismstream_checkpoint")
+    source.run("insert into t select generate_series(1, 20)")
+    rig.deliver()
+    kafka.topics.delete([f"{rig.prefix}.orders.{end}" for end in ("source", "routed")], ["none"])
+    target.run("delete from t where id > 0", "delete from ismstream_checkpoint")
+    target.run("insert into ismstream_checkpoint select * from saved")
+    rig.start()
+    block = until(lambda: rig.status()["error_block"])
+    rig.cli("task", "skip", "orders", block)
+    assert rig.status()["sinks"][0]["lacks_history"]
+    rig.cli("backfill", "orders")
+    assert target.count("t") == 21 and not rig.status()["sinks"][0]["lacks_history"]

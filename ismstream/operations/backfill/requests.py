@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import dropwhile
 from typing import Literal
 
 from ismstream.config.project import Project
@@ -74,9 +75,27 @@ class BackfillRequests:
                 )
             time.sleep(0.1)
 
+    def _await_lost_blocks(self) -> None:
+        """A plan deletes only rows that it finds, and a block that was given up may have deleted one still to come."""
+        deadline = time.monotonic() + _RELOAD_SECONDS
+        while self._service.backfills_changes:
+            task = self._task()
+            pending = self._state.ledger.entries(task.id, min(task.applied(task.sinks)) + 1, task.last_block)
+            is_early = any(entry.void for entry in dropwhile(lambda entry: entry.void, pending))
+            is_over = time.monotonic() > deadline or not has_producer(task) or task.has_failed(*task.problems)
+            if is_early and is_over:
+                raise WrongCall(
+                    f"the sinks of {self._name} have yet to pass a block that was given up",
+                    "Let the service run until they have.",
+                )
+            if not is_early and (is_over or task.resend.next is None):
+                return
+            time.sleep(0.2)
+
     @contextmanager
     def _planning(self, progress: Progress, where: str | None = None) -> Iterator[Planning]:
         self._await_sinks()
+        self._await_lost_blocks()
         id_ = self._state.backfills.begin_plan(self._task())
         task, is_serial = self._task(), self._service.source.follow == "serial"
         if task.position is None or (SerialPosition.of(task.position).at_start if is_serial else not task.last_block):
