@@ -1,6 +1,7 @@
 """A storm of faults on loopback, and a count of what it has cost. Exits 1 unless that is nothing."""
 
 import argparse
+import signal
 import sys
 from functools import partial
 
@@ -26,6 +27,7 @@ if __name__ == "__main__":
     parser.add_argument("--fuzz", type=int, help="give each parser this many damaged inputs instead")
     parser.add_argument("--round", action="append", help="a first round's events, as in pause:wal,add_a_sink:serial")
     given, say = parser.parse_args(), partial(print, flush=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its servers end with it.
     if given.fuzz:
         sys.exit(bool(fuzz(given.fuzz, given.seed)))
     if given.files:

@@ -19,6 +19,7 @@ from ismstream.model.dialects import DIALECTS, Dialect, traits_of
 from ismstream.model.errors import WrongCall
 
 DEFAULT_STATE = "sqlite:///.ismstream/state.db"
+_PRUNE_SECONDS = 600.0
 _SCHEMES = {scheme: dialect for name, dialect in DIALECTS.items() for scheme in (name, *dialect.aliases)}
 
 
@@ -191,6 +192,10 @@ class Settings(Section):
         if self.state.given("checkpoint_table"):
             raise ValueError("state: checkpoint_table is an option of a system, not of the state database")
         return self
+
+    @property
+    def prune_interval(self) -> float:
+        return min(_PRUNE_SECONDS, max(10.0, self.ledger_retention))
 
     def database(self, name: str | None) -> System:
         system = self.systems[str(name)]

@@ -30,7 +30,7 @@ from ismstream.worker.threads import SIGN_OF_LIFE, TICK, Worker
 
 log = logging.getLogger("ismstream")
 _TRIES = 3  # without getting any further
-_PRUNE_SECONDS = 600
+_PRUNED_AT_ONCE = 100
 
 
 @dataclass
@@ -86,6 +86,8 @@ class JobWorker(Worker):
             self.stop.wait(TICK)
             return
         self._look(self._watch) if self._watch else self._fire_schedule()
+        if not self._running and time.monotonic() > self._prune_due:  # A busy service is never idle.
+            self._prune(self.current)
         if self._running:
             self._look_after(*self._running)
         elif not self.current.due.jobs or (job := self.state.jobs.due(self.task.id)) is None:
@@ -237,13 +239,13 @@ class JobWorker(Worker):
             self._reported_at = now
         if not (watch and watch.trouble):
             self.reporter.fine()
-        if now > self._prune_due:
-            self._prune_due = now + _PRUNE_SECONDS
-            self._prune(task)
         self.sleep(min(1 if self._config.schedule else SIGN_OF_LIFE, watch.pause if watch else SIGN_OF_LIFE))
 
     def _prune(self, task: Task) -> None:
-        for job in self.state.jobs.overdue(task.id, wall_clock() - self.project.settings.ledger_retention):
+        settings = self.project.settings
+        overdue = self.state.jobs.overdue(task.id, wall_clock() - settings.ledger_retention, _PRUNED_AT_ONCE)
+        self._prune_due = time.monotonic() + settings.prune_interval * (len(overdue) < _PRUNED_AT_ONCE)
+        for job in overdue:
             plans = [] if job.state == "succeeded" else planned_files(self.state.jobs.steps(job.number))
             parts = parts_of(self.state, job) if plans else {}
             if self.state.jobs.expire(job, min(task.applied(self.service.sinks))) and plans:

@@ -14,12 +14,11 @@ from ismstream.producers.recorder import Poll, Recorder
 from ismstream.producers.role import ProducerRole
 from ismstream.producers.source import LeaseHolder, SourceContext
 from ismstream.producers.table_counts import TableCounts
-from ismstream.state.records import MAPPING, SOURCE, Task, lane_origin
+from ismstream.state.records import MAPPING, SOURCE, LogReport, Task, lane_origin
 from ismstream.worker.context import Context
 from ismstream.worker.threads import SIGN_OF_LIFE, TICK, Worker
 
 log = logging.getLogger("ismstream")
-_PRUNE_SECONDS = 600
 
 
 class ServiceProducer(Worker):
@@ -46,6 +45,12 @@ class ServiceProducer(Worker):
             if self._loop is not None:
                 self._loop.flush()
                 self._loop.release(self.state.tasks.get(self.task.service))
+                if self.service.source.is_log:  # The successor counts on from the last report.
+                    self._report_log(
+                        self._backlog.log
+                        or self._log_report
+                        or self._loop.recorder.source.report(self._loop.recorder.position)
+                    )
         finally:
             self.drop_after_error()
 
@@ -124,12 +129,7 @@ class ServiceProducer(Worker):
 
     def _count(self, loop: ProducerLoop, waiting: str | None) -> None:
         self._backlog.measure(loop.recorder.source, loop.recorder.position)
-        if measured := self._backlog.log:
-            counts = self._tables.now(min(self.current.applied(self.service.sinks)))
-            expires_at = measured.expires_at or (self._log_report and self._log_report.expires_at) or None
-            if (report := replace(measured, counts=counts, expires_at=expires_at)) != self._log_report:
-                self.state.tasks.report_log(self.task.id, self._role.owner, report)
-                self._log_report = report
+        self._report_log(self._backlog.log)
         if self.service.source.is_log and self._reported and not self._reported[0] and self.task.mode == "running":
             self._backlog.drained()  # It is idle, and has said so.
             return
@@ -137,6 +137,15 @@ class ServiceProducer(Worker):
         self.state.tasks.report_source(
             self.task.id, self._role.owner, idle=False, waiting=waiting, backlog=self._backlog.now
         )
+
+    def _report_log(self, measured: LogReport | None) -> None:
+        if measured is None:
+            return
+        counts = self._tables.now(min(self.current.applied(self.service.sinks)))
+        expires_at = measured.expires_at or (self._log_report and self._log_report.expires_at) or None
+        if (report := replace(measured, counts=counts, expires_at=expires_at)) != self._log_report:
+            self.state.tasks.report_log(self.task.id, self._role.owner, report)
+            self._log_report = report
 
     def _read(self, loop: ProducerLoop, task: Task) -> None:
         with self.first_turn("poll"):
@@ -190,6 +199,6 @@ class ServiceProducer(Worker):
         if now >= self._backlog.due and is_stale:
             self._count(loop, task.source.waiting)
         if now >= self._prune_due:
-            self._prune_due = now + _PRUNE_SECONDS
+            self._prune_due = now + self.project.settings.prune_interval
             oldest = time.time() - self.project.settings.ledger_retention
             self.state.ledger.prune(task.id, min(task.applied(self.service.sinks)), oldest)

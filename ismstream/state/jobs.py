@@ -199,8 +199,8 @@ class Jobs:
                 if value is not None:
                     connection.execute(job_steps.insert().values(job=job.number, name=name, value=value))
 
-    def overdue(self, task: str, before: float) -> list[Job]:
-        return self._find(jobs.c.task == task, ~jobs.c.expired, jobs.c.ended_at < before, limit=100)
+    def overdue(self, task: str, before: float, limit: int) -> list[Job]:
+        return self._find(jobs.c.task == task, ~jobs.c.expired, jobs.c.ended_at < before, limit=limit)
 
     def expire(self, job: Job, applied: int) -> bool:
         """Forget all but the job's own row, which keeps its id taken. False if it has been retried meanwhile."""

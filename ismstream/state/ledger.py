@@ -217,7 +217,9 @@ class Ledger:
         done = {"resend_next": None, "resend_mode": None, "published": number}
         with self._database.writing() as connection:
             change_owned(connection, task, owner, owner=owner)
-            statement = update(tasks).where(tasks.c.id == task, tasks.c.generation == generation)
+            # The thread of a job's abandoned attempt may come late, and must not take the resend back.
+            under_way = (tasks.c.generation == generation, tasks.c.resend_next <= number)
+            statement = update(tasks).where(tasks.c.id == task, *under_way)
             connection.execute(statement.values(done if number >= last_block else {"resend_next": number + 1}))
 
     def give_up(self, task: str, owner: str, number: int) -> None:

@@ -20,7 +20,7 @@ ACCOUNTS = 30
 class Application:
     """Writes in threads of its own, unless it is held."""
 
-    threads, pause = 1, 0.25
+    threads, pause = 1, 0.6
     has_changes = False  # Else it only adds rows.
     has_every_change = True
     can_verify = True
@@ -87,12 +87,12 @@ class InDatabase(Application):
 class Orders(InDatabase):
     """Its transactions commit in another order than their serials."""
 
-    threads, pause = 3, 0.5
+    threads, pause = 3, 1.2
 
     def __init__(self, seed, database):
         super().__init__(seed, database)
         database.run("create table t (id bigserial primary key, version integer default 0, amount integer)")
-        self.source = {"table": "t", "serial": "id", "interval": "200ms"}
+        self.source = {"table": "t", "serial": "id", "interval": "500ms"}
 
     def change(self, cursor):
         cursor.execute("insert into t (amount) select n from generate_series(1, %s) n", [self.chance.randint(1, 4)])
@@ -134,11 +134,11 @@ class Changing(InDatabase):
 class Stamped(Changing):
     """A row has the time at which its transaction began, so it can commit after later ones were read."""
 
-    threads, pause, has_every_change = 2, 0.3, False
+    threads, pause, has_every_change = 2, 1.0, False
 
     def __init__(self, seed, database):
         super().__init__(seed, database, ", updated_at timestamptz not null default now()")
-        self.source = {"table": "t", "follow": "timestamp", "timestamp": "updated_at", "interval": "200ms"}
+        self.source = {"table": "t", "follow": "timestamp", "timestamp": "updated_at", "interval": "500ms"}
 
     def change(self, cursor):
         id_ = self._open(cursor) if self.chance.random() < 0.5 else self._some(cursor)[0]
@@ -151,11 +151,11 @@ class Stamped(Changing):
 class Accounts(Changing):
     """Moves money, and opens and closes accounts."""
 
-    total, pause = 0, 0.15
+    total, pause = 0, 0.5
 
     def __init__(self, seed, database):
         super().__init__(seed, database)
-        self.source = {"follow": "log", "tables": ["t"], "interval": "200ms"}
+        self.source = {"follow": "log", "tables": ["t"], "interval": "500ms"}
 
     def _add(self, cursor, id_, amount):
         cursor.execute("update t set version = version + 1, amount = amount + %s where id = %s", [amount, id_])
@@ -221,12 +221,12 @@ class Events(Application):
 class Partner(Application):
     """Drops a file and its marker into a directory, and now and then one that it has sent before."""
 
-    pause, can_verify = 1.5, False
+    pause, can_verify = 3.0, False
 
     def __init__(self, seed, folder):
         super().__init__(seed)
         self._folder, self._sent, self._rows = folder, [], {}
-        self.source = {"file": "in_*.csv", "watch": "300ms", "marker": ".done", "archive": "done", "fetch_count": 5}
+        self.source = {"file": "in_*.csv", "watch": "500ms", "marker": ".done", "archive": "done", "fetch_count": 5}
 
     def commit(self):
         if self._sent and self.chance.random() < 0.15:

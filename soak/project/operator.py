@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import cached_property
 
 from ismstream.model.errors import IsmError
 from ismstream.operations.status import project_status
@@ -50,9 +51,13 @@ class Operator:
         self.remedies, self.reports, self.stale_seconds = Counter(), Counter(), 0.0
         self._tries = Counter()
 
+    @cached_property
+    def _state(self):
+        return self.site.enter_context(State(self.site.rig.project.settings))
+
     def statuses(self):
-        with suppress(IsmError), State((project := self.site.rig.project).settings) as state:
-            return {status.name: asdict(status) for status in project_status(project, state)}
+        with suppress(IsmError):
+            return {status.name: asdict(status) for status in project_status(self.site.rig.project, self._state)}
         return {}
 
     def command(self, *arguments):
@@ -111,8 +116,8 @@ class Operator:
 
     def await_sinks(self, service):
         def has_them():
-            with suppress(IsmError), State(self.site.rig.project.settings) as state:
-                return state.tasks.get(service.name).sinks.keys() == service.sinks.keys()
+            with suppress(IsmError):
+                return self._state.tasks.get(service.name).sinks.keys() == service.sinks.keys()
 
         until(has_them, 120, "the workers to have the topic config")
 
@@ -177,16 +182,18 @@ class Operator:
         """A mirror never shows a part of a source transaction."""
         for service in list(self.site.services.values()):
             mirror = next(sink for sink in service.sinks.values() if isinstance(sink, Table))
-            if (total := service.application.total) is not None and not self._has_skipped(service):
+            if (total := service.application.total) is not None:
+                had_skipped = self._has_skipped(service)
                 with suppress(*DOWN):
                     found = sum(amount for (_, _, amount), _ in mirror.read())
                     self.reports["a mirror's total"] += 1
-                    if found != total and not self._has_skipped(service):
+                    if found != total and not (had_skipped or self._has_skipped(service)):
                         raise Finding(f"half-committed: the mirror of {service.name} has the total {found}")
 
     def _has_skipped(self, service):
-        status = self.statuses().get(service.name)
-        return status is None or any(sink["lacks_history"] for sink in status["sinks"])
+        with suppress(IsmError):
+            return any(sink.lacks_history for sink in self._state.tasks.get(service.name).sinks.values())
+        return True
 
     def await_equal(self, *services):
         """Their applications must be held. Returns once `status` is green and the checker finds nothing."""
@@ -209,7 +216,7 @@ class Operator:
             if time.monotonic() > deadline:
                 stuck = {one.name: (self.statuses().get(one.name), _brief(self.faults(one))) for one in waiting}
                 raise Finding(f"services do not go on: {stuck}")
-            time.sleep(0.3 * bool(waiting))
+            time.sleep(0.5 * bool(waiting))
         self._tries.clear()
 
 

@@ -17,7 +17,7 @@ from soak.storm import Storm
 from tests.servers import until
 
 SERVICES = ("serial", "timestamp", "wal", "binlog", "topic", "files")
-_BURST = 24
+_BURST = 30
 
 
 class Soak:
@@ -60,7 +60,7 @@ class Soak:
         self.settle()
 
     def _watch_totals(self):
-        while not self._ended.wait(0.5):
+        while not self._ended.wait(1):
             self.operator.look_at_totals()
 
     def _next(self, kinds):

@@ -1,6 +1,7 @@
 """Tables and servers that are not quite plain: hidden columns, rules, views, policies and poolers."""
 
 import threading
+import time
 import uuid
 from contextlib import closing
 from datetime import datetime
@@ -9,6 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from ismstream.config.project import Settings
+from ismstream.databases.pool import Databases
 from ismstream.model.errors import BadRow, Misconfigured, Unavailable
 from ismstream.operations.check.project import check_project
 from ismstream.operations.ddl import ddl
@@ -268,3 +271,11 @@ def test_check_warns_that_auto_serial_overwrites_the_date(direct, scratch):
     source.run("create table orders (seq integer, day text)")
     run = direct(source, scratch(), source={"auto_serial": True, "date_column": "day"}, sinks=CREATE)
     assert "auto_serial overwrites day" in said(run, "warning")
+
+
+def test_a_snapshot_may_be_idle_for_longer_than_the_timeout(server_db):
+    """As `verify` leaves the source's, while it reads a target."""
+    system = Settings(systems={"db": {"url": server_db.url, "timeout": "1s"}}).database("db")
+    with closing(Databases()) as databases, databases.get("db", system).session() as session, session.snapshot():
+        time.sleep(1.5)
+        assert session.value("select 1") == 1

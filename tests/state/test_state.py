@@ -9,7 +9,7 @@ from alembic.config import Config
 from alembic.migration import MigrationContext
 
 from ismstream.config.project import Settings
-from ismstream.model.errors import Misconfigured, Unavailable
+from ismstream.model.errors import Misconfigured, Superseded, Unavailable
 from ismstream.producers.sources.serial.position import SerialPosition
 from ismstream.state import tables
 from ismstream.state.records import Entry, Position, Progress
@@ -149,3 +149,27 @@ def test_a_released_position_keeps_all_that_the_source_needs(store):
     assert (
         SerialPosition.of(task.position) == SerialPosition.of(Position.from_json(task.pause.move["first"])) == expected
     )
+
+
+def test_a_late_note_does_not_take_a_resend_back(state):
+    task = append(state, 3)
+    state.ledger.request_resend(task, 1, 0)
+    for number, following in ((1, 2), (2, 3), (1, 3), (3, None), (2, None)):
+        state.ledger.resent(task, "me", 1, number, 3)
+        assert state.tasks.get("orders").resend.next == following
+
+
+def test_a_running_worker_can_neither_write_nor_go_on_once_another_host_has_migrated(state, store):
+    task = append(state, 1)
+    store.run(f"update {tables.VERSION_TABLE} set version_num = '99'")
+    with pytest.raises(Superseded):
+        state.ledger.mark_published(task, "me", 1)
+    with pytest.raises(Misconfigured, match="Upgrade ismstream on this host"):
+        state.tasks.summary()
+
+
+def test_a_position_that_the_first_release_writes_after_the_migration_is_read(state, store):
+    old = {"period": 2, "date": "2024-01-31", "serial": 7, "ended": True, "rewinding": False, "witnesses": []}
+    store.run(f"update ismstream_tasks set position = '{json.dumps(old)}'")
+    position = SerialPosition.of(state.tasks.get("orders").position)
+    assert (position.period, position.date, position.serial, position.ended) == (2, DAY, 7, True)

@@ -108,7 +108,8 @@ class MySqlSession(MySqlCatalog):
     @contextmanager
     def snapshot(self) -> Iterator[None]:
         self.execute(f"set session {'max_statement_time' if self.is_mariadb else 'max_execution_time'} = 0")
-        self.execute("set session net_write_timeout = 86400")  # The reader may wait for its sinks.
+        idle = "idle_transaction_timeout" if self.is_mariadb else "wait_timeout"
+        self.execute(f"set session net_write_timeout = 86400, {idle} = 86400")  # The reader may wait for its sinks.
         with super().snapshot():
             yield
 

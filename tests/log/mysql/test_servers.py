@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import threading
+import time
 from bisect import bisect_right
 from contextlib import ExitStack, closing, suppress
 from copy import copy
@@ -99,6 +100,7 @@ def test_a_server_that_lacks_what_was_read_or_what_comes_next_stops_the_service(
     for path in (data, *data.rglob("*")) if server.host.user else ():
         shutil.chown(path, server.host.user)
     server.start()
+    time.sleep(1)  # A transaction is known by its place and its second, and no real restore is that quick.
     origin.run(*["update t set n = n + 10"] * 5)  # It has written past the position.
     stops(restored, "gone back")
 
