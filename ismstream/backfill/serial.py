@@ -77,8 +77,7 @@ class SerialPart(PartReader):
     def _without_delivered(self, rows: RowSet, after: int) -> RowSet:
         """Without end markers, and without late rows that the sinks have, or will get once they are found."""
         periods, ledger, task = self._source.periods, self.holder.state.ledger, self.holder.task
-        if periods.reset.withholds_marker and (markers := periods.markers(rows, periods.final_serial(self._view))):
-            rows = rows.keep([not marked for marked in markers])
+        rows = periods.marker_filter(self._view)(rows)
         for watched in ledger.watched_between(task.id, self.part.period, after, rows.serials[-1]) if rows else ():
             is_missing, found = in_gaps(watched.gaps), set(watched.found)
             rows = rows.keep([serial in found or not is_missing(serial) for serial in rows.serials])

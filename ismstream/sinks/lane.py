@@ -132,6 +132,7 @@ class Lane(Worker):
         if reader.rebalances != self._rebalances:
             self.drop_after_error()
             self._rebalances = reader.rebalances
+            self.reporter.has_reported |= bool(reader.partitions) and self.origin in self.current.problems
         if reader.partitions:
             with self.first_turn("open"):
                 coordinator = self._coordinator or self._open()
@@ -144,7 +145,9 @@ class Lane(Worker):
                 with self.first_turn("apply"):
                     self._apply(coordinator, delivery)
             if not selector.is_waiting_for_mapping:
-                self.reporter.fine()
+                self.reporter.fine(
+                    is_only_worker=len(reader.partitions) == self.context.partitions.get(self.task.service)
+                )
             if not self.context.assignment.is_alone:  # Another host may be waiting to hear that the target is open.
                 self._progress.keep_alive(selector.checkpoints)
         self._progress.flush()

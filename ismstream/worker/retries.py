@@ -52,15 +52,22 @@ class Reporter:
             log.info("%s: %s", self._task.service, error)
             return
         count_error(self._task.service, error)
-        if self._shown and self._shown[0] == str(error) and time.monotonic() < self._shown[1] + _REPEAT_SECONDS:
+        if not (self._shown and self._shown[0] == str(error) and time.monotonic() < self._shown[1] + _REPEAT_SECONDS):
+            log.warning("%s: retrying: %s", self._task.service, error)
+            self._shown = str(error), time.monotonic()
+        elif self._is_in_status:  # Else the report has failed, or another worker has cleared it.
             return
-        log.warning("%s: retrying: %s", self._task.service, error)
-        self._shown, self.has_reported = (str(error), time.monotonic()), True
+        self.has_reported = True
         with suppress(Unavailable):
             self._context.state.tasks.report_problem(self._task, self._origin, error, failed=False)
 
-    def fine(self) -> None:
-        if self.has_reported:
+    @property
+    def _is_in_status(self) -> bool:
+        return self._origin in self._context.tasks.get(self._task.service, self._task).problems
+
+    def fine(self, *, is_only_worker: bool = True) -> None:
+        """An origin's only worker also clears what one on another host has left there."""
+        if self.has_reported or (is_only_worker and self._is_in_status):
             self._context.state.tasks.clear_problem(self._task.id, self._origin)
         if self._shown:
             log.info("%s: %s is working again", self._task.service, self._origin)

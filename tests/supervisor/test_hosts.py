@@ -6,7 +6,10 @@ import time
 
 import pytest
 
+from ismstream.model.errors import Unavailable
 from ismstream.model.faults import Point
+from ismstream.state.records import SOURCE, lane_origin
+from ismstream.state.store import State
 from tests.servers import until
 
 
@@ -45,6 +48,15 @@ def test_either_of_two_sets_of_workers_is_killed_and_the_other_carries_on(rig, s
         rig.applied(20 + 1000 * round_, seconds=30)
         print(f"carried on after {time.monotonic() - killed:.1f} s")
     assert_all_equal(source, *targets)
+
+
+@pytest.mark.parametrize("origin", [SOURCE, lane_origin(["first", "second"])])
+def test_trouble_that_another_host_has_reported_is_cleared_by_the_one_that_works(rig, shared, origin):
+    rig.start()
+    rig.applied(20)
+    with State(rig.project.settings) as state:
+        state.tasks.report_problem(state.tasks.get("orders"), origin, Unavailable("it was down"), failed=False)
+    rig.reaches("running", seconds=20)
 
 
 def test_frozen_workers_are_replaced_and_do_no_harm_when_they_wake(rig, shared):

@@ -170,6 +170,15 @@ def test_a_row_without_a_time_is_reported_while_the_others_go_on(scratch, follow
     assert service.drain().refusal is None and service.ids() == [2, 1]
 
 
+def test_a_new_column_repeats_no_row(scratch, follow):
+    (origin := with_table(scratch("postgresql"))).run("insert into t values (1, 0, now()), (2, 0, now())")
+    (service := follow(origin)).drain()
+    for change in ("alter table t add a int default 7", "alter table t add b int", "update t set n = 1 where id = 2"):
+        origin.run(change)
+        service.drain()
+    assert service.ids() == [1, 2, 2]
+
+
 def test_a_second_column_stands_in_for_null_and_a_future_row_hides_none(scratch, follow):
     (origin := with_table(scratch("postgresql"))).run("alter table t add made timestamptz default now()")
     origin.run("insert into t (id, at, made) values (1, null, '2020-01-01'), (2, '2999-01-01', now())")

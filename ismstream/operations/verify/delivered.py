@@ -173,13 +173,11 @@ class Delivered:
         else:
             batches = self._source.scan(span.view, span.after, span.upto, limit)
         late = set() if span.entry else self._late[span.view.period]
-        final = self._periods.final_serial(span.view) if self._periods.reset.withholds_marker else None
+        without_markers = self._periods.marker_filter(span.view)
         for row_set in batches:
             if late:
                 row_set = row_set.keep([serial not in late for serial in row_set.serials])
-            if row_set and self._periods.reset.withholds_marker and (markers := self._periods.markers(row_set, final)):
-                row_set = row_set.keep([not marked for marked in markers])
-            yield row_set
+            yield without_markers(row_set)
 
 
 def _serial(letter: DeadLetter) -> int:

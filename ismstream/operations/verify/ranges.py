@@ -1,13 +1,13 @@
 """Ranges of serials that the source's and the target's own servers find equal, so that no row of them is read."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ismstream.databases.schema import Relation
 from ismstream.databases.session import Session
-from ismstream.operations.verify.delivered import Span
+from ismstream.operations.verify.delivered import Span, without
 from ismstream.producers.row_set import RowSet
 from ismstream.producers.sources.serial.reader import SerialReader
 
@@ -19,15 +19,9 @@ class EqualRanges:
     bounds: Sequence[tuple[int, int]] = ()  # ascending; each has the serials above the first, up to the second
     rows: int = 0
 
-    def others(self, span: Span) -> Iterator[Span]:
+    def others(self, span: Span) -> list[Span]:
         """The parts of a span that remain to be read."""
-        after = span.after
-        for low, high in () if span.entry else self.bounds:
-            if after < min(low, span.upto):
-                yield replace(span, after=after, upto=min(low, span.upto))
-            after = max(after, high)
-        if span.entry or after < span.upto:
-            yield replace(span, after=after)
+        return [span] if span.entry else without([span], [Span(span.view, *bounds) for bounds in self.bounds])
 
     def without(self, rows: RowSet) -> RowSet:
         def is_equal(serial: int) -> bool:

@@ -1,6 +1,6 @@
 """The reset rules: what ends a period, and which one follows it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import date, datetime, timedelta
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -67,6 +67,18 @@ class Periods:
         if len(answers) > 1:
             raise Misconfigured(f"reset.query returned {len(answers)} different values", "It must return one.")
         return answers.pop() if answers else None
+
+    def marker_filter(self, view: PeriodView) -> Callable[[RowSet], RowSet]:
+        """For rows that are read again: it leaves out the end markers that the service withholds."""
+        if not self.reset.withholds_marker:
+            return lambda rows: rows
+        final = self.final_serial(view)
+
+        def without_markers(rows: RowSet) -> RowSet:
+            markers = self.markers(rows, final) if rows else None
+            return rows.keep([not marked for marked in markers]) if markers else rows
+
+        return without_markers
 
     def markers(self, row_set: RowSet, final: int | None) -> list[bool] | None:
         """Which rows are end markers, or None if none is."""

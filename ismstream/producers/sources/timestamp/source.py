@@ -105,6 +105,7 @@ class TimestampReader(Source):
             if has_more
             else None
         )
+        offset = offset.with_columns(rows.column_names)
         rows, versions = self._unseen(source, position, offset, rows)
         rows, operation = rows[:0] if offset.skips else rows, UPDATE if offset.finished else READ
         offset = replace(offset, after=last, seen=versions)
@@ -135,8 +136,12 @@ class TimestampReader(Source):
         assert self._seen is not None and self.context.holder is not None and offset.remembered_from is not None
         times = source.times(rows)
         first = 0 if offset.finished else int(np.searchsorted(times, offset.remembered_from))
-        entries = seen.entries_of(self.privacy.hide(rows[first:], source.info), source.info.key, times[first:])
+        hidden = self.privacy.hide(rows[first:], source.info)
+        entries = seen.entries_of(hidden, source.info.key, times[first:])
         is_new: Mask = ~self._seen.has(entries)
+        for names, _ in offset.former_columns:  # A new column alone makes no change.
+            former = hidden.select([name for name in names if name in hidden.column_names])
+            is_new &= ~self._seen.has(seen.entries_of(former, source.info.key, times[first:]))
         rows = rows.filter(pa.array(np.concatenate([np.ones(first, np.bool_), is_new])))
         if not len(entries := entries[is_new & (entries[:, seen.TIME] >= offset.remembered_from)]):
             return rows, offset.seen
