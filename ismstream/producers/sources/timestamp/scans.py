@@ -35,7 +35,7 @@ class Offset:
     seen: list[int] = field(default_factory=lambda: [1, 1])  # the range of the versions that hold those
     columns: list[str] = field(default_factory=list)  # that are hashed
     # Those that were hashed before columns were added, each with the time up to which rows were read then.
-    former_columns: list[tuple[list[str], int]] = field(default_factory=list)
+    former_columns: list[list[Any]] = field(default_factory=list)
 
     @classmethod
     def of_position(cls, stored: dict[str, Any] | None) -> "Offset":
@@ -43,7 +43,7 @@ class Offset:
 
     def with_columns(self, names: list[str]) -> "Offset":
         former = (
-            [*self.former_columns, (self.columns, self.before or 0)] if names != self.columns else self.former_columns
+            [*self.former_columns, [self.columns, self.before or 0]] if names != self.columns else self.former_columns
         )
         kept = [one for one in former if one[0] and {*one[0]} < {*names} and one[1] > (self.remembered_from or 0)]
         return replace(self, columns=names, former_columns=kept)
