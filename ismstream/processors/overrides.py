@@ -140,6 +140,8 @@ def make_app(cluster: Cluster, identity: str | None) -> App:
         producer_request_timeout=30,
         producer_connections_max_idle_ms=IDLE_SECONDS * 1000,
         consumer_connections_max_idle_ms=IDLE_SECONDS * 1000,
+        # A broker that has just come back may list no topics. The group then has no partitions until the next look.
+        consumer_metadata_max_age_ms=SESSION_SECONDS * 1000,
         consumer_group_instance_id=identity,
         broker_commit_interval=1,
         broker_heartbeat_interval=1,

@@ -42,6 +42,10 @@ def test_a_partition_is_read_again_although_its_messages_name_it_in_aiokafka_s_w
     assert with_app(look) == (set(), {PARTITION})
 
 
+def test_a_group_that_was_given_no_partitions_looks_for_its_topics_within_seconds():
+    assert with_app(lambda app: app.conf.consumer_metadata_max_age_ms) == 10_000
+
+
 def test_offsets_may_jump_and_go_back():
     def look(app):
         consumer = app.consumer

@@ -67,7 +67,7 @@ class Verdict:
 
     def kept(self, at: float) -> Verified:
         """What `status` shows of it."""
-        if (self.differs and self.is_level) or self.absent:
+        if (self.differs and self.is_level) or (self.absent and self.compared):
             return Verified(
                 self.sink, at, "differs", self.headline, self.missing + self.extra + self.changed + self.absent
             )
