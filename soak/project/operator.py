@@ -98,6 +98,8 @@ class Operator:
         self._tries[name, message] += 1
         if self._tries[name, message] > _TRIES:
             raise Finding(f"the remedy does not help {name}: {message}")
+        if self._tries[name, message] == 2 and status["state"] == "failed":  # As the log says of every stop.
+            commands = [["task", "resume", name]]
         for command in commands:
             self.remedies[" ".join(word for word in command if re.fullmatch("[a-z-]+", word) and word != name)] += 1
             if self.command(*command)[0]:

@@ -17,7 +17,7 @@ from soak.storm import Storm
 from tests.servers import until
 
 SERVICES = ("serial", "timestamp", "wal", "binlog", "topic", "files")
-_BURST = 30
+_BURST, _BURSTS = 30, 3
 
 
 class Soak:
@@ -89,6 +89,10 @@ class Soak:
             self.done[event.__name__.replace("_", " ")] += 1
         under_way = [self._pool.submit(step) for step in steps if step]
         self._burst()
+        for _ in range(_BURSTS - 1):  # These fall on the recovery.
+            if self.done.total() < self.faults:
+                time.sleep(self.chance.uniform(0, 5))
+                self._burst()
         for step in under_way:
             step.result()
         self.settle()
