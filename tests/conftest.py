@@ -37,6 +37,9 @@ SERVERS = {
 }  # fmt: skip
 
 
+# A killed process loses nothing that it has handed to the operating system. Autovacuum would never rest
+# among a thousand databases.
+_QUICK_POSTGRES = {"fsync": "off", "autovacuum": "off"}
 _SHARED_KAFKA = pytest.StashKey[Kafka]()
 
 
@@ -60,6 +63,14 @@ def pytest_configure_node(node):
         node.workerinput["kafka"] = config.stash[_SHARED_KAFKA].port
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Else each full collection walks all the libraries and tests.
+
+
+def pytest_sessionfinish():
+    gc.freeze()
+
+
 def pytest_terminal_summary(terminalreporter):
     suites = defaultdict(set)
     for report in terminalreporter.stats.get("skipped", ()):
@@ -71,8 +82,7 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(scope="session")
 def postgres():
-    # A killed process loses nothing that it has handed to the operating system.
-    with Postgres(fsync="off", timezone="America/New_York") as server:
+    with Postgres(**_QUICK_POSTGRES, timezone="America/New_York") as server:
         yield server
 
 
@@ -87,7 +97,7 @@ def mariadb():
 
 @pytest.fixture(scope="session")
 def postgres18():
-    with Postgres(from_conda_forge("postgresql-18"), fsync="off", timezone="Asia/Kolkata") as server:
+    with Postgres(from_conda_forge("postgresql-18"), **_QUICK_POSTGRES, timezone="Asia/Kolkata") as server:
         yield server
 
 

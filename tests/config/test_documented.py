@@ -6,8 +6,10 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+import typer
 from ruamel.yaml import YAML
 
+from ismstream.cli.main import app
 from ismstream.config.document import Document
 from ismstream.config.loader import MODELS
 from ismstream.config.project import Settings
@@ -74,3 +76,21 @@ def test_the_links_between_pages_hold():
                 page.name,
                 anchor,
             )
+
+
+def test_every_command_of_the_manual_exists_with_its_flags():
+    root, unknown = typer.main.get_command(app), []
+    names = "|".join(root.commands)
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        shown = re.findall(
+            rf"(?:`|^ismstream |`ismstream |&& ismstream )((?:{names})\b[^`#&\n]*)", page.read_text(), re.M
+        )
+        for text in shown:
+            command = root
+            for word in text.split():
+                if word not in getattr(command, "commands", {}):
+                    break
+                command = command.commands[word]
+            flags = {flag for parameter in command.params for flag in parameter.opts}
+            unknown += [(page.name, text, flag) for flag in re.findall(r"--[a-z-]+", text) if flag not in flags]
+    assert unknown == []
