@@ -75,7 +75,8 @@ class BlockSelector:
             self._mind_restore(due - 1)
             return None
         if self._is_unrecorded(due):
-            self._lane.stop.wait(_RECORDING_SECONDS)
+            self._mind_restore(due - 1)
+            self._lane.stop.wait(min(max(_RECORDING_SECONDS, (time.monotonic() - self._looked_at) / 10), 1))
             return None
         if block is not None and block.number != due:
             self._entry = None  # The producer may have given it up since.
@@ -95,12 +96,11 @@ class BlockSelector:
         return is_own and bool(self.lacking(block.number))
 
     def _is_unrecorded(self, number: int) -> bool:
-        """A block of a load is sent before it is recorded, and counts only after that."""
-        lane = self._lane
-        source = lane.service.source
-        if not (source.has_changes or source.is_topic) or number <= lane.current.last_block:
+        """A block of a load is sent before it is recorded. One from before a restore may never be."""
+        if number <= self._lane.current.last_block:
             return False
-        self._entry = self._read_entry(number)
+        if self._entry is None or self._entry.number != number:
+            self._entry = self._read_entry(number)
         return self._entry is None
 
     def _read_entry(self, number: int) -> Entry | None:
@@ -127,7 +127,9 @@ class BlockSelector:
             raise Diverged(
                 "a target needs it, and the ledger does not have it: it is older than ledger_retention, or the "
                 "state database was restored from a backup",
-                "Begin a new task as docs/guarantees.md describes, and let `ismstream backfill` bring what is missing.",
+                "Begin a new task as docs/guarantees.md describes"
+                + ", and let `ismstream backfill` bring what is missing" * self._lane.service.can_backfill
+                + ".",
                 block=number,
             )
         return self._entry

@@ -10,6 +10,7 @@ from contextlib import closing
 import pytest
 
 from ismstream.model.errors import WrongCall, WrongTask
+from ismstream.model.faults import Point
 from ismstream.state.sink_names import former_names
 from tests.rig import Rig
 from tests.servers import until
@@ -217,6 +218,22 @@ def test_a_state_database_that_is_restored_under_running_workers_stops_them(rig,
     run.child("producer").kill()
     assert "the state database is older than the target" in rig.reaches("failed", seconds=30)["error"]
     assert target.copied() == source.orders()[: target.count("copy")]
+
+
+def test_blocks_from_before_a_restore_that_no_target_has_are_made_again(rig, ends):
+    source, target = ends
+    rig.deliver()
+    restore = back_up(rig)
+    source.add_orders(3)
+    rig.arm(Point.RENDERED, "stop")
+    run = rig.start()
+    rig.fired(Point.RENDERED)
+    run.kill()
+    restore()
+    source.add_orders(1)
+    rig.arm(Point.BEFORE_LEDGER, "delay 3")  # The sink finds the old block first.
+    rig.deliver()
+    assert target.copied() == source.orders()
 
 
 def test_a_target_that_is_restored_to_before_its_sink_was_renamed_catches_up(rig, ends):
