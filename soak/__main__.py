@@ -25,6 +25,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--files", type=int, help="send this many files to a watched directory instead")
     parser.add_argument("--fuzz", type=int, help="give each parser this many damaged inputs instead")
+    parser.add_argument("--burst", type=int, default=30, help="the most faults at once, with --follow all")
     parser.add_argument("--round", action="append", help="a first round's events, as in pause:wal,add_a_sink:serial")
     given, say = parser.parse_args(), partial(print, flush=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its servers end with it.
@@ -34,7 +35,11 @@ if __name__ == "__main__":
         sys.exit(bool(feed(given.files, given.seed)))
     if given.follow == "all" and given.without in (None, *OFF):
         rounds = [[event.split(":") for event in events.split(",")] for events in given.round or ()]
-        sys.exit(bool(soak_project(given.faults, given.seed, rounds=rounds, without=given.without, say=say)))
+        sys.exit(
+            bool(
+                soak_project(given.faults, given.seed, rounds=rounds, most=given.burst, without=given.without, say=say)
+            )
+        )
     if given.follow in SOURCES:
         sys.exit(bool(transfers(given.follow, given.faults, given.seed, say=say)))
     if given.follow == "log":

@@ -174,7 +174,9 @@ class Topics:
     def delete(self, topics: list[str], groups: list[str]) -> None:
         for topic, future in self._admin.delete_topics(topics, request_timeout=30).items() if topics else ():
             _answer(future, topic, KafkaError.UNKNOWN_TOPIC_OR_PART)
-        for future in self._admin.delete_consumer_groups(groups, request_timeout=REQUEST_SECONDS).values():
+        for future in (
+            self._admin.delete_consumer_groups(groups, request_timeout=REQUEST_SECONDS).values() if groups else ()
+        ):
             future.exception()  # A group that is left expires by itself.
 
     def differences(self, name: str, service: Service) -> list[str]:

@@ -74,7 +74,7 @@ class Events:
 
     def delete_a_topic(self, service):
         names = [f"{self.site.rig.prefix}.{service.name}.{end}" for end in ("source", "routed")]
-        self.site.kafka.topics.delete(self.chance.choice([names, names[:1], names[1:]]), ["no group"])
+        self.site.kafka.topics.delete(self.chance.choice([names, names[:1], names[1:]]), [])
         if service.name == "files":  # A job that has succeeded has no other copy of its rows for a restored target.
             for name in list(self._backups):
                 shutil.rmtree(self._backups.pop(name))

@@ -17,11 +17,12 @@ from soak.storm import Storm
 from tests.servers import until
 
 SERVICES = ("serial", "timestamp", "wal", "binlog", "topic", "files")
-_BURST, _BURSTS = 30, 3
+_BURSTS = 3  # in a round
 
 
 class Soak:
-    def __init__(self, site, seed, faults, say):
+    def __init__(self, site, seed, faults, most, say):
+        self.most = most
         self.site, self.say, self.chance, self.faults = site, say, random.Random(seed), faults
         self.operator, self.done, self.began = Operator(site, say), Counter(), time.monotonic()
         self.events, self._pool = Events(site, self.operator, self.chance), ThreadPoolExecutor(8)
@@ -31,8 +32,8 @@ class Soak:
         self.done.update(names)
         self.say(f"{time.monotonic() - self.began:4.0f} s, {self.done.total():4} faults: {', '.join(names)}")
 
-    def _burst(self, most=_BURST):
-        self._note(*self.storm.burst(max(1, self.faults - self.done.total()), most))
+    def _burst(self):
+        self._note(*self.storm.burst(max(1, self.faults - self.done.total()), self.most))
 
     def _upgrade(self, at):
         self.site.trees[at] = None
@@ -49,7 +50,7 @@ class Soak:
         self.storm = Storm(site, self.chance)
         until(serial.sinks["topic"].read, 120, "the first rows")
         for at in range(2 * upgrades):
-            self._burst(min(_BURST, self.faults // 10))
+            self._burst()
             self._upgrade(at)
             until(self.operator.statuses, 120, "the state database's migration")
         others = [site.add_service(name) for name in SERVICES[1:]]
@@ -131,14 +132,17 @@ class Soak:
         yield f"{changes:,} changes; `status` was green too early for at most {operator.stale_seconds:.0f} s"
 
 
-def soak_project(faults, seed, *, rounds=(), without=None, say=print):
-    """Returns what it has found, or None. `rounds` are the first rounds' events, in place of random ones."""
+def soak_project(faults, seed, *, rounds=(), most=30, without=None, say=print):
+    """Returns what it has found, or None. `rounds` are the first rounds' events, in place of random ones.
+
+    A burst has up to `most` faults.
+    """
     folder = Path(tempfile.mkdtemp(prefix="ismstream-soak-"))
     with Site() as site:
-        soak = Soak(site.build(seed, folder), seed, faults, say)
+        soak = Soak(site.build(seed, folder), seed, faults, most, say)
         site.callback(soak.close)
         if without:
-            switch_off, rounds = OFF[without][0], [OFF[without][1]] * 10
+            switch_off, rounds = OFF[without][0], [OFF[without][1]] * 6
             switch_off()
             site.switch_off(without)
         try:

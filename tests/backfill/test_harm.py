@@ -316,7 +316,7 @@ def test_one_skip_and_a_backfill_make_up_for_many_lost_blocks(rig, scratch, kafk
     target.run("create table saved as select * from ismstream_checkpoint")
     source.run("insert into t select generate_series(1, 20)")
     rig.deliver()
-    kafka.topics.delete([f"{rig.prefix}.orders.{end}" for end in ("source", "routed")], ["none"])
+    kafka.topics.delete([f"{rig.prefix}.orders.{end}" for end in ("source", "routed")], [])
     target.run("delete from t where id > 0", "delete from ismstream_checkpoint")
     target.run("insert into ismstream_checkpoint select * from saved")
     rig.start()
