@@ -285,7 +285,7 @@ def test_a_parent_is_not_emptied_while_that_would_cascade(rig, scratch, origins)
     rig.log_service(sinks={"copy": {"tables": tables}})
     rig.start()
     has(target, "part", 2)
-    rig.cli("backfill", "orders", "--table", "parent")
+    assert "parent is left out" in rig.cli("backfill", "orders", "--table", "parent", status=1)
     assert target.count("part") == 2
 
 
@@ -303,7 +303,8 @@ def test_a_statement_gets_earlier_rows_only_if_it_is_named(rig, scratch):
     project = add_sinks(rig, rig.service, sinks | {"stock": {"statement": text}})
     source.insert("orders", [(2, 1, 11)])
     has(target, "stock", 1)
-    project.backfill("orders")
+    with pytest.raises(IsmError, match="gets them only if it is named"):
+        project.backfill("orders")
     assert target.run("select * from stock") == [(1, 11)]
 
 
