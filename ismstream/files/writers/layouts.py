@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from decimal import Decimal
+from functools import reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -47,7 +48,7 @@ class CsvWriter(FieldWriter):
             texts = pc.if_else(risky, pc.binary_join_element_wise("'", texts, ""), texts)
         texts = _escaped(texts, layout.escape, '"') if layout.escape else texts
         # In quotes, an empty text or one that spells NULL is told from NULL.
-        quoted = pc.is_in(texts, pa.array(["", layout.null_text]))
+        quoted = reduce(pc.or_, (pc.equal(texts, text) for text in {"", layout.null_text})).fill_null(False)
         if (special := holding(texts, f'"\r\n{layout.delimiter}')) is not None:
             quoted = pc.or_(quoted, special.fill_null(False))
         if quoted.true_count:
