@@ -63,6 +63,11 @@ def pytest_configure_node(node):
         node.workerinput["kafka"] = config.stash[_SHARED_KAFKA].port
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name != "test_soak.py")
+
+
 def pytest_collection_finish():
     gc.freeze()  # Else each full collection walks all the libraries and tests.
 
