@@ -8,12 +8,13 @@ from ismstream.databases.pool import Databases
 from ismstream.model.errors import IsmError
 from ismstream.sinks.table.target import TableTarget
 from ismstream.sinks.target import TargetContext
-from ismstream.state.records import Task
+from ismstream.state.records import Task, lane_origin
 from ismstream.worker.context import Context
 
 log = logging.getLogger("ismstream")
 _SECONDS = 5.0
 _PAUSE = 0.2  # after each service, so that hundreds of them cost no more than a few
+_CAUSE = "a target's checkpoint has gone back"
 
 
 def has_gone_back(project: Project, task: Task, databases: Databases) -> bool:
@@ -36,8 +37,8 @@ def watch_targets(context: Context, databases: Databases) -> None:
             if not (task and project) or task.problems or task.plan.catch_up or task.mode != "running":
                 continue
             with suppress(IsmError):  # A server that is down shows as soon as there is a row for it.
-                if has_gone_back(project, task, databases) and context.state.tasks.get(name).revision == task.revision:
-                    log.warning("%s: a target's checkpoint has gone back", name)
-                    context.state.control.resume(task)
+                lanes = [lane_origin(lane) for lane in project.services[name].lanes]
+                if has_gone_back(project, task, databases) and context.state.control.recover(task, lanes, _CAUSE):
+                    log.warning("%s: %s", name, _CAUSE)
             if context.stop.wait(_PAUSE):
                 return

@@ -20,6 +20,20 @@ class Control:
         with self._database.writing() as connection:
             lift_problems(connection, task)
 
+    def recover(self, task: Task, origins: Collection[str], cause: str) -> bool:
+        """Has the workers begin again, and shows `cause` until these have.
+
+        False if the task has another revision or a problem by now, which another host must not lift.
+        """
+        with self._database.writing() as connection:
+            revision = connection.scalar(select(tasks.c.revision).filter_by(id=task.id).with_for_update())
+            if revision != task.revision or connection.scalar(select(problems.c.origin).filter_by(task=task.id)):
+                return False
+            connection.execute(update(tasks).filter_by(id=task.id).values(revision=task.revision + 1))
+            shown = problems.insert().values(task=task.id, failed=False, message=cause, since=self._database.now)
+            connection.execute(shown, [{"origin": origin} for origin in origins])
+            return True
+
     def identify(self, task: Task, identity: dict[str, Any], *, anew: bool = False) -> None:
         """With `anew`, it begins again at start_after, and its earlier blocks no longer describe the source."""
         with self._database.writing() as connection:

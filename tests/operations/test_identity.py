@@ -162,6 +162,17 @@ def test_a_restored_state_database_names_what_it_has_lost(rig, ends):
     assert re.findall(r"missing copy: serial (\d+)", rig.cli(*commands(error)[0], status=1)) == ["7"]
 
 
+def test_a_topic_s_service_is_offered_only_the_remedies_that_it_has(rig, ends, kafka):
+    rig.topic_service(topic := kafka.new_topic(), sinks={"copy": {"table": "events", "create": True}})
+    kafka.send(topic, {"n": 1})
+    rig.deliver()
+    restore = back_up(rig)
+    kafka.send(topic, {"n": 2})
+    rig.deliver()
+    restore()
+    assert commands(stopped(rig)) == [["task", "resume", "orders"]]
+
+
 @pytest.mark.parametrize("fate", ["restored", "lost"])
 def test_an_appended_file_gets_no_row_twice_when_the_state_goes_back(rig, ends, place, fate):
     source, folder = ends[0], place()
@@ -267,6 +278,7 @@ def test_a_target_that_is_restored_while_the_source_is_quiet(rig, ends):
         *("insert into ismstream_checkpoint select * from saved", "commit"),
     )
     until(lambda: target.copied() == source.orders())
+    rig.reaches("running")
 
 
 def test_a_truncated_table_is_refilled_whole(rig, ends):

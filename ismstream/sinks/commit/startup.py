@@ -168,6 +168,20 @@ class LaneStartup:
             )
         return Checkpoint(task.id, progress.block, progress.serial)
 
+    def _remedy_for_older_state(self) -> str:
+        name, anew = self._task.service, "begin a new task as docs/guarantees.md describes"
+        if self._service.can_backfill:
+            return (
+                f"Restore a newer one. Or let `ismstream verify {name}` list the rows that the target lacks, and "
+                f"{anew}. `ismstream backfill` can then fill a table with a key."
+            )
+        go_on = (
+            "retry the jobs that have failed"
+            if self._service.kind == "batch"
+            else f"run `ismstream task resume {name}`"
+        )
+        return f"Restore a newer one, and {go_on}. Or {anew}."
+
     def _check(self, checkpoints: Checkpoints, catch_up: bool) -> None:
         task = self._task
         last_block = self._state.tasks.get(task.service).last_block  # Before the entries, which only grow.
@@ -179,9 +193,7 @@ class LaneStartup:
                     f"the sink {sink} has applied a block {checkpoint.block}, up to serial {checkpoint.serial}, that "
                     "the ledger does not have: the state database is older than the target, or a copy of the project "
                     "writes there too. Dead letters that were made since a backup are gone with it",
-                    f"Restore a newer one. Or let `ismstream verify {task.service}` list the rows that the target "
-                    "lacks, and begin a new task as docs/guarantees.md describes. `ismstream backfill` can then fill "
-                    "a table with a key.",
+                    self._remedy_for_older_state(),
                 )
         progress = {sink: Progress(checkpoints[sink].block, checkpoints[sink].serial) for sink in self._sinks}
         # The task was read before the checkpoints, so only a target that has gone back can be behind it.
