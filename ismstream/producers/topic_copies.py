@@ -11,7 +11,7 @@ from confluent_kafka.admin import OffsetSpec
 from ismstream.kafka.cluster import REQUEST_SECONDS, translate
 from ismstream.model.block import Block, NotABlock, Parts
 from ismstream.model.errors import Unavailable
-from ismstream.state.records import Entry, Task
+from ismstream.state.records import Entry, Task, content_of
 from ismstream.worker.context import Context
 
 _CLOCK_SKEW = 300
@@ -22,7 +22,7 @@ class TopicCopies:
         self._task = task
         self._topic = context.cluster.source_topic(task.service)
         self._consumer: Consumer = context.cluster.consumer(f"{context.cluster.prefix}.{task.service}.resend")
-        self._places: dict[tuple[int, str], list[tuple[int, int]]] = defaultdict(list)
+        self._places: dict[tuple[int, int, str], list[tuple[int, int]]] = defaultdict(list)
         self._next: tuple[int, int] | None = None
         self.last_block = task.last_block
         try:
@@ -40,7 +40,7 @@ class TopicCopies:
             with suppress(NotABlock):
                 block = Block.decode(message.value())
                 if block.task == self._task.id and block.number >= first and block.part == 1:
-                    self._places[block.number, block.digest].append((partition, offset - 1))
+                    self._places[content_of(block)].append((partition, offset - 1))
 
     def _read(self, partition: int, offset: int) -> Message | None:
         if self._next != (partition, offset):
@@ -57,9 +57,9 @@ class TopicCopies:
         return message
 
     def copy(self, entry: Entry, generation: int) -> Block | None:
-        for place in reversed(self._places.get((entry.number, entry.digest), ())):
+        for place in reversed(self._places.get(content_of(entry), ())):
             block = self._whole(*place)
-            if block and (block.task, block.number, block.digest) == (self._task.id, entry.number, entry.digest):
+            if block and block.task == self._task.id and content_of(block) == content_of(entry):
                 return replace(block, generation=generation, sent_at=time.time(), replay_for=entry.replay_for or ())
         return None
 

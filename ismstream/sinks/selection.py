@@ -7,7 +7,7 @@ from ismstream.model.block import Block
 from ismstream.model.errors import Diverged, Superseded, Unavailable
 from ismstream.sinks.block_reader import BlockReader
 from ismstream.sinks.checkpoint import Checkpoints
-from ismstream.state.records import Entry
+from ismstream.state.records import Entry, content_of
 from ismstream.worker.threads import Worker
 
 log = logging.getLogger("ismstream")
@@ -138,7 +138,8 @@ class BlockSelector:
         """Whether a copy holds what the ledger says, which it need not after a restore of the state database."""
         if block.digest != self._ledger_entry(block.number).digest:
             self._entry = None  # The operator may have accepted changes since it was read.
-        return is_copy(block, self._ledger_entry(block.number))
+        entry = self._ledger_entry(block.number)
+        return content_of(block) == content_of(entry) and block.generation >= entry.generation
 
     def _pass_over(self, block: Block, due: int) -> None:
         if block.number != due:
@@ -188,8 +189,3 @@ class BlockSelector:
         if low == high or self._reader.position(partition) >= high:
             self._asked = None
             self._ask_again(due, task.resend.generation, "the topics are drained and it has not come")
-
-
-def is_copy(block: Block, entry: Entry) -> bool:
-    same = (block.number, block.digest, block.period) == (entry.number, entry.digest, entry.period)
-    return same and block.generation >= entry.generation

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import date
 from typing import Any, Literal
 
+from ismstream.model.block import Block
 from ismstream.state.migrations.positions import with_offset
 
 # Where a problem arises. A lane of sinks has an origin of its own, `lane_origin`.
@@ -98,6 +99,11 @@ class Entry:
     def is_marked_by(self, bounds: str) -> bool:
         """A checkpoint of format 1 lacks the time."""
         return bounds in ("", self.bounds, self.bounds.partition("@")[0])
+
+
+def content_of(block: Block | Entry) -> tuple[int, int, str]:
+    """What a copy must share with its entry. Across a restore, two jobs can send the same rows under one number."""
+    return block.number, block.period, block.digest
 
 
 @dataclass(frozen=True)

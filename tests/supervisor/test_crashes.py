@@ -2,10 +2,12 @@
 
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 from confluent_kafka import TopicPartition
 
+from ismstream.model.block import Block
 from ismstream.model.faults import Point
 from ismstream.state.store import State
 from tests.servers import is_alive, until
@@ -215,6 +217,19 @@ def test_copies_in_kafka_are_not_taken_for_the_blocks_of_a_restored_ledger(rig, 
     # The old copies may come before the ledger has their numbers again, which stops the sink.
     until(lambda: (now := rig.status())["serial"] == 50 or now["state"] == "failed")
     rig.cli("task", "resume", "orders")
+    rig.applied(50)
+    assert target.copied() == source.orders()
+
+
+def test_a_resend_passes_over_the_same_rows_of_another_period(rig, kafka, pair):
+    source, target = pair
+    hold_blocks_in_kafka(rig, source, target)
+    topic = f"{rig.prefix}.orders.source"
+    blocks = (Block.decode(value) for _, value in kafka.records(topic))
+    second = next(block for block in blocks if block.number == 2)
+    kafka.send(topic, replace(second, period=second.period + 1).encode())
+    rig.cli("task", "resend", "orders")
+    rig.start()
     rig.applied(50)
     assert target.copied() == source.orders()
 
