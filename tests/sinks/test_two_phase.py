@@ -8,6 +8,7 @@ from confluent_kafka import TopicPartition
 
 from ismstream.model.errors import BadRow
 from ismstream.model.faults import Point
+from ismstream.sinks.commit.coordinator import xid_prefix
 from tests.scratch import Scratch
 from tests.servers import Postgres, until
 
@@ -120,6 +121,17 @@ def test_a_decided_branch_that_is_rolled_back_by_hand_halts_the_service(rig, scr
         postgres.run("rollback prepared 'ismstream-of-another'")
         mariadb.run("xa rollback 'theirs'")
     assert_all_equal(source, targets)
+
+
+def test_a_restored_decider_passes_the_epoch_of_a_prepared_branch_at_once(direct, scratch):
+    source, decider, branch = scratch().make_orders(3), scratch().make_copy(), scratch("postgresql").make_copy()
+    one = direct(source, decider, systems={"branch": branch}, sinks={"copy": {}, "other": {"system": "branch"}})
+    one.copy()
+    xid = f"{xid_prefix(one.rig.prefix, one.task.id, 'branch')}500-2"
+    branch.run("begin", "insert into copy (seq) values (4)", f"prepare transaction '{xid}'")
+    source.add_orders(2)
+    one.copy()
+    assert_all_equal(source, [decider, branch])
 
 
 def test_a_bad_row_in_one_target_keeps_the_block_out_of_all(rig, scratch):

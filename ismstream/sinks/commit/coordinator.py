@@ -201,8 +201,15 @@ class Coordinator:
             return branch.fence(self.epoch)
 
         checkpoints = dict(decided)
-        for found in self._on_all(settle, branches):
-            checkpoints |= found
+        try:
+            for found in self._on_all(settle, branches):
+                checkpoints |= found
+        except Superseded:
+            # A later worker raises the decider's epoch before it prepares. Else the decider was restored.
+            latest = max((self._parts(one, xid)[0] for one in branches for xid in self._in_doubt(one)), default=0)
+            if latest <= max((checkpoint.epoch for checkpoint in decider.checkpoints().values()), default=latest):
+                raise
+            return self.recover(latest + 1)
         highest = max((checkpoint.epoch for checkpoint in checkpoints.values()), default=self.epoch)
         if highest > self.epoch:
             if at_least:
@@ -214,8 +221,13 @@ class Coordinator:
     def _in_doubt(self, branch: Target) -> list[str]:
         return [xid for xid in branch.in_doubt() if xid.startswith(self._prefix(branch))]
 
+    def _parts(self, branch: Target, xid: str) -> tuple[int, int]:
+        """Its epoch and its block."""
+        epoch, number = xid.removeprefix(self._prefix(branch)).split("-")
+        return int(epoch), int(number)
+
     def _settle(self, branch: Target, xid: str, decided: Checkpoints) -> None:
-        epoch, number = map(int, xid.removeprefix(self._prefix(branch)).split("-"))
+        epoch, number = self._parts(branch, xid)
         if not decided:
             raise undecidable(branch, xid, self.targets[0].name)
         if epoch >= self.epoch:
