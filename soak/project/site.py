@@ -5,10 +5,11 @@ import os
 import random
 import subprocess
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ismstream.model.errors import Unavailable
 from soak.project import applications
 from soak.project.readers import File, Table, Topic
 from soak.site import small_disk
@@ -18,7 +19,7 @@ from tests.proxy import Proxy
 from tests.release import unpack_release
 from tests.rig import Rig, write_yaml
 from tests.scratch import Scratch
-from tests.servers import Kafka, MariaDb, Postgres, from_conda_forge
+from tests.servers import Kafka, MariaDb, Postgres, from_conda_forge, until
 
 logging.getLogger("librdkafka").setLevel(logging.CRITICAL)
 COLUMNS = "id bigint, version integer, amount integer"
@@ -116,8 +117,13 @@ class Site(ExitStack):
         config = {"system": system, "table": name, "new_columns": "add", **settings}
         return Table(config, getattr(self, system))
 
+    def _has_controller(self):
+        with suppress(Unavailable):
+            return not self.kafka.topics.describe(["none"])
+
     def add_service(self, name):
         """Only a table that `verify --repair` is tried on has a key, so that a repeated row stays in the others."""
+        until(self._has_controller, 120, "the broker to be back")
         application = self._applications[name](self._chance.random())
         self.callback(application.close)
         if application.has_changes:
