@@ -237,6 +237,9 @@ class Partner(Application):
             lines += [[id_, *rest, *[7] * len(self.columns)] for id_, rest in rows.items()]
             self._sent.append("".join(",".join(map(str, line)) + "\n" for line in lines))
             self._rows |= rows
+        self.send(number)
+
+    def send(self, number):
         if not (file := self._folder / f"in_{number}.csv").exists():
             file.write_text(self._sent[number])
             file.with_suffix(".csv.done").touch()

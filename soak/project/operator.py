@@ -87,6 +87,9 @@ class Operator:
                 raise Finding(f"{name} has stopped, and names no command: {message}")
         elif status["failed_jobs"]:
             message = status["failed_jobs"][0]["error"]
+            if gone := re.match(r"in_(\d+)\.csv is gone", message):  # An older state database has archived it.
+                self.site.services[name].application.send(int(gone[1]))
+                self.remedies["have it sent again"] += 1
             commands = commands_in(message) + [
                 ["batch", "retry", job["id"], "--no-wait"] for job in status["failed_jobs"]
             ]
