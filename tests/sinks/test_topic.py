@@ -16,6 +16,7 @@ from confluent_kafka.serialization import SerializationContext
 
 from ismstream.model.errors import Misconfigured, Unavailable
 from ismstream.model.faults import Point
+from ismstream.operations.control import StillPausing
 from tests.servers import until
 
 
@@ -56,6 +57,37 @@ def test_confluents_deserializer_reads_each_row_once_after_kills(
     assert read_avro() == expected
     assert (target.count("copy"), rig.status()["dead_letters"]) == ((len(rows), 10) if beside_a_table else (0, 0))
     assert set(registry.call("GET", "/subjects")) >= {f"{topic}-key", f"{topic}-value"}
+
+
+@pytest.mark.parametrize("fate", ["runs", "is killed", "is killed, and its topic lost"])
+def test_a_pause_gives_topics_the_block_that_a_table_has(rig, kafka, scratch, topic, fate):
+    source, target = scratch().make_orders(30), scratch().make_copy()
+    rig.systems(source=source, target=target)
+    topics = {name: {"topic": f"{topic}-{name}", "format": "json"} for name in ("a", "b")}
+    rig.service(source={"fetch_count": 10}, sinks={"copy": {}, **topics})
+    rig.arm(Point.DECIDED, "stop 1")
+    run = rig.start()
+    sink = rig.fired(Point.DECIDED)
+
+    def counts():
+        return [target.count("copy"), *(len(kafka.records(one["topic"])) for one in topics.values())]
+
+    if fate == "runs":
+        with pytest.raises(StillPausing):
+            rig.operate(lambda operator: operator.pause(0))
+        os.kill(sink, signal.SIGKILL)
+        rig.reaches("paused")
+    else:
+        run.kill()
+        if "lost" in fate:
+            kafka.topics.delete([routed := f"{rig.prefix}.orders.routed"], [])
+            until(lambda: not kafka.topics.describe([routed]))
+        rig.cli("task", "pause", "orders")
+    assert counts() == ([20, 10, 10] if "lost" in fate else [20, 20, 20])
+    assert [one["serial"] for one in rig.status()["sinks"]] == counts()
+    rig.cli("task", "resume", "orders")
+    rig.applied(30) if fate == "runs" else rig.deliver()
+    assert counts() == [30, 30, 30]
 
 
 def test_a_frozen_worker_that_wakes_repeats_nothing(rig, kafka, scratch, topic):

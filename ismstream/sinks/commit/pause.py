@@ -1,9 +1,12 @@
 """Completes a pause: raises the targets' epochs so that no sink can commit, then resolves prepared transactions."""
 
+from contextlib import closing
+
 from ismstream.config.project import Project
 from ismstream.databases.pool import Databases
 from ismstream.kafka.cluster import Cluster
 from ismstream.sinks.bad_rows import DeadLetterStore
+from ismstream.sinks.commit.followers import complete_followers
 from ismstream.sinks.commit.startup import LaneStartup
 from ismstream.sinks.target import TargetContext
 from ismstream.state.identity import check_not_copied
@@ -21,9 +24,11 @@ def fence_sinks(project: Project, state: State, name: str, databases: Databases,
     for lane in service.lanes:
         check_not_copied(project, task := state.tasks.get(name))
         former_names({sink: at.destination for sink, at in task.sinks.items()}, service.destinations)
-        startup = LaneStartup(TargetContext(project, name, databases, task, state, cluster), lane)
-        coordinator, checkpoints = startup.open(DeadLetterStore(state.letters, task, service), to_pause=True)
-        coordinator.close()
+        context = TargetContext(project, name, databases, task, state, cluster)
+        dead_letters = DeadLetterStore(state.letters, task, service)
+        coordinator, checkpoints = LaneStartup(context, lane).open(dead_letters, to_pause=True)
+        with closing(coordinator):
+            complete_followers(context, coordinator, checkpoints, dead_letters)
         furthest = max(furthest, *(max([at.block, *at.ahead]) for at in checkpoints.values()))
     return furthest
 
