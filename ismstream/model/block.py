@@ -14,6 +14,7 @@ import fastavro
 import pyarrow as pa
 import pyarrow.compute as pc
 from fastavro.schema import fingerprint, to_parsing_canonical_form
+from fastavro.validation import ValidationError
 
 from ismstream.model.changes import in_order
 from ismstream.model.columns import columns_of
@@ -95,9 +96,10 @@ class Block:
         reader.seek(len(FORMAT_1))
         try:
             record = cast(dict[str, Any], fastavro.schemaless_reader(reader, schema))
+            fastavro.validate(record, schema)  # The reader takes an int of any size.
             for name in ("first_serial", "last_serial"):
                 record[name] = None if record[name] is None else int(record[name])
-        except (EOFError, ValueError, IndexError, OverflowError) as error:
+        except (EOFError, ValueError, IndexError, OverflowError, ValidationError) as error:
             raise NotABlock("it is damaged") from error
         return cls(**{**record, "replay_for": tuple(record["replay_for"]), "tables": tuple(record.get("tables", ()))})
 

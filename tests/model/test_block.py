@@ -63,7 +63,9 @@ def test_parts_fit_the_limit_and_join_again():
 
 
 def test_a_message_that_is_not_a_block_differs_from_one_in_a_later_format():
-    for message in (None, b"", b"hello", BLOCK.encode()[:40]):
+    five, two_to_the_34 = b"\x0a", b"\x80\x80\x80\x80\x80\x01"  # as Avro writes them
+    too_many_parts = replace(BLOCK, body=b"", parts=5).encode().replace(b"\x02" + five, b"\x02" + two_to_the_34)
+    for message in (None, b"", b"hello", BLOCK.encode()[:40], too_many_parts):
         with pytest.raises(NotABlock):
             Block.decode(message)
     with pytest.raises(Misconfigured, match="Upgrade"):
