@@ -38,7 +38,9 @@ def watch_targets(context: Context, databases: Databases) -> None:
                 continue
             with suppress(IsmError):  # A server that is down shows as soon as there is a row for it.
                 lanes = [lane_origin(lane) for lane in project.services[name].lanes]
-                if has_gone_back(project, task, databases) and context.state.control.recover(task, lanes, _CAUSE):
+                if has_gone_back(project, task, databases) and context.state.control.restart_workers(
+                    task, lanes, _CAUSE
+                ):
                     log.warning("%s: %s", name, _CAUSE)
             if context.stop.wait(_PAUSE):
                 return

@@ -20,7 +20,7 @@ class Control:
         with self._database.writing() as connection:
             lift_problems(connection, task)
 
-    def recover(self, task: Task, origins: Collection[str], cause: str) -> bool:
+    def restart_workers(self, task: Task, origins: Collection[str], cause: str) -> bool:
         """Has the workers begin again, and shows `cause` until these have.
 
         False if the task has another revision or a problem by now, which another host must not lift.

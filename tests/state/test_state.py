@@ -49,15 +49,15 @@ def test_the_migrations_make_the_tables_that_the_code_uses(state):
 
 def test_a_recovery_shows_its_cause_and_lifts_no_failure_that_came_meanwhile(state):
     first = state.tasks.get("orders")
-    assert state.control.recover(first, ["sink a", "sink b"], "gone back")
+    assert state.control.restart_workers(first, ["sink a", "sink b"], "gone back")
     second = state.tasks.get("orders")
     assert second.revision == first.revision + 1
     assert [(one.failed, one.message) for one in second.problems.values()] == [(False, "gone back")] * 2
     for origin in second.problems:
         state.tasks.clear_problem(second.id, origin)
-    assert not state.control.recover(first, ["sink a"], "gone back")
+    assert not state.control.restart_workers(first, ["sink a"], "gone back")
     state.tasks.report_problem(second, "sink a", Misconfigured("they disagree"), failed=True)
-    assert not state.control.recover(second, ["sink a"], "gone back")
+    assert not state.control.restart_workers(second, ["sink a"], "gone back")
     assert state.tasks.get("orders").has_failed("sink a")
 
 

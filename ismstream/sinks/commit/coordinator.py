@@ -206,7 +206,8 @@ class Coordinator:
                 checkpoints |= found
         except Superseded:
             # A later worker raises the decider's epoch before it prepares. Else the decider was restored.
-            latest = max((self._parts(one, xid)[0] for one in branches for xid in self._in_doubt(one)), default=0)
+            epochs = (self._epoch_and_block(one, xid)[0] for one in branches for xid in self._in_doubt(one))
+            latest = max(epochs, default=0)
             if latest <= max((checkpoint.epoch for checkpoint in decider.checkpoints().values()), default=latest):
                 raise
             return self.recover(latest + 1)
@@ -221,13 +222,12 @@ class Coordinator:
     def _in_doubt(self, branch: Target) -> list[str]:
         return [xid for xid in branch.in_doubt() if xid.startswith(self._prefix(branch))]
 
-    def _parts(self, branch: Target, xid: str) -> tuple[int, int]:
-        """Its epoch and its block."""
+    def _epoch_and_block(self, branch: Target, xid: str) -> tuple[int, int]:
         epoch, number = xid.removeprefix(self._prefix(branch)).split("-")
         return int(epoch), int(number)
 
     def _settle(self, branch: Target, xid: str, decided: Checkpoints) -> None:
-        epoch, number = self._parts(branch, xid)
+        epoch, number = self._epoch_and_block(branch, xid)
         if not decided:
             raise undecidable(branch, xid, self.targets[0].name)
         if epoch >= self.epoch:
