@@ -7,7 +7,7 @@ from ismstream.model.block import Block
 from ismstream.model.errors import Diverged, Superseded, Unavailable
 from ismstream.sinks.block_reader import BlockReader
 from ismstream.sinks.checkpoint import Checkpoints
-from ismstream.state.records import Entry, content_of
+from ismstream.state.records import Entry, is_current
 from ismstream.worker.threads import Worker
 
 log = logging.getLogger("ismstream")
@@ -139,7 +139,7 @@ class BlockSelector:
         if block.digest != self._ledger_entry(block.number).digest:
             self._entry = None  # The operator may have accepted changes since it was read.
         entry = self._ledger_entry(block.number)
-        return content_of(block) == content_of(entry) and block.generation >= entry.generation
+        return is_current(block, entry)
 
     def _pass_over(self, block: Block, due: int) -> None:
         if block.number != due:

@@ -106,6 +106,11 @@ def content_of(block: Block | Entry) -> tuple[int, int, str]:
     return block.number, block.period, block.digest
 
 
+def is_current(block: Block, entry: Entry) -> bool:
+    """Whether a sink may apply this copy: it holds what the ledger says, and no resend has outdated it."""
+    return content_of(block) == content_of(entry) and block.generation >= entry.generation
+
+
 @dataclass(frozen=True)
 class Advance:
     """Where a backfill stands after a step. It is stored in one transaction with the step's block."""

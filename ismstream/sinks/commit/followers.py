@@ -1,13 +1,12 @@
 """Gives a lane's topics the block that its other targets committed just before a pause shut the lane out."""
 
 import logging
-from contextlib import closing, suppress
+from contextlib import closing
 
-from confluent_kafka import KafkaError, TopicPartition
-
-from ismstream.kafka.cluster import REQUEST_SECONDS, Cluster, translate
+from ismstream.kafka.cluster import Cluster
+from ismstream.kafka.stored_blocks import StoredBlocks
 from ismstream.kafka.topics import Topics
-from ismstream.model.block import Block, NotABlock, Parts
+from ismstream.model.block import Block
 from ismstream.model.errors import Diverged, IsmError, Superseded, Unavailable
 from ismstream.sinks.bad_rows import DeadLetterStore
 from ismstream.sinks.checkpoint import Checkpoints, tokens_in
@@ -16,7 +15,7 @@ from ismstream.sinks.delivery import make_delivery
 from ismstream.sinks.job_admission import JobAdmission
 from ismstream.sinks.progress import ProgressReporter
 from ismstream.sinks.target import TargetContext
-from ismstream.state.records import Entry, Task, content_of
+from ismstream.state.records import Entry, Task, is_current
 
 log = logging.getLogger("ismstream")
 
@@ -24,7 +23,10 @@ log = logging.getLogger("ismstream")
 def complete_followers(
     context: TargetContext, coordinator: Coordinator, checkpoints: Checkpoints, dead_letters: DeadLetterStore
 ) -> None:
-    """What only an operator can correct does not hold the pause up. The topic then catches up after it."""
+    """Commits to each follower the block that the other targets have and it lacks, if there is one.
+
+    What only an operator can correct must not hold a pause up. The follower then stays behind, and `task pause` fails.
+    """
     task, state, cluster = context.task, context.state, context.cluster
     assert task is not None and state is not None and cluster is not None
     followers = {sink for target in coordinator.targets if target.follows for sink in target.sinks}
@@ -50,23 +52,12 @@ def complete_followers(
 
 def _routed(cluster: Cluster, task: Task, entry: Entry, routing: str) -> Block:
     """The lane's offset has not passed a block that one of its sinks lacks."""
-    topics, topic, parts = Topics(cluster), cluster.routed_topic(task.service), Parts()
+    topics, topic = Topics(cluster), cluster.routed_topic(task.service)
     if layout := topics.layouts([task.service]).get(task.service):
         partition = entry.number % layout.partitions
         start = topics.committed(cluster.sink_group(task.service, None), topic, partition)
-        with closing(cluster.consumer(f"{cluster.prefix}.{task.service}.pause")) as consumer:
-            consumer.assign([TopicPartition(topic, partition, max(start, 0))])
-            while (message := consumer.poll(REQUEST_SECONDS)) is not None and message.error() is None:
-                with suppress(NotABlock):
-                    block = parts.add(Block.decode(message.value()))
-                    if block and (block.task, block.routing, content_of(block)) == (
-                        task.id,
-                        routing,
-                        content_of(entry),
-                    ):
-                        return block
-        if message is None:
-            raise Unavailable(f"Kafka does not answer a read of {topic}")
-        if (error := message.error()) is not None and error.code() != KafkaError._PARTITION_EOF:
-            raise translate(error, topic)
+        with closing(StoredBlocks(cluster, topic, f"{cluster.prefix}.{task.service}.pause")) as stored:
+            for block in stored.whole(partition, max(start, 0)):
+                if (block.task, block.routing) == (task.id, routing) and is_current(block, entry):
+                    return block
     raise Diverged(f"{topic} does not have it as the sinks now map it")

@@ -1,4 +1,4 @@
-"""Completes a pause: raises the targets' epochs so that no sink can commit, then resolves prepared transactions."""
+"""Completes a pause: shuts the sinks out, settles prepared transactions, and gives topics the block that they lack."""
 
 from contextlib import closing
 
