@@ -13,7 +13,7 @@ from ismstream.databases.pool import Databases
 from ismstream.jobs.requests import has_producer
 from ismstream.kafka.cluster import Cluster
 from ismstream.model.clock import wall_clock
-from ismstream.model.errors import IsmError, Superseded, WrongCall
+from ismstream.model.errors import Diverged, IsmError, Superseded, WrongCall
 from ismstream.model.faults import Point, reach
 from ismstream.operations.effects import Effect, effect_of, refusal_of_repeats
 from ismstream.operations.refill import prepare_refill
@@ -85,7 +85,22 @@ class Operator:
 
     def pause(self, patience: float) -> str:
         self._state.pausing.pause(self._task(), self._event("pause"))
-        return self._outcome("is paused", patience, lambda task: task.mode == "paused")
+        outcome = self._outcome("is paused", patience, lambda task: task.mode == "paused")
+        self._check_topics_are_level(self._state.tasks.get(self._name))
+        return outcome
+
+    def _check_topics_are_level(self, task: Task) -> None:
+        """A topic commits after the other targets, and a pause cannot always give it their last block."""
+        for lane in self._service.lanes:
+            blocks = dict(zip(lane, task.applied(lane), strict=True))
+            last = max(blocks.values())
+            behind = [sink for sink in lane if self._service.sinks[sink].topic and blocks[sink] == last - 1]
+            if behind and task.mode == "paused":
+                raise Diverged(
+                    f"{self._name} is paused, but block {last} has not reached {', '.join(behind)}, "
+                    "although other sinks have it",
+                    f"`ismstream task resume {self._name}` delivers it, or names what stands in the way.",
+                )
 
     def _outcome(self, done: str, patience: float, has_happened: Callable[[Task], bool]) -> str:
         """Where no worker does so, this process settles the blocks itself."""

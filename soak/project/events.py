@@ -101,8 +101,8 @@ class Events:
 
     def pause(self, service):
         def step():
-            self.operator.insist("task", "pause", service.name)
-            self.operator.look_at_paused(service)
+            if self.operator.insist("task", "pause", service.name, unless="although other sinks have it"):
+                self.operator.look_at_paused(service)
             self.operator.insist("task", "resume", service.name)
 
         return step

@@ -68,14 +68,17 @@ class Operator:
             self.say(f"     `{' '.join(map(str, arguments))}` exits with {status}: {output[-600:].strip()}")
         return status, output
 
-    def insist(self, *arguments):
-        """A server may be down, or the service may have stopped."""
+    def insist(self, *arguments, unless=None):
+        """A server may be down, or the service may have stopped. False if it fails with the text `unless`."""
         deadline = time.monotonic() + _RECOVERY_SECONDS
-        while self.command(*arguments)[0]:
+        while (outcome := self.command(*arguments))[0]:
+            if unless and unless in outcome[1]:
+                return False
             if time.monotonic() > deadline:
                 raise Finding(f"`{arguments}` does not succeed")
             time.sleep(1)
             self.attend(arguments[2 if arguments[0] == "task" else 1])
+        return True
 
     def attend(self, name):
         """Returns the service's status if it asks for nothing."""

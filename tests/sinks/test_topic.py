@@ -59,7 +59,7 @@ def test_confluents_deserializer_reads_each_row_once_after_kills(
     assert set(registry.call("GET", "/subjects")) >= {f"{topic}-key", f"{topic}-value"}
 
 
-@pytest.mark.parametrize("fate", ["runs", "is killed", "is killed, and its topic lost"])
+@pytest.mark.parametrize("fate", ["runs", "is killed", "loses its routed topic", "gets another mapping"])
 def test_a_pause_gives_topics_the_block_that_a_table_has(rig, kafka, scratch, topic, fate):
     source, target = scratch().make_orders(30), scratch().make_copy()
     rig.systems(source=source, target=target)
@@ -72,6 +72,7 @@ def test_a_pause_gives_topics_the_block_that_a_table_has(rig, kafka, scratch, to
     def counts():
         return [target.count("copy"), *(len(kafka.records(one["topic"])) for one in topics.values())]
 
+    stays_behind = fate not in ("runs", "is killed")
     if fate == "runs":
         with pytest.raises(StillPausing):
             rig.operate(lambda operator: operator.pause(0))
@@ -79,11 +80,14 @@ def test_a_pause_gives_topics_the_block_that_a_table_has(rig, kafka, scratch, to
         rig.reaches("paused")
     else:
         run.kill()
-        if "lost" in fate:
+        if fate == "loses its routed topic":
             kafka.topics.delete([routed := f"{rig.prefix}.orders.routed"], [])
             until(lambda: not kafka.topics.describe([routed]))
-        rig.cli("task", "pause", "orders")
-    assert counts() == ([20, 10, 10] if "lost" in fate else [20, 20, 20])
+        elif fate == "gets another mapping":
+            rig.service(source={"fetch_count": 10}, sinks={"copy": {"columns": {"seq": "seq"}}, **topics})
+        said = rig.cli("task", "pause", "orders", status=int(stays_behind))
+        assert ("orders is paused, but block 2 has not reached a, b" in said) == stays_behind
+    assert counts() == ([20, 10, 10] if stays_behind else [20, 20, 20])
     assert [one["serial"] for one in rig.status()["sinks"]] == counts()
     rig.cli("task", "resume", "orders")
     rig.applied(30) if fate == "runs" else rig.deliver()
