@@ -61,6 +61,12 @@ class Fetcher(fetcher.Fetcher):  # type: ignore[misc]
         self._fetch_max_wait_ms = _BUSY_WAIT_MS if self._records else idle
         return super()._get_actions_per_node(assignment)
 
+    async def _proc_fetch_request(self, *arguments: Any) -> Any:
+        try:
+            return await super()._proc_fetch_request(*arguments)
+        except asyncio.CancelledError:  # It escapes from the wait after a failed fetch, and would break `close` off.
+            return False
+
 
 aiokafka.consumer.consumer.Fetcher = Fetcher
 

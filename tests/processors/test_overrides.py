@@ -2,15 +2,16 @@
 
 import asyncio
 import ssl
-from unittest.mock import MagicMock, Mock
+from unittest.mock import AsyncMock, MagicMock, Mock
 
 from aiokafka import TopicPartition
 from aiokafka.consumer.subscription_state import SubscriptionState
+from aiokafka.errors import NodeNotReadyError
 from faust.transport.drivers.aiokafka import credentials_to_aiokafka_auth
 from faust.types import TP
 
 from ismstream.kafka.cluster import Cluster
-from ismstream.processors.overrides import credentials, make_app
+from ismstream.processors.overrides import Fetcher, credentials, make_app
 
 PARTITION = TP("topic", 0)
 
@@ -44,6 +45,20 @@ def test_a_partition_is_read_again_although_its_messages_name_it_in_aiokafka_s_w
 
 def test_a_group_that_was_given_no_partitions_looks_for_its_topics_within_seconds():
     assert with_app(lambda app: app.conf.consumer_metadata_max_age_ms) == 10_000
+
+
+def test_a_consumer_closes_cleanly_while_it_waits_after_a_failed_fetch():
+    async def go():
+        client = MagicMock(send=AsyncMock(side_effect=NodeNotReadyError), _loop=asyncio.get_running_loop())
+        fetcher = Fetcher(client, SubscriptionState(), retry_backoff_ms=60_000)
+        await asyncio.sleep(0)  # Its own loop now waits for partitions.
+        fetch = asyncio.create_task(fetcher._proc_fetch_request(Mock(), 1, MagicMock()))
+        fetcher._pending_tasks.add(fetch)
+        await asyncio.sleep(0)
+        await fetcher.close()
+        return fetch.result()
+
+    assert asyncio.run(go()) is False
 
 
 def test_offsets_may_jump_and_go_back():
