@@ -116,8 +116,8 @@ class Soak:
             *self.site.files.folder.glob(".ism*"),
         ]:
             raise Finding(f"in doubt: {left}")
-        for log in (run.log for run in self.site.rig.runs):
-            if "Traceback" in log and str(self.site.folder / "release") not in log:
+        for log in (run.log for run in self.site.rig.runs if run not in self.site.runs_of_the_release):
+            if "Traceback" in log:
                 raise Finding(f"a role has crashed: {log[log.find('Traceback') :][:5000]}")
 
     def close(self):

@@ -100,7 +100,7 @@ class Site(ExitStack):
             "topic": lambda seed: applications.Events(seed, self.kafka),
             "files": lambda seed: applications.Partner(seed, inbox.folder),
         }
-        self.trees = [None, None]
+        self.trees, self.runs_of_the_release = [None, None], []
         return self
 
     def _through_proxy(self, database):
@@ -111,7 +111,10 @@ class Site(ExitStack):
 
     def start_host(self, at):
         self.rig.tree = self.trees[at]
-        return self.rig.start()
+        run = self.rig.start()
+        if self.rig.tree:
+            self.runs_of_the_release.append(run)
+        return run
 
     def table(self, system, name, **settings):
         config = {"system": system, "table": name, "new_columns": "add", **settings}
