@@ -45,7 +45,10 @@ def ddl(
     from ismstream.operations.ddl import ddl
     from ismstream.operations.kafka_ddl import kafka_ddl
 
-    print(printable("\n".join((kafka_ddl if kafka else ddl)(project_of(context, services, whole=True)))))
+    lines = list((kafka_ddl if kafka else ddl)(project_of(context, services, whole=True)))
+    if kafka and not lines:
+        lines = ["# Nothing is needed: the project has `kafka: local`, or sends nothing through Kafka."]
+    print(printable("\n".join(lines)))
 
 
 def schema(project: Annotated[bool, typer.Option("--project", help="That of ismstream.yaml.")] = False) -> None:

@@ -20,9 +20,9 @@ def rename_service(project: Project, state: State, old: str, new: str, caller: s
 
     A block in doubt is named after the task, so the first recovery under the new name settles it.
     """
-    service = project.service(new)
     if project.has_topic_config(old):
         raise WrongCall(f"topics/ still has a file for {old}", "Rename the file first.")
+    service = project.service(new)
     task, unused = removable(project, state, old), state.tasks.all().get(new)
     if unused and (unused.last_block or unused.due.jobs or any(at.seen_at for at in unused.sinks.values())):
         raise WrongCall(f"{new} has a task of its own", f"Stop it, and run `ismstream service remove {new}` first.")

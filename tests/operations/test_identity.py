@@ -88,6 +88,7 @@ def test_a_renamed_topic_config_repeats_nothing(rig, ends, kafka, remedy):
     (source, target), sinks = ends, {"copy": {}, "out": {"topic": f"{rig.prefix}-out", "format": "json"}}
     rig.service(sinks=sinks)
     rig.deliver()
+    assert "Rename the file first" in rig.cli("service", "rename", "orders", "sales", status=2)
     (rig.folder / "topics/orders.yaml").rename(rig.folder / "topics/sales.yaml")
     source.add_orders(2)
     error = stopped(rig, "sales")
