@@ -4,12 +4,12 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar, cast
 
 from ismstream.jobs.progress import JobProgress
 from ismstream.model.errors import Superseded
-from ismstream.state.jobs import Job
+from ismstream.state.jobs import Job, are_tasks
 from ismstream.worker.threads import Worker
 
 log = logging.getLogger("ismstream")
@@ -65,7 +65,8 @@ class Attempt:
             self.reading = None
 
     def note(self, steps: dict[str, Any]) -> None:
-        self.state.jobs.note(self.job, self._owner, steps)
+        with nullcontext() if are_tasks(steps) else self.landing():  # The same producer may have begun the job again.
+            self.state.jobs.note(self.job, self._owner, steps)
         self.steps = {name: value for name, value in (self.steps | steps).items() if value is not None}
 
     def once(self, step: str, action: Callable[[], T]) -> T:

@@ -56,7 +56,7 @@ class TargetFiles:
         if not has_begun:
             stale = planned_files(attempt.steps)
             for planned in stale:
-                with suppress(IsmError):  # It may be the very system that has been corrected.
+                with attempt.landing(), suppress(IsmError):  # It may be the very system that has been corrected.
                     self._transfer.discard(target_of(planned))
             attempt.note(
                 {

@@ -20,6 +20,11 @@ DELIVERED = "delivered"  # the step that has the time at which all rows had arri
 ARRIVED = "arrived"  # the step that describes a watched file
 
 
+def are_tasks(steps: Collection[str]) -> bool:
+    """A task cannot be stopped, and its success counts whenever it comes."""
+    return all(name.startswith("task ") for name in steps)
+
+
 def file_step(sink: str, source: str | None) -> str:
     """The step that says to which file a sink writes the rows of one source."""
     return f"aim {sink} {source or ''}"
@@ -191,8 +196,7 @@ class Jobs:
         with self._database.writing() as connection:
             change_owned(connection, job.task, owner, owner=owner)
             state = connection.scalar(select(jobs.c.state).where(jobs.c.number == job.number))
-            # A task cannot be stopped, and its success counts whenever it comes.
-            if state not in ACTIVE and not all(name.startswith("task ") for name in steps):
+            if state not in ACTIVE and not are_tasks(steps):
                 raise Superseded(f"the job {job.id} has ended")
             for name, value in steps.items():
                 connection.execute(delete(job_steps).filter_by(job=job.number, name=name))

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from ismstream.config.project import Project
 from ismstream.files.connection import StoreConnection
+from ismstream.model.errors import Superseded
 from ismstream.model.hashing import short_hash
 from ismstream.sinks.delivery import Delivery
 from ismstream.sinks.file.sink import Draft, FileSink, Rendered
@@ -28,7 +29,9 @@ class JobFileSink(FileSink):
         if delivery.block is None:
             return Rendered(delivery, self)
         if self._source != (entry.period, entry.table):
-            self._aim = self._jobs.step(entry.period, file_step(self.name, entry.table))
+            if (aim := self._jobs.step(entry.period, file_step(self.name, entry.table))) is None:
+                raise Superseded("its job has begun again", block=entry.number)
+            self._aim = aim
             layout = self._batch.target_format(self.name, self._aim["name"])
             self.writer = self.writer_of(layout, self._aim.get("work_key"))
             if_exists = "overwrite" if self._aim.get("in_parts") else "append"
