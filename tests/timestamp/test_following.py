@@ -179,6 +179,17 @@ def test_a_new_column_repeats_no_row(scratch, follow):
     assert service.ids() == [1, 2, 2]
 
 
+def test_a_new_column_repeats_no_row_after_a_long_time_without_a_poll(scratch, follow):
+    (origin := with_table(scratch("postgresql"))).run("insert into t values (1, 0, now())")
+    (service := follow(origin, source={"window": "1s"})).drain()
+    origin.run("alter table t add a int default 7")
+    service.drain()
+    time.sleep(5.5)  # The next poll reads the row again, and is the last that does.
+    origin.run("insert into t values (2, 0, now())")
+    service.drain()
+    assert service.ids() == [1, 2]
+
+
 def test_a_second_column_stands_in_for_null_and_a_future_row_hides_none(scratch, follow):
     (origin := with_table(scratch("postgresql"))).run("alter table t add made timestamptz default now()")
     origin.run("insert into t (id, at, made) values (1, null, '2020-01-01'), (2, '2999-01-01', now())")

@@ -45,7 +45,9 @@ class Offset:
         former = (
             [*self.former_columns, [self.columns, self.before or 0]] if names != self.columns else self.former_columns
         )
-        kept = [one for one in former if one[0] and {*one[0]} < {*names} and one[1] > (self.remembered_from or 0)]
+        # After a long time without a poll, this scan begins before the times that later ones can read.
+        earliest = min(self.since or 0, self.remembered_from or 0)
+        kept = [one for one in former if one[0] and {*one[0]} < {*names} and one[1] > earliest]
         return replace(self, columns=names, former_columns=kept)
 
 
