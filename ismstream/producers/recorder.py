@@ -31,7 +31,8 @@ Record = Callable[[int, BlockNotes], Poll]  # with the generation
 class Recorder:
     """Owns a task's position and the number of its last block, for the one thread that produces.
 
-    Each write is refused if another producer has taken the task or added a block, so no number is given twice.
+    Each write is refused if another producer has taken the task, or if its last block or position is not the one
+    known here. So no number is given twice, and no row is passed over.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Recorder:
         # Gets a block that cannot be read again to Kafka. If it is not recorded after that, no sink takes it.
         self.send_first: Callable[[Entry, RowSet | None, BlockNotes], BlockNotes] = lambda _entry, _rows, notes: notes
         self.last_block, task = holder.task.last_block, holder.task
+        self._stored = task.position and task.position.as_stored()
         if task.position is None or (task.last_block == 0 and task.origin != source.start_settings):
             self.restart()
         else:
@@ -54,10 +56,12 @@ class Recorder:
         self._move(self.source.start())
 
     def _move(self, position: Position) -> None:
-        self._ledger.move(
-            self._holder.task.id, self._holder.owner, self.last_block, position, self.source.start_settings
-        )
-        self.position = position
+        task, owner = self._holder.task.id, self._holder.owner
+        self._ledger.move(task, owner, self.last_block, self._stored, position, self.source.start_settings)
+        self._is_at(position)
+
+    def _is_at(self, position: Position) -> None:
+        self.position, self._stored = position, position.as_stored()
 
     def poll(self, generation: int = 0, notes: BlockNotes | None = None) -> Poll:
         return self.record(self.source.fetch(self.position), generation, notes or BlockNotes())
@@ -67,8 +71,10 @@ class Recorder:
             if fetch.restarts:
                 self._move(fetch.position)
             elif fetch.position != self.position:
-                self._ledger.amend(self._holder.task.id, self._holder.owner, self.last_block, fetch.position)
-                self.position = fetch.position
+                self._ledger.amend(
+                    self._holder.task.id, self._holder.owner, self.last_block, self._stored, fetch.position
+                )
+                self._is_at(fetch.position)
             if notes.advance:
                 self._holder.state.backfills.advance(notes.advance)
             return Poll(again=fetch.again, waiting=fetch.waiting, held=fetch.held, refusal=fetch.refusal)
@@ -141,9 +147,10 @@ class Recorder:
             notes = replace(notes, backlog=replace(notes.backlog, rows=max(0, notes.backlog.rows - entry.row_count)))
         with self._admit():
             reach(Point.BEFORE_LEDGER)
-            self._ledger.append(self._holder.task.id, self._holder.owner, entry, position, notes)
+            self._ledger.append(self._holder.task.id, self._holder.owner, entry, self._stored, position, notes)
             reach(Point.AFTER_LEDGER)
-        self.last_block, self.position = entry.number, position
+        self.last_block = entry.number
+        self._is_at(position)
         return entry
 
     def reread(self, entry: Entry, *, accept: bool = False) -> tuple[Entry, RowSet | None]:

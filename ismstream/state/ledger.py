@@ -22,6 +22,7 @@ _ONE = select(ledger).where(ledger.c.task == bindparam("task"), ledger.c.number 
 _WITH_PREVIOUS = select(ledger).where(
     ledger.c.task == bindparam("task"), ledger.c.number.between(bindparam("previous"), bindparam("number"))
 )
+_POSITION = select(tasks.c.position).where(tasks.c.id == bindparam("task"))
 _OWN = ledger.c.task == bindparam("of")
 _ANY_WATCHED = select(ledger.c.number).where(_OWN, ledger.c.recheck_at.is_not(None)).limit(1)
 _WATCHED = (
@@ -44,6 +45,16 @@ def _entry(row: Row[Any]) -> Entry:
     bounds = list(accumulate(json.loads(zlib.decompress(row.gaps)))) if row.gaps else []
     stored["gaps"] = list(zip(bounds[::2], [*bounds[1::2], None], strict=False))
     return Entry(**stored)
+
+
+def _advance(
+    connection: Connection, task: str, owner: str, last_block: int, before: Position | None, /, **values: Any
+) -> None:
+    """A state database can be replaced unnoticed by one that has as many blocks, but other ones."""
+    stored = connection.scalar(_POSITION, {"task": task})
+    change_owned(connection, task, owner, last_block, **values)
+    if (Position.from_json(stored) if stored else None) != before:
+        raise Superseded("the state database has another position than the producer")
 
 
 @dataclass(frozen=True)
@@ -106,7 +117,9 @@ class Ledger:
         with self._database.reading() as connection:
             return connection.scalar(query) == last_block
 
-    def append(self, task: str, owner: str, entry: Entry, position: Position, notes: BlockNotes = BlockNotes()) -> None:
+    def append(
+        self, task: str, owner: str, entry: Entry, before: Position | None, position: Position, notes: BlockNotes
+    ) -> None:
         """Record the next block and the position after it, in one transaction."""
         changes: dict[str, Any] = {"last_block": entry.number, "position": position.to_json(), "idle_at": None}
         changes |= {"waiting": None, "waiting_since": None}
@@ -114,7 +127,7 @@ class Ledger:
         changes |= backlog_columns(notes.backlog) if notes.backlog else {}
         counts = {"late_rows": notes.late_rows, "end_markers": notes.end_markers}
         with self._database.writing() as connection:
-            change_owned(connection, task, owner, entry.number - 1, **changes)
+            _advance(connection, task, owner, entry.number - 1, before, **changes)
             is_job = entry.row_count or entry.end_reached
             order = connection.scalar(self._next_job, {"task": task, "date": entry.date}) if is_job else 0
             connection.execute(
@@ -130,15 +143,17 @@ class Ledger:
             if notes.ends_watch:
                 _stop_watching(connection, task, entry.period)
 
-    def move(self, task: str, owner: str, last_block: int, position: Position, origin: str) -> None:
+    def move(
+        self, task: str, owner: str, last_block: int, before: Position | None, position: Position, origin: str
+    ) -> None:
         """Set the position without a block: at the start, and when a table has begun again."""
         with self._database.writing() as connection:
-            change_owned(connection, task, owner, last_block, position=position.to_json(), origin=origin)
+            _advance(connection, task, owner, last_block, before, position=position.to_json(), origin=origin)
             _stop_watching(connection, task, position.period)
 
-    def amend(self, task: str, owner: str, last_block: int, position: Position) -> None:
+    def amend(self, task: str, owner: str, last_block: int, before: Position | None, position: Position) -> None:
         with self._database.writing() as connection:
-            change_owned(connection, task, owner, last_block, position=position.to_json())
+            _advance(connection, task, owner, last_block, before, position=position.to_json())
 
     def mark_published(self, task: str, owner: str, number: int) -> None:
         with self._database.writing() as connection:

@@ -1,7 +1,8 @@
 """What the state database holds, as values."""
 
+import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any, Literal
 
@@ -42,6 +43,10 @@ class Position:
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "date": self.date.isoformat()}
+
+    def as_stored(self) -> "Position":
+        """A copy that is equal to what is read back, and that no source can change in place."""
+        return replace(self, offset=json.loads(json.dumps(self.offset)))
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Position":

@@ -21,6 +21,7 @@ from ismstream.producers.source import LeaseHolder, SourceContext
 from ismstream.state.jobs import Request
 from ismstream.state.records import Position
 from ismstream.state.store import State
+from ismstream.state.tables import tasks
 from tests.conftest import DIALECTS
 from tests.log.follower import drop_slots
 from tests.rig import write_yaml
@@ -154,6 +155,19 @@ def test_a_fetch_that_was_not_stored_comes_again(case):
     next_block(recorder)
     lost = recorder.source.fetch(recorder.position)
     assert values(lost.block.rows) == values(recorder.source.fetch(recorder.position).block.rows) == VALUES[10:20]
+
+
+def test_no_row_is_passed_over_when_the_state_database_is_replaced_by_one_with_as_many_blocks(case):
+    recorder = case.recorder()
+    next_block(recorder)
+    earlier = recorder.position
+    next_block(recorder)
+    with case.state.database.writing() as connection:  # In that one, the last block has ended sooner.
+        connection.execute(tasks.update().values(position=earlier.to_json()))
+    with pytest.raises(Superseded):
+        next_block(recorder)
+    assert case.state.tasks.get("orders").last_block == recorder.last_block
+    assert values(next_block(case.recorder()).row_set) == VALUES[10:20]
 
 
 def test_a_position_is_json(case):

@@ -12,6 +12,7 @@ from ismstream.config.project import Settings
 from ismstream.model.errors import Misconfigured, Superseded, Unavailable
 from ismstream.producers.sources.serial.position import SerialPosition
 from ismstream.state import tables
+from ismstream.state.ledger import BlockNotes
 from ismstream.state.records import Entry, Position, Progress
 from ismstream.state.store import State
 
@@ -36,7 +37,7 @@ def append(state, count, **fields):
     state.tasks.lease("me", [task.id])
     for n in range(task.last_block + 1, task.last_block + count + 1):
         entry = Entry(n, 0, 1, DAY, None, n - 1, n, n, n, 1, "d", float(n), **fields)
-        state.ledger.append(task.id, "me", entry, Position(1, DAY, n))
+        state.ledger.append(task.id, "me", entry, state.tasks.get("orders").position, Position(1, DAY, n), BlockNotes())
     return task.id
 
 
