@@ -5,12 +5,13 @@ import threading
 import time
 from collections import Counter
 from contextlib import closing, suppress
+from dataclasses import replace
 
 import psycopg
 import pymysql
 import pytest
 
-from ismstream.model.errors import BadRow, Misconfigured, WrongCall
+from ismstream.model.errors import BadRow, Diverged, Misconfigured, Superseded, WrongCall
 from ismstream.model.faults import Point
 from tests.direct import Dial, Direct
 from tests.log.follower import contents
@@ -188,6 +189,22 @@ def test_a_new_column_repeats_no_row_after_a_long_time_without_a_poll(scratch, f
     origin.run("insert into t values (2, 0, now())")
     service.drain()
     assert service.ids() == [1, 2]
+
+
+def test_hashes_are_pruned_only_for_the_stored_position_and_their_loss_stops_the_service(scratch, follow):
+    (origin := with_table(scratch())).run(f"insert into t values (1, 0, {NOW['sqlite']})")
+    (service := follow(origin)).drain()
+    position = service.recorder.position
+    end = position.offset["seen"][1]
+    with pytest.raises(Superseded):  # It is of a state database that has been replaced.
+        service.source.fetch(replace(position, offset=position.offset | {"seen": [end, end]}))
+    service.restart()
+    service.drain()
+    assert service.ids() == [1]
+    service.state.history.prune(service.task.id, end)
+    service.restart()
+    with pytest.raises(Diverged, match="lacks the hashes"):
+        service.drain()
 
 
 def test_a_second_column_stands_in_for_null_and_a_future_row_hides_none(scratch, follow):

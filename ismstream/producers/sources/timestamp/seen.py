@@ -11,9 +11,10 @@ import pyarrow.compute as pc
 from ismstream.databases.values.canonical import canonical
 from ismstream.databases.values.text import as_text
 from ismstream.model.columns import columns_of
-from ismstream.model.errors import Superseded
+from ismstream.model.errors import Diverged
 from ismstream.model.table_changes import Mask, Numbers
 from ismstream.producers.source import LeaseHolder
+from ismstream.state.records import Position
 
 KEY, ROW, TIME = range(3)
 _MOST_VERSIONS = 1000
@@ -45,14 +46,20 @@ class Seen:
         self._versions = range(0)
         self._stored = 0  # entries in those
 
-    def load(self, versions: Sequence[int]) -> None:
+    def load(self, position: Position, versions: Sequence[int]) -> None:
+        """`versions` are those that the position names."""
         history, task, wanted = self._holder.state.history, self._holder.task.id, range(*versions)
         if wanted.start != self._versions.start or wanted.stop < self._versions.stop:
             self._entries, self._versions, self._stored = self._entries[:0], range(wanted.start, wanted.start), 0
+            self._holder.check(position)  # Another position may name earlier ones.
             history.prune(task, wanted.start)
         pieces = [history.get(task, version) for version in range(self._versions.stop, wanted.stop)]
         if None in pieces:
-            raise Superseded("another producer has taken the service")
+            self._holder.check(position)
+            raise Diverged(
+                "the state database lacks the hashes of the rows that were delivered last",
+                "Restore it from a backup, or begin a new task as docs/guarantees.md describes.",
+            )
         if pieces or not len(self._entries):
             new = [np.frombuffer(base64.b64decode(piece), "<i8").reshape(-1, 3) for piece in pieces]
             self._keep(self._with(new))

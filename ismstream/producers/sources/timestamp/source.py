@@ -88,7 +88,7 @@ class TimestampReader(Source):
     def fetch(self, position: Position) -> Fetch:
         assert self._seen is not None
         offset = Offset.of_position(position.offset)
-        self._seen.load(offset.seen)
+        self._seen.load(position, offset.seen)
         with self.rows() as source:
             what = short_hash(source.info.name, [one.name for one in source.stamps], source.info.key)
             if offset.of != what:
