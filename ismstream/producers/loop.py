@@ -14,7 +14,7 @@ from ismstream.producers.row_set import RowSet
 from ismstream.producers.source import LeaseHolder, Source
 from ismstream.producers.topic_copies import TopicCopies
 from ismstream.state.ledger import BlockNotes
-from ismstream.state.records import Backlog, Entry, Task
+from ismstream.state.records import Backlog, Entry, Position, Task
 from ismstream.worker.metrics import count_block
 from ismstream.worker.threads import TICK, Worker
 
@@ -38,6 +38,7 @@ class ProducerLoop:
         self._copies: tuple[int, TopicCopies] | None = None  # with the generation that they were listed for
         task = holder.task
         self._published, self._released = task.published, 0
+        self._released_position: Position | None = None
         self.generation = task.resend.generation  # A task that shows an earlier one is out of date.
         if (acknowledged := max(task.published, publisher.acknowledged)) < task.last_block:
             self._ledger.request_resend(task.id, acknowledged + 1, task.resend.generation)
@@ -96,7 +97,12 @@ class ProducerLoop:
             if entry := self._ledger.get(task.id, applied):
                 source.release(entry)
             self._released = applied
-        if applied == self.recorder.last_block:
+        if applied == self.recorder.last_block and type(source).release_all is not Source.release_all:
+            # What the sinks have applied may be of a state database that has just replaced this producer's.
+            if self._released_position != self.recorder.position:
+                if not self.recorder.is_stored_in(self._holder.state.tasks.get(task.service)):
+                    return
+                self._released_position = self.recorder.position
             source.release_all(self.recorder.position)
 
     def resend(self, task: Task) -> None:

@@ -1,16 +1,17 @@
 """Turns what a source has fetched into numbered blocks in the ledger."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
+from ismstream.model.admission import Admission
 from ismstream.model.errors import Diverged, IsmError
 from ismstream.model.faults import Point, reach
 from ismstream.producers.replay import one_block, rows_of_letters
 from ismstream.producers.row_set import RowSet
 from ismstream.producers.source import Fetch, LeaseHolder, NewBlock, Source
 from ismstream.state.ledger import BlockNotes
-from ismstream.state.records import DeadLetter, Entry, Position
+from ismstream.state.records import DeadLetter, Entry, Position, Task
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,7 @@ class Recorder:
     known here. So no number is given twice, and no row is passed over.
     """
 
-    def __init__(
-        self, source: Source, holder: LeaseHolder, admit: Callable[[], AbstractContextManager[None]] = nullcontext
-    ) -> None:
+    def __init__(self, source: Source, holder: LeaseHolder, admit: Admission = nullcontext) -> None:
         """`admit` is held while a block is recorded, and raises if that may no longer happen."""
         self.source = source
         self._holder = holder
@@ -62,6 +61,9 @@ class Recorder:
 
     def _is_at(self, position: Position) -> None:
         self.position, self._stored = position, position.as_stored()
+
+    def is_stored_in(self, task: Task) -> bool:
+        return (task.last_block, task.position) == (self.last_block, self._stored)
 
     def poll(self, generation: int = 0, notes: BlockNotes | None = None) -> Poll:
         return self.record(self.source.fetch(self.position), generation, notes or BlockNotes())

@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 from datetime import date
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
@@ -16,6 +17,7 @@ from ismstream.jobs.sample import period_now
 from ismstream.jobs.source import JobInput, JobSource, Part
 from ismstream.model.errors import Diverged, Misconfigured, Superseded
 from ismstream.plugins import Changes
+from ismstream.producers.loop import ProducerLoop
 from ismstream.producers.recorder import Recorder
 from ismstream.producers.source import LeaseHolder, SourceContext
 from ismstream.state.jobs import Request
@@ -168,6 +170,22 @@ def test_no_row_is_passed_over_when_the_state_database_is_replaced_by_one_with_a
         next_block(recorder)
     assert case.state.tasks.get("orders").last_block == recorder.last_block
     assert values(next_block(case.recorder()).row_set) == VALUES[10:20]
+
+
+def test_a_source_may_forget_only_what_the_state_database_has_stored(case, monkeypatch):
+    recorder, released = case.recorder(), []
+    monkeypatch.setattr(type(recorder.source), "release_all", lambda _, position: released.append(position))
+    earlier = next_block(recorder) and recorder.position
+    next_block(recorder)
+    task = case.state.tasks.get("orders")
+    worker = SimpleNamespace(service=case.project.services["orders"])
+    loop = ProducerLoop(worker, LeaseHolder(case.state, task, "test"), recorder, SimpleNamespace(acknowledged=10**6))
+    monkeypatch.setattr(loop, "applied", lambda _: task.last_block)
+    for stored, expected in ((earlier, []), (recorder.position, [recorder.position])):
+        with case.state.database.writing() as connection:
+            connection.execute(tasks.update().values(position=stored.to_json()))
+        loop.release(task)
+        assert released == expected
 
 
 def test_a_position_is_json(case):
