@@ -3,6 +3,7 @@
 import json
 import ssl
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, cast, get_type_hints
 
@@ -11,6 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from ismstream.config.project import Project
 from ismstream.jobs.file_transfer import OPERATIONS, FileTransfer
+from ismstream.model.admission import Admission
 from ismstream.model.errors import IsmError, Misconfigured, Unavailable
 
 _SILENCE_SECONDS = 30
@@ -74,7 +76,12 @@ class _AgentClient:
         return Misconfigured(f"{self._name} answers with status {status}", "Check its url and its version.")
 
 
-def transfer_for(project: Project, agent: str | None, progress: Callable[[int], None] = lambda _: None) -> FileTransfer:
+def transfer_for(
+    project: Project,
+    agent: str | None,
+    progress: Callable[[int], None] = lambda _: None,
+    admit: Admission = nullcontext,
+) -> FileTransfer:
     if agent is None:
-        return FileTransfer(project.settings, project.folder, progress)
+        return FileTransfer(project.settings, project.folder, progress, admit)
     return cast(FileTransfer, _AgentClient(project, agent, progress))

@@ -35,14 +35,14 @@ class Attempt:
         self.interrupt: Callable[[], None] = lambda: None
         self._owner = owner
         self._abandoned = threading.Event()
-        self._landing = threading.RLock()
+        self._landings, self._landed = 0, threading.Condition()  # A store may end one in a thread of its own.
 
     def abandon(self) -> None:
         """Returns once nothing more can land."""
         self._abandoned.set()
         threading.Thread(target=self.interrupt, daemon=True).start()
-        with self._landing:
-            pass
+        with self._landed:
+            self._landed.wait_for(lambda: not self._landings)
 
     def pause(self, seconds: float = 0) -> None:
         if self._abandoned.wait(seconds):
@@ -51,9 +51,15 @@ class Attempt:
     @contextmanager
     def landing(self) -> Iterator[None]:
         """For what others can see, and which therefore must not happen after the job has ended."""
-        with self._landing:
+        with self._landed:
             self.pause()
+            self._landings += 1
+        try:
             yield
+        finally:
+            with self._landed:
+                self._landings -= 1
+                self._landed.notify_all()
 
     @contextmanager
     def timed_read(self, what: str) -> Iterator[None]:

@@ -45,7 +45,7 @@ def copy_files(attempt: Attempt, files: list[SourceFile]) -> None:
         if done and step not in attempt.steps:
             attempt.note({step: {"stamp": file.stamp}})
 
-    with closing(transfer_for(attempt.project, attempt.service.agent, on_progress)) as transfer:
+    with closing(transfer_for(attempt.project, attempt.service.agent, on_progress, attempt.landing)) as transfer:
         for planned in plans:
             file, step = sources[planned["source"]], f"copy {planned['tag']}"
             earlier = attempt.steps.get(step, {})

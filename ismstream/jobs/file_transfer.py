@@ -4,8 +4,9 @@ import posixpath
 import re
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -17,6 +18,7 @@ from ismstream.files.connection import StoreConnection
 from ismstream.files.names import locate, matches, temp_path
 from ismstream.files.publication import Staged
 from ismstream.files.stores.store import Stamp, Store
+from ismstream.model.admission import Admission
 from ismstream.model.errors import BadRow, Misconfigured, Unavailable
 from ismstream.model.faults import Point, reach
 
@@ -75,11 +77,30 @@ def _with_lf(chunks: Iterator[bytes], file: SourceFile) -> Iterator[bytes]:
     yield held
 
 
+def write_if_admitted(admit: Admission, write: Callable[[Iterator[bytes]], None], chunks: Iterator[bytes]) -> None:
+    """Opening a file empties it, so `admit` is held until the store has done that and asks for the bytes."""
+    with ExitStack() as opening:
+        opening.enter_context(admit())
+
+        def once_open() -> Iterator[bytes]:
+            opening.close()
+            yield from chunks
+
+        write(once_open())
+
+
 class FileTransfer:
     """Keeps one connection to each system of files. Every operation can be repeated after a crash."""
 
-    def __init__(self, settings: Settings, folder: Path, progress: Callable[[int], None] = lambda _: None) -> None:
-        """`progress` is told the bytes that a copy has at its target, and raises to end it."""
+    def __init__(
+        self,
+        settings: Settings,
+        folder: Path,
+        progress: Callable[[int], None] = lambda _: None,
+        admit: Admission = nullcontext,
+    ) -> None:
+        """`progress` is told the bytes that a copy has at its target, and raises to end it. `admit` lets it begin."""
+        self._admit = admit
         self._settings = settings
         self._folder = folder
         self._progress = progress
@@ -254,7 +275,8 @@ class FileTransfer:
 
             with closing(self.read(file, offset)) as read, closing(convert(read) if convert else read) as chunks:
                 try:
-                    store.write_from(temp, offset, counted(chunks)) if offset else store.write(temp, counted(chunks))
+                    write = partial(store.write_from, temp, offset) if offset else partial(store.write, temp)
+                    write_if_admitted(self._admit, write, counted(chunks))
                 except BadRow:  # What was decrypted so far is not to be trusted.
                     with suppress(OSError):
                         store.remove(temp)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from datetime import date
 
 from confluent_kafka import Producer
@@ -11,6 +11,7 @@ from ismstream.databases.pool import Databases
 from ismstream.jobs.attempt import Attempt
 from ismstream.jobs.repeats import Repeats
 from ismstream.jobs.source import JobInput, JobSource, Part
+from ismstream.model.admission import Admission
 from ismstream.model.errors import Diverged
 from ismstream.producers.loop import ProducerLoop
 from ismstream.producers.publisher import Publisher
@@ -19,7 +20,6 @@ from ismstream.producers.source import LeaseHolder, SourceContext
 from ismstream.worker.threads import Worker
 
 _LOOK_SECONDS = 0.03
-Admission = Callable[[], AbstractContextManager[None]]
 
 
 class JobLoop(ProducerLoop):
@@ -28,7 +28,7 @@ class JobLoop(ProducerLoop):
     def __init__(self, worker: Worker, producer: Producer, owner: str, admit: Admission = nullcontext) -> None:
         self.task = worker.state.tasks.get(worker.task.service)
         holder = LeaseHolder(worker.state, self.task, owner)
-        self.source = JobSource(SourceContext(worker.project, self.task.service, Databases(), holder))
+        self.source = JobSource(SourceContext(worker.project, self.task.service, Databases(), holder), admit)
         super().__init__(worker, holder, Recorder(self.source, holder, admit), Publisher(worker, producer))
 
     def settled(self, *, fresh: bool = False) -> int:

@@ -8,6 +8,7 @@ from datetime import date
 import pyarrow as pa
 
 from ismstream.jobs.block_splitter import BlockSplitter
+from ismstream.model.admission import Admission
 from ismstream.model.block import digest
 from ismstream.model.columns import RECORD, row_label, tighten
 from ismstream.model.errors import BadRow, Diverged, Superseded
@@ -53,8 +54,9 @@ class JobSource(Source):
     Its offset is the index of the part. Until it is given an `input`, it serves only resends and replays.
     """
 
-    def __init__(self, context: SourceContext) -> None:
+    def __init__(self, context: SourceContext, admit: Admission = nullcontext) -> None:
         super().__init__(context)
+        self._admit = admit
         self._service = context.project.batch(context.name)
         self.input = JobInput(0, date.fromtimestamp(context.clock()))
         self._blocks: Generator[Fetch] | None = None
@@ -125,8 +127,9 @@ class JobSource(Source):
     def reread(self, entry: Entry) -> RowSet | None:
         """A lost block that no sink has is voided, and the job reads on from its last committed one."""
         holder = self.context.holder
-        if holder and entry.number > holder.state.job_blocks.rewind(holder.task.id, entry.period):
-            raise Superseded("it is lost from Kafka, so its job reads it again", block=entry.number)
+        with self._admit():  # Else it could void the blocks of a later attempt.
+            if holder and entry.number > holder.state.job_blocks.rewind(holder.task.id, entry.period):
+                raise Superseded("it is lost from Kafka, so its job reads it again", block=entry.number)
         remedy = f"Give it up with `ismstream task skip {self.context.name} {entry.number}`, and run a new job."
         raise Diverged("a sink lacks it, and Kafka no longer has it", remedy, block=entry.number)
 

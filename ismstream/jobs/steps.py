@@ -18,13 +18,14 @@ from ismstream.jobs.parameters import needed, of_source, of_stage, period_of
 from ismstream.jobs.progress import final_counts
 from ismstream.jobs.repeats import Repeats
 from ismstream.jobs.rows import FileRows, QueryRows, source_table
-from ismstream.jobs.sending import Admission, JobLoop, JobSender
+from ismstream.jobs.sending import JobLoop, JobSender
 from ismstream.jobs.source import Part
 from ismstream.jobs.source_files import SourceFiles
 from ismstream.jobs.target_files import TargetFiles, planned_files
 from ismstream.jobs.tasks import PRE_TASKS, run_tasks
 from ismstream.jobs.work_files import publish_work_files
 from ismstream.kafka.cluster import Cluster
+from ismstream.model.admission import Admission
 from ismstream.model.clock import wall_clock
 from ismstream.model.errors import BadRow, Diverged, Misconfigured, Unavailable
 from ismstream.model.faults import Point, reach

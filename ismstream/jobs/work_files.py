@@ -11,7 +11,7 @@ from typing import Any
 from ismstream.files.streams import as_file
 from ismstream.files.writers.cells import added
 from ismstream.jobs.attempt import Attempt
-from ismstream.jobs.file_transfer import LEAVE_ALONE, FileTransfer, TargetFile
+from ismstream.jobs.file_transfer import LEAVE_ALONE, FileTransfer, TargetFile, write_if_admitted
 from ismstream.jobs.target_files import TargetFiles, planned_files, target_of
 from ismstream.model.errors import Diverged, Misconfigured
 from ismstream.model.parameters import Parameters
@@ -109,7 +109,7 @@ def _complete(
                 read = partial(_chunks, attempt, transfer, target, parts)
                 temp, sent = str(transfer.staged(store, target, 0).temp), list[int]()
                 whole = writer.whole(lambda: as_file(reads.enter_context(closing(read()))), parameters, pieces.sums)
-                store.write(temp, _measured(whole, sent))
+                write_if_admitted(attempt.landing, partial(store.write, temp), _measured(whole, sent))
             size = sum(sent) if len(store.forms) == 1 else store.size(temp) or 0
             head = size if target.if_exists == "append" else 0
         else:

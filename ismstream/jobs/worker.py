@@ -15,11 +15,12 @@ from ismstream.jobs.arrived_file import DAMAGED, ArrivedFile, Replaced
 from ismstream.jobs.attempt import Attempt
 from ismstream.jobs.progress import final_counts
 from ismstream.jobs.schedule import due_id
-from ismstream.jobs.sending import Admission, JobLoop
+from ismstream.jobs.sending import JobLoop
 from ismstream.jobs.steps import JobSteps
 from ismstream.jobs.target_files import planned_files, target_of
 from ismstream.jobs.watch import Watch
 from ismstream.jobs.work_files import discard_parts, parts_of
+from ismstream.model.admission import Admission
 from ismstream.model.clock import wall_clock
 from ismstream.model.errors import IsmError, Misconfigured, Superseded, Unavailable
 from ismstream.producers.role import ProducerRole

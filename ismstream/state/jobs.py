@@ -63,6 +63,11 @@ class Job:
     ended_at: float | None
 
 
+def _is(job: Job) -> ColumnElement[bool]:
+    """A state database that was restored from a backup gives the same numbers to other jobs."""
+    return (jobs.c.number == job.number) & (jobs.c.id == job.id)
+
+
 def _job(row: Row[Any]) -> Job:
     return Job(**{**row._asdict(), "request": Request(**row.request)})
 
@@ -124,9 +129,9 @@ class Jobs:
 
     def _move(self, connection: Connection, job: Job, among: Collection[str], event: str, **values: Any) -> bool:
         """Change a job, if it is in one of these states."""
-        query = select(jobs.c.state, jobs.c.history, self._database.now.label("now")).where(jobs.c.number == job.number)
-        now = connection.execute(query.add_columns(jobs.c.expired).with_for_update()).one()
-        if now.state not in among or now.expired:
+        query = select(jobs.c.state, jobs.c.history, self._database.now.label("now")).where(_is(job))
+        now = connection.execute(query.add_columns(jobs.c.expired).with_for_update()).first()
+        if now is None or now.state not in among or now.expired:
             return False
         history = [now.history[0], *[*now.history[1:], (now.now, event.replace("\0", "\\0"))][-_HISTORY:]]
         connection.execute(update(jobs).where(jobs.c.number == job.number).values(history=history, **values))
@@ -181,7 +186,7 @@ class Jobs:
 
     def count(self, job: Job, counts: dict[str, Any]) -> None:
         with self._database.writing() as connection:
-            connection.execute(update(jobs).where(jobs.c.number == job.number).values(counts=counts))
+            connection.execute(update(jobs).where(_is(job)).values(counts=counts))
 
     def steps(self, job: int) -> dict[str, Any]:
         with self._database.reading() as connection:
@@ -195,8 +200,8 @@ class Jobs:
         """A step whose value is None is forgotten."""
         with self._database.writing() as connection:
             change_owned(connection, job.task, owner, owner=owner)
-            state = connection.scalar(select(jobs.c.state).where(jobs.c.number == job.number))
-            if state not in ACTIVE and not are_tasks(steps):
+            state = connection.scalar(select(jobs.c.state).where(_is(job)))
+            if state is None or (state not in ACTIVE and not are_tasks(steps)):
                 raise Superseded(f"the job {job.id} has ended")
             for name, value in steps.items():
                 connection.execute(delete(job_steps).filter_by(job=job.number, name=name))
