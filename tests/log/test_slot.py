@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 from contextlib import suppress
+from dataclasses import replace
 
 import httpx
 import psycopg
@@ -217,6 +218,10 @@ def test_the_service_goes_on_at_a_promoted_standby(scratch, follow):
         host.command = command
         server.start()
         service.restart()
+        last = service.state.ledger.get(service.task.id, service.task.last_block)
+        before, after = last.offsets
+        with pytest.raises(Diverged):  # as for a block whose WAL has not reached the standby
+            service.recorder.reread(replace(last, offsets=[before, after | {"lsn": after["lsn"] + 2**32}]))
         service.after("insert into t values (2)")
         assert [row["id"] for row in service.changes("t")] == [1, 2]
         service.source.close()

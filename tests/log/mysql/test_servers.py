@@ -63,6 +63,7 @@ def test_a_promoted_replica_is_followed_on_in_the_middle_of_a_transaction(start,
         service.drain()
     service.restart()
     assert service.recorder.reread(entry)[0] == entry
+    assert service.source._playback.lsn == 0  # A place in the other server's log would hold every snapshot off.
     service.after("update t set n = 6 where id < 15")
     inserted = [change["id"] for change in service.changes("t") if change["#operation"] == "insert"]
     assert inserted == list(range(10, 20_010))

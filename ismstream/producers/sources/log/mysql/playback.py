@@ -77,6 +77,8 @@ class BinaryPlayback(Playback):
         except NotInLog as error:
             self.close()
             raise LogGap(error.cause) from None
+        if self._binary().timeline != draft.known.timeline:
+            self.close()  # The stream has kept the other server's LSN, which may be beyond every snapshot here.
 
     def _decode(self, draft: Draft, batch: Sequence[Transaction]) -> None:
         before, self._goes_on = draft.serial, None

@@ -69,8 +69,11 @@ class SlotPlayback(Playback):
             self.behind_since = batch.transactions[-1].committed_at / 1e6 + EPOCH if stream.is_behind else None
 
     def play_to(self, draft: Draft, end: Offset) -> None:
-        if gap := gap_in(Slot(self._session(), draft.known.slot, draft.known.publication), draft.offset.lsn):
+        slot = Slot(self._session(), draft.known.slot, draft.known.publication)
+        if gap := gap_in(slot, draft.offset.lsn):
             raise LogGap(gap)
+        if gap := slot.timeline(draft.known.timeline, max(end.lsn, end.change_lsn))[1]:
+            raise LogGap(gap)  # The stream would wait for WAL that this server never had.
         self._decode(draft, self._at(draft).read_to(Place(end.lsn, end.change_lsn)))
 
     def _decode(self, draft: Draft, batch: Batch) -> None:
