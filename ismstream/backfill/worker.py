@@ -3,6 +3,7 @@
 import logging
 import pkgutil
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -87,12 +88,8 @@ class BackfillingProducer(ServiceProducer):
     def _record(self, loop: ProducerLoop, backfill: Backfill, generation: int, notes: BlockNotes) -> Poll:
         recorder, plan, started = loop.recorder, backfill.plan, time.monotonic()
         reader = self._reader = self._reader or _part_reader(recorder.source, backfill)
-        if gone := [sink for sink in reader.part.sinks if sink not in self.service.sinks]:
-            if gone[0] in self.state.tasks.get(self.task.service).sinks:
-                raise Superseded(f"its backfill waits for the topic config with the sink {gone[0]}")
-            raise Diverged(f"the sink {gone[0]} has been removed or renamed meanwhile")
-        for sink in (sink for sink in reader.part.sinks if plan.destinations[sink] != self.service.destinations[sink]):
-            raise Diverged(f"the sink {sink} has been given another destination meanwhile")
+        if change := self._change_to(reader.part.sinks, backfill):
+            raise Diverged(change)
         limit = min(recorder.source.limit, plan.rate or recorder.source.limit)
         step = reader.step(recorder.position, backfill.cursor, limit)
         if not step.fetch.is_replay:  # The log's own changes, on the way to a snapshot.
@@ -113,11 +110,27 @@ class BackfillingProducer(ServiceProducer):
             self._due = 0.0 if reader.turn_seconds else self._due  # Only a poll lets go of the snapshot.
         return outcome
 
+    def _change_to(self, sinks: Iterable[str], backfill: Backfill) -> str | None:
+        """Why one of these sinks is no longer the one that the backfill was planned for."""
+        for sink in sinks:
+            if sink not in self.service.sinks:
+                if sink in self.state.tasks.get(self.task.service).sinks:
+                    raise Superseded(f"its backfill waits for the topic config with the sink {sink}")
+                return f"the sink {sink} has been removed or renamed meanwhile"
+            if backfill.plan.destinations[sink] != self.service.destinations[sink]:
+                return f"the sink {sink} has been given another destination meanwhile"
+            if (at := self.current.sinks.get(sink)) and (at.joined_after or 0) >= backfill.first_block:
+                return f"the sink {sink} has been removed and added again meanwhile"
+        return None
+
     def _conclude(self, loop: ProducerLoop, task: Task, backfill: Backfill) -> None:
         loop.flush()
         self._has_had_turn, self._backfill_due = True, time.monotonic() + _WAIT_SECONDS
         plan, ledger = backfill.plan, self.state.ledger
-        sinks = {*plan.completes, *(sink for part in plan.parts for sink in part.sinks)} & self.service.sinks.keys()
+        sinks = {*plan.completes, *(sink for part in plan.parts for sink in part.sinks)}
+        if change := self._change_to(sorted(sinks), backfill):
+            self._end(task, backfill, change)
+            return
         # An earlier backfill's blocks count as given, and may still be under way.
         last = max(backfill.last_block, backfill.first_block - 1)
         if min(task.applied(sinks), default=last) < last:

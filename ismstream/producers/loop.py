@@ -153,7 +153,10 @@ class ProducerLoop:
         service, task = self._worker.service, self._holder.state.tasks.get(self._holder.task.service)
         lacking = {name: sink for name, sink in task.sinks.items() if sink.block < entry.number}
         takers = (sink for name, sink in lacking.items() if name in (entry.replay_for or lacking))
-        return service.backfills_changes and bool(lacking) and all(sink.lacks_history for sink in takers)
+        # A sink that was only added later lacks history too, and is owed every block since.
+        given_up = self._ledger.last_void(task.id, entry.number)
+        are_left = all(sink.lacks_history and given_up > (sink.joined_after or 0) for sink in takers)
+        return service.backfills_changes and bool(lacking) and are_left
 
     def _drop_copies(self) -> None:
         if self._copies:

@@ -111,6 +111,12 @@ class Ledger:
         with self._database.reading() as connection:
             return int(connection.scalar(select(func.min(ledger.c.number)).filter_by(task=task, period=period)) or 0)
 
+    def last_void(self, task: str, before: int) -> int:
+        """The last block before this one that was given up, or 0."""
+        query = select(func.max(ledger.c.number)).where(ledger.c.task == task, ledger.c.number < before, ledger.c.void)
+        with self._database.reading() as connection:
+            return connection.scalar(query) or 0
+
     def is_whole(self, task: str, last_block: int) -> bool:
         """Whether none of the blocks up to this one has been pruned."""
         query = select(func.count()).where(ledger.c.task == task, ledger.c.number <= last_block)

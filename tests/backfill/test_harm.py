@@ -326,3 +326,41 @@ def test_one_skip_and_a_backfill_make_up_for_many_lost_blocks(rig, scratch, kafk
     assert rig.status()["sinks"][0]["lacks_history"]
     rig.cli("backfill", "orders")
     assert target.count("t") == 21 and not rig.status()["sinks"][0]["lacks_history"]
+
+
+def test_a_lost_block_is_not_given_up_for_a_sink_that_was_only_added_later(rig, scratch, kafka):
+    source, target, other = scratch("postgresql"), scratch(), scratch()
+    source.run("create table t (id int primary key, at timestamptz default now())", "insert into t values (0)")
+    rig.systems(source=source, target=target, other=other)
+    sinks, apart = {"copy": {"create": True}}, {"two_phase": False}
+    rig.timestamp_service(sinks=sinks, commit=apart)
+    rig.deliver()
+    rig.timestamp_service(sinks={**sinks, "added": {"system": "other", "create": True}}, commit=apart)
+    source.run("insert into t values (1)")
+    rig.deliver()
+    other.run("create table saved as select * from ismstream_checkpoint")
+    source.run("insert into t values (2)")
+    rig.deliver()
+    kafka.topics.delete([f"{rig.prefix}.orders.{end}" for end in ("source", "routed")], [])
+    other.run("delete from t where id > 1", "delete from ismstream_checkpoint")
+    other.run("insert into ismstream_checkpoint select * from saved")
+    rig.start()
+    assert rig.reaches("failed")["error_block"]
+
+
+def test_a_backfill_fails_if_its_sink_is_renamed_before_that_has_the_rows(rig, scratch):
+    source, target, other = scratch().make_orders(5), scratch().make_copy(), scratch("postgresql").make_copy()
+    rig.systems(source=source, target=target, other=other)
+    rig.service(commit=(apart := {"two_phase": False}))
+    rig.deliver()
+    rig.service(sinks={"copy": {}, "added": {"system": "other"}}, commit=apart)
+    rig.start()
+    source.add_orders(1)
+    until(lambda: other.count("copy"))
+    lock = other.begin("lock table copy in share mode")
+    rig.start("orders", command="backfill")
+    until(lambda: (rig.status()["backfill"] or {}).get("rows") == 5)
+    rig.service(sinks={"copy": {}, "renamed": {"system": "other"}}, commit=apart)
+    backfill = until(lambda: (now := rig.status()["backfill"])["state"] != "running" and now)
+    lock.connection.close()
+    assert (backfill["state"], backfill["error"]) == ("failed", "the sink added has been removed or renamed meanwhile")
