@@ -34,7 +34,9 @@ def watch_targets(context: Context, databases: Databases) -> None:
         for name in list(context.services):
             task = context.tasks.get(name)
             project = task and context.project_for(task)
-            if not (task and project) or task.problems or task.plan.catch_up or task.mode != "running":
+            if not (task and project) or task.problems or task.mode != "running":
+                continue
+            if task.plan.catch_up and len(project.services[name].lanes) == 1:  # Only a single lane ever ends that.
                 continue
             with suppress(IsmError):  # A server that is down shows as soon as there is a row for it.
                 lanes = [lane_origin(lane) for lane in project.services[name].lanes]

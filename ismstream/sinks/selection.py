@@ -12,6 +12,7 @@ from ismstream.worker.threads import Worker
 
 log = logging.getLogger("ismstream")
 _STALL_SECONDS = 2.0
+_COMPARE_SECONDS = 5.0
 _RECORDING_SECONDS = 0.02
 _RESTORED = "the ledger no longer has the block that was applied last"
 
@@ -30,7 +31,7 @@ class BlockSelector:
         self._entry: Entry | None = None
         self._asked: tuple[int, int] | None = None  # the block and the generation of the last request
         self._other_routing: tuple[int, int] | None = None  # a block, and how often it came with another hash
-        self._looked_at = self._level_at = time.monotonic()
+        self._looked_at = self._level_at = self._compared_at = time.monotonic()
 
     @property
     def is_waiting_for_mapping(self) -> bool:
@@ -115,6 +116,9 @@ class BlockSelector:
         """The task that a lane sees is a moment old, so it may lack a block for that long."""
         if applied <= self._lane.current.last_block:
             self._level_at = time.monotonic()
+            if self._level_at > self._compared_at + _COMPARE_SECONDS:  # A restored ledger can reach the same number.
+                self._compared_at = self._level_at
+                self._read_entry(applied + 1)
         elif time.monotonic() > self._level_at + _STALL_SECONDS:
             self._level_at = time.monotonic()
             if applied > self._lane.state.tasks.get(self._lane.task.service).last_block:

@@ -196,6 +196,12 @@ class Tasks:
                 move, condition = (_MOVE, {}) if back else (_MOVE_ON, {"to": new.block})
                 connection.execute(move, {**row, **condition, "block": new.block, "serial": new.serial})
 
+    def set_joined_after(self, task: str, sink: str, block: int) -> None:
+        """The sink has none of the blocks up to this one."""
+        with self._database.writing() as connection:
+            own = update(progress).filter_by(task=task, sink=sink)
+            connection.execute(own.values(joined_after=block, lacks_history=block > 0))
+
     def store_plan(self, task: str, plan: Plan | None, *, catch_up: bool) -> None:
         with self._database.writing() as connection:
             connection.execute(update(tasks).where(tasks.c.id == task).values(plan=plan, catch_up=catch_up))

@@ -30,6 +30,7 @@ def _amend(place, change):
 def ledger():
     """A checkpoint is held against the ledger."""
     _put("sinks.commit.startup.LaneStartup._check", lambda *_: None)
+    _put("sinks.commit.startup.LaneStartup._check_ledger", lambda *_: None)
     _put("sinks.selection.BlockSelector._mind_restore", lambda *_: None)
     _put("state.records.Entry.is_marked_by", lambda *_: True)
 

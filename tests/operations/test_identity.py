@@ -232,6 +232,59 @@ def test_a_state_database_that_is_restored_under_running_workers_stops_them(rig,
     assert target.copied() == source.orders()[: target.count("copy")]
 
 
+def test_a_restored_state_database_that_reaches_the_same_block_number_is_noticed(rig, ends):
+    source, _ = ends
+    run = rig.start()
+    rig.applied(5)
+    with closing(sqlite3.connect(rig.project.settings.state.address.database)) as state:
+        state.backup(saved := sqlite3.connect(":memory:"))
+        source.add_orders(1)
+        rig.applied(6)
+        saved.execute("attach ? as newer", [rig.project.settings.state.address.database])
+        saved.execute("insert into ismstream_ledger select * from newer.ismstream_ledger where number = 2")
+        saved.execute("update ismstream_ledger set fetched_at = fetched_at + 1 where number = 2")  # read once more
+        saved.execute(
+            "update ismstream_tasks set (last_block, position) = (select 2, position from newer.ismstream_tasks)"
+        )
+        saved.commit()
+        saved.backup(state)
+    assert "the state database is older than the target" in rig.reaches("failed", seconds=30)["error"], run.log
+
+
+def test_a_sink_that_is_added_under_an_older_state_database_gets_no_checkpoint(rig, ends):
+    source, target = ends
+    rig.deliver()
+    restore = back_up(rig)
+    source.add_orders(3)
+    rig.deliver()
+    restore()
+    rig.service(sinks={"copy": {}, "added": {"table": "added", "create": True}})
+    assert "the state database is older than the target" in stopped(rig)
+    assert target.column("select sink from ismstream_checkpoint") == ["copy"]
+
+
+def test_a_sink_that_is_put_back_catches_up_and_asks_for_no_backfill(rig, ends, kafka):
+    source, both = ends[0], {"copy": {}, "out": {"topic": f"{rig.prefix}-out", "format": "json"}}
+    for sinks in (both, {"copy": {}}, both):
+        rig.service(sinks=sinks)
+        source.add_orders(1)
+        rig.deliver()
+    assert len(kafka.records(f"{rig.prefix}-out")) == 8
+    assert not any(sink["lacks_history"] for sink in rig.status()["sinks"])
+
+
+def test_a_sink_that_takes_another_s_place_in_another_database_lacks_history(rig, ends, scratch):
+    source, other = ends[0], scratch().make_copy()
+    rig.deliver()
+    rig.systems(other=other)
+    rig.service(sinks={"moved": {"system": "other"}})
+    source.add_orders(1)
+    rig.deliver()
+    assert rig.status()["sinks"][0]["lacks_history"]
+    rig.cli("backfill", "orders")
+    assert sorted(other.copied()) == source.orders()
+
+
 def test_blocks_from_before_a_restore_that_no_target_has_are_made_again(rig, ends):
     source, target = ends
     rig.deliver()
@@ -267,10 +320,16 @@ def test_a_refill_is_refused_for_a_table_that_has_lost_only_its_checkpoint(rig, 
     assert "would repeat" in rig.cli(*commands(stopped(rig))[0], status=2)
 
 
-def test_a_target_that_is_restored_while_the_source_is_quiet(rig, ends):
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_a_target_that_is_restored_while_the_source_is_quiet(rig, ends, scratch, lanes):
     source, target = ends
+    if lanes == 2:
+        rig.systems(other=scratch().make_copy())
+        rig.service(sinks={"copy": {}, "other": {"system": "other"}}, commit={"two_phase": False})
     rig.start()
     rig.applied(5)
+    if lanes == 2:
+        rig.cli("task", "resend", "orders")
     target.run("create table saved as select * from ismstream_checkpoint")
     source.add_orders(3)
     rig.applied(8)

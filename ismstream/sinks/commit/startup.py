@@ -97,6 +97,8 @@ class LaneStartup:
         for target, checkpoints in found.items():
             for sink, checkpoint in checkpoints.items():
                 check_owner(task, task.service, target, sink, checkpoint)
+        if any(not task.sinks[sink].seen_at for sink in self._sinks):  # It would begin where an older ledger ends.
+            self._check_ledger({sink: found[one][sink] for one in targets for sink in one.sinks if sink in found[one]})
         for target in targets:
             for sink in filter(is_sink, target.sinks):
                 former = task.sinks[sink].former
@@ -107,6 +109,9 @@ class LaneStartup:
                 elif sink not in found[target]:
                     with arising_at([sink]):
                         target.join(sink, self._first_checkpoint(target, sink))
+                elif is_due and not former and found[target][sink].bounds:
+                    # It was taken out and put back, and goes on at its checkpoint. A backfill would repeat its rows.
+                    self._state.tasks.set_joined_after(task.id, sink, 0)
             target.complete_decided()
         planned = {name for _, names in task.plan.targets or () for name in names}
         for target in targets:
@@ -160,6 +165,8 @@ class LaneStartup:
                 f"`ismstream task resend {task.service} --refill {sink}`.",
             )
         if progress.block:
+            if progress.former:  # It has taken another's place, and not its rows.
+                self._state.tasks.set_joined_after(task.id, sink, progress.block)
             log.warning(
                 "%s: the new sink %s begins after serial %s, where the others are, and so lacks the earlier rows",
                 task.service,
@@ -182,7 +189,7 @@ class LaneStartup:
         )
         return f"Restore a newer one, and {go_on}. Or {anew}."
 
-    def _check(self, checkpoints: Checkpoints, catch_up: bool) -> None:
+    def _check_ledger(self, checkpoints: Checkpoints) -> None:
         task = self._task
         last_block = self._state.tasks.get(task.service).last_block  # Before the entries, which only grow.
         for sink, checkpoint in checkpoints.items():
@@ -195,6 +202,10 @@ class LaneStartup:
                     "writes there too. Dead letters that were made since a backup are gone with it",
                     self._remedy_for_older_state(),
                 )
+
+    def _check(self, checkpoints: Checkpoints, catch_up: bool) -> None:
+        task = self._task
+        self._check_ledger(checkpoints)
         progress = {sink: Progress(checkpoints[sink].block, checkpoints[sink].serial) for sink in self._sinks}
         # The task was read before the checkpoints, so only a target that has gone back can be behind it.
         restored = any(task.sinks[sink].block > now.block for sink, now in progress.items())
