@@ -33,7 +33,8 @@ from ismstream.model.handlers import Period, table_namer
 from ismstream.model.hashing import short_hash
 from ismstream.model.parameters import Parameters, Value, start_of
 from ismstream.sinks.block_parameters import time_text
-from ismstream.state.jobs import DELIVERED, MAIN_PARAMETERS
+from ismstream.state.jobs import MAIN_PARAMETERS
+from ismstream.state.records import DELIVERED
 from ismstream.tasks.runner import TaskRunner
 
 _CHECKED_ROWS, _CHECKED_BYTES = 50_000, 4 * 2**20

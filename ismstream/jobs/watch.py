@@ -14,8 +14,8 @@ from ismstream.jobs.schedule import due_id
 from ismstream.model.clock import wall_clock
 from ismstream.model.errors import Unavailable
 from ismstream.state.arrivals import Arrival
-from ismstream.state.jobs import DELIVERED, Job
-from ismstream.state.records import Task
+from ismstream.state.jobs import Job
+from ismstream.state.records import DELIVERED, Task
 from ismstream.state.store import State
 
 _RETRY_SECONDS = 10.0

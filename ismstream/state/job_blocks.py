@@ -11,8 +11,8 @@ from sqlalchemy import ColumnElement, Connection, delete, func, select, update
 
 from ismstream.model.errors import Superseded
 from ismstream.state.database import StateDatabase
-from ismstream.state.records import Entry
-from ismstream.state.tables import job_blocks, jobs, ledger
+from ismstream.state.records import ACTIVE, DELIVERED, Entry
+from ismstream.state.tables import job_blocks, job_steps, jobs, ledger
 
 _PAGE = 500
 
@@ -38,9 +38,12 @@ class JobBlocks:
     def let_pass(self, task: str, entry: Entry, epoch: int, outputs: dict[str, Any]) -> None:
         key, values = {"task": task, "block": entry.number}, {"epoch": epoch, "outputs": outputs}
         with self._database.writing() as connection:
-            running = _lock(connection, entry.period) == "running"
-            if not running or connection.scalar(select(ledger.c.void).filter_by(task=task, number=entry.number)):
+            state = _lock(connection, entry.period)
+            is_late = state == "stopping" and connection.scalar(select(job_blocks.c.job).filter_by(**key)) is None
+            if is_late or connection.scalar(select(ledger.c.void).filter_by(task=task, number=entry.number)):
                 raise Superseded("its job has stopped", block=entry.number)
+            if state not in ACTIVE:
+                return  # Its blocks that are not void had been committed, and a restored target takes them again.
             statement = self._database.insert(job_blocks).values(job=entry.period, **key, **values)
             upsert = statement.on_conflict_do_update(
                 index_elements=list(key), set_=values, where=job_blocks.c.epoch <= epoch
@@ -48,15 +51,22 @@ class JobBlocks:
             connection.execute(upsert)
 
     def withdraw(self, task: str, applied: int, epoch: int) -> None:
-        """After a recovery: what passed in an earlier epoch and is not in a target never will be."""
+        """After a recovery: what passed in an earlier epoch and is not in a target never will be.
+
+        A job that has seen all its blocks committed keeps them. They are missing only from a restored target.
+        """
+        delivered = select(job_steps.c.job).where(job_steps.c.job == jobs.c.number, job_steps.c.name == DELIVERED)
+        waiting = select(jobs.c.number).where(jobs.c.task == task, jobs.c.state.in_(ACTIVE), ~delivered.exists())
         lapsed = delete(job_blocks).filter_by(task=task).where(job_blocks.c.block > applied, job_blocks.c.epoch < epoch)
+        lapsed = lapsed.where(job_blocks.c.job.in_(waiting))
         with self._database.writing() as connection:
             connection.execute(lapsed)
 
     def rewind(self, task: str, job: int) -> int:
         """Void what has not passed, and return the job's last block that has."""
         with self._database.writing() as connection:
-            _lock(connection, job)
+            if _lock(connection, job) not in ACTIVE:  # It may have expired, and its record of what has passed.
+                return connection.scalar(select(func.max(ledger.c.number)).where(*_own(task, job))) or 0
             void_unpassed(connection, task, job)
             return connection.scalar(select(func.max(job_blocks.c.block)).where(job_blocks.c.job == job)) or 0
 

@@ -16,7 +16,6 @@ from ismstream.state.tasks import change_owned
 
 _HISTORY = 200
 MAIN_PARAMETERS = "parameters main"  # a step that the sinks read
-DELIVERED = "delivered"  # the step that has the time at which all rows had arrived
 ARRIVED = "arrived"  # the step that describes a watched file
 
 

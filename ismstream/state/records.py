@@ -21,6 +21,7 @@ Plan = list[tuple[str, list[str]]]  # Each target's system and sinks, the decide
 JobState = Literal["queued", "running", "stopping", "succeeded", "failed", "cancelled"]
 ACTIVE = ("running", "stopping")
 OPEN = ("queued", *ACTIVE)
+DELIVERED = "delivered"  # a job's step, which has the time at which all rows had arrived
 RETRYABLE = ("failed", "cancelled")
 
 

@@ -212,3 +212,25 @@ def test_no_block_lands_after_a_cancel_or_a_timeout(yard, scratch):
     assert (yard.ended(id_, "cancelled").rows, target.copied()) == (5, ROWS[:5])
     yard.retry(job)
     assert target.copied() == ROWS
+
+
+@pytest.mark.parametrize("topics", ["kept", "deleted"])
+def test_a_job_s_only_target_is_restored_after_it_has_succeeded(yard, kafka, place, scratch, topics):
+    source, target, rig = place(), scratch().make_copy(), yard.rig
+    yard.systems(source=source, target=target)
+    yard.service(source={"file": "in.csv", "fetch_count": 3, "delete": True}, sinks={"out": {"table": "copy"}})
+    save(source, "in.csv", "seq,amount\n0,1\n")
+    yard.run()
+    target.run("create table saved as select * from ismstream_checkpoint")
+    save(source, "in.csv")
+    yard.run()
+    rig.runs[0].stop()
+    if topics == "deleted":
+        kafka.topics.delete([f"{rig.prefix}.load.{end}" for end in ("source", "routed")], [])
+    target.run("delete from copy where seq > 0", "delete from ismstream_checkpoint")
+    target.run("insert into ismstream_checkpoint select * from saved")
+    rig.start()
+    if topics == "kept":
+        until(lambda: target.copied()[1:] == ROWS)
+    else:
+        assert "a sink lacks it, and Kafka no longer has it" in rig.reaches("failed", "load")["error"]
