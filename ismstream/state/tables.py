@@ -20,7 +20,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-VERSION = "8"
+VERSION = "9"
 VERSION_TABLE = "ismstream_version"
 
 
@@ -140,6 +140,17 @@ progress = Table(
     _count("joined_after"),
     Column("rate", Double),
     Column("destination", Text),
+    Column("lacks_history", Boolean),
+)
+
+removed_sinks = Table(
+    "ismstream_removed_sinks",
+    metadata,
+    Column("task", Text, primary_key=True),
+    Column("sink", Text, primary_key=True),
+    Column("destination", Text),
+    _count("block"),
+    _count("joined_after"),
     Column("lacks_history", Boolean),
 )
 

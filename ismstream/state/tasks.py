@@ -26,6 +26,7 @@ from ismstream.state.records import (
     SourceReport,
     Task,
 )
+from ismstream.state.removed_sinks import put_back, remember_removed
 from ismstream.state.sink_names import former_names, rename_sink
 from ismstream.state.tables import VERSION, backfills, jobs, outbox, problems, progress, tasks
 
@@ -101,6 +102,10 @@ class Tasks:
             except WrongTask:  # The workers stop on it, and name it.
                 return
             furthest = max(known.values(), key=lambda row: row.block, default=None)
+            new = {sink: destination for sink, destination in sinks.items() if sink not in known}
+            renamed = {old for sink, old in formers.items() if known[old].destination == sinks[sink]}
+            back = put_back(connection, str(task), new) if new else {}
+            formers = {sink: old for sink, old in formers.items() if old in renamed or sink not in back}
             for sink, destination in sinks.items():
                 own = {"task": task, "sink": sink}
                 if sink in formers:
@@ -114,10 +119,13 @@ class Tasks:
                 elif sink not in known:
                     block, serial = (furthest.block, furthest.serial) if furthest else (0, None)
                     start = {"block": block, "serial": serial, "joined_after": block, "lacks_history": block > 0}
+                    start |= back.get(sink, {})
                     connection.execute(insert(progress).values(**own, **start, destination=destination))
                 elif known[sink].destination != destination:
                     connection.execute(update(progress).filter_by(**own).values(destination=destination))
             if gone := known.keys() - sinks.keys():
+                for sink in gone - renamed:
+                    remember_removed(connection, known[sink])
                 connection.execute(delete(progress).where(progress.c.task == task, progress.c.sink.in_(gone)))
 
     def all(self) -> dict[str, Task]:
@@ -196,11 +204,11 @@ class Tasks:
                 move, condition = (_MOVE, {}) if back else (_MOVE_ON, {"to": new.block})
                 connection.execute(move, {**row, **condition, "block": new.block, "serial": new.serial})
 
-    def set_joined_after(self, task: str, sink: str, block: int) -> None:
-        """The sink has none of the blocks up to this one."""
+    def note_no_history(self, task: str, sink: str) -> None:
+        """A sink that no worker has opened has no checkpoint, whatever was assumed by its name."""
         with self._database.writing() as connection:
-            own = update(progress).filter_by(task=task, sink=sink)
-            connection.execute(own.values(joined_after=block, lacks_history=block > 0))
+            own = update(progress).filter_by(task=task, sink=sink, seen_at=None)
+            connection.execute(own.values(joined_after=progress.c.block, lacks_history=True))
 
     def store_plan(self, task: str, plan: Plan | None, *, catch_up: bool) -> None:
         with self._database.writing() as connection:

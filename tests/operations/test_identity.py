@@ -263,14 +263,24 @@ def test_a_sink_that_is_added_under_an_older_state_database_gets_no_checkpoint(r
     assert target.column("select sink from ismstream_checkpoint") == ["copy"]
 
 
-def test_a_sink_that_is_put_back_catches_up_and_asks_for_no_backfill(rig, ends, kafka):
-    source, both = ends[0], {"copy": {}, "out": {"topic": f"{rig.prefix}-out", "format": "json"}}
-    for sinks in (both, {"copy": {}}, both):
-        rig.service(sinks=sinks)
+@pytest.mark.parametrize(
+    "steps",
+    ["copy out, copy, copy out", "copy, copy out, copy, copy out", "out, copy, out", "out, copy, backfill, out"],
+)
+def test_a_sink_that_is_put_back_gets_each_row_once(rig, ends, kafka, steps):
+    source, sinks = ends[0], {"copy": {}, "out": {"topic": f"{rig.prefix}-out", "format": "json"}}
+    for step in steps.split(", "):
+        if step == "backfill":
+            rig.cli("backfill", "orders")
+            continue
+        rig.service(sinks={name: sinks[name] for name in step.split()})
         source.add_orders(1)
         rig.deliver()
-    assert len(kafka.records(f"{rig.prefix}-out")) == 8
-    assert not any(sink["lacks_history"] for sink in rig.status()["sinks"])
+    [lacks] = (sink["lacks_history"] for sink in rig.status()["sinks"] if sink["name"] == "out")
+    assert lacks == (steps.startswith("copy,") or "backfill" in steps)
+    if lacks:
+        rig.cli("backfill", "orders", "--sink", "out")
+    assert len(kafka.records(f"{rig.prefix}-out")) == source.count("orders")
 
 
 def test_a_sink_that_takes_another_s_place_in_another_database_lacks_history(rig, ends, scratch):

@@ -109,9 +109,6 @@ class LaneStartup:
                 elif sink not in found[target]:
                     with arising_at([sink]):
                         target.join(sink, self._first_checkpoint(target, sink))
-                elif is_due and not former and found[target][sink].bounds:
-                    # It was taken out and put back, and goes on at its checkpoint. A backfill would repeat its rows.
-                    self._state.tasks.set_joined_after(task.id, sink, 0)
             target.complete_decided()
         planned = {name for _, names in task.plan.targets or () for name in names}
         for target in targets:
@@ -165,8 +162,7 @@ class LaneStartup:
                 f"`ismstream task resend {task.service} --refill {sink}`.",
             )
         if progress.block:
-            if progress.former:  # It has taken another's place, and not its rows.
-                self._state.tasks.set_joined_after(task.id, sink, progress.block)
+            self._state.tasks.note_no_history(task.id, sink)
             log.warning(
                 "%s: the new sink %s begins after serial %s, where the others are, and so lacks the earlier rows",
                 task.service,
