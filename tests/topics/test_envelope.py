@@ -3,6 +3,7 @@
 import pytest
 
 from ismstream.model.errors import BadRow, Misconfigured
+from tests.servers import until
 from tests.topics.test_rows import LENIENT, replay
 
 DEBEZIUM = {"format": "debezium", "columns": {"id": "integer", "v": "text"}}
@@ -64,6 +65,22 @@ def test_a_dead_letter_does_not_overwrite_a_newer_change(kafka, reader, scratch)
     assert (
         target.run("select id, v from t order by id") == [(1, "ne"), (2, "long"), (3, "ok")] and not service.letters()
     )
+
+
+def test_a_dead_letter_is_not_taken_for_a_record_of_a_topic_that_was_made_again(kafka, reader, scratch):
+    topic, target = kafka.new_topic(), scratch("postgresql").make_copy("t", "id int primary key, v varchar(2)")
+    kafka.send(topic, change("c", 1, "long"))
+    (service := reader(topic, target, source=DEBEZIUM, sinks=MIRROR, commit=LENIENT)).copy()
+    kafka.topics.delete([topic], ["none"])
+    until(lambda: not kafka.topics.describe([topic]))
+    kafka.send(kafka.new_topic(topic), change("c", 2, "ok"))
+    service.rig.operate(lambda operator: operator.adopt())
+    service.restart()
+    service.copy()
+    for _ in range(2):
+        replay(service)
+        [letter] = service.letters()
+        assert "its record is gone from the topic" in letter.reason
 
 
 def test_without_schemas_and_without_a_target_nothing_is_guessed(kafka, reader, scratch):

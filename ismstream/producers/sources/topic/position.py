@@ -18,6 +18,7 @@ class TopicOffsets:
     id: str  # which changes when the topic is deleted and made again
     next: list[int]  # by partition
     deleted: list[int] = field(default_factory=list)  # for each partition whose last record was a delete, its mark
+    made_after: int = 0  # Rows up to this serial were of an earlier topic of this name.
 
     def moved(self, offsets: dict[int, int], deleted: list[int] | None = None) -> "TopicOffsets":
         """Without `deleted`, no record has been read on the way."""

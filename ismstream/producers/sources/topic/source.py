@@ -28,7 +28,7 @@ from ismstream.producers.source import Fetch, NewBlock, Remaining, Source, Sourc
 from ismstream.producers.sources.log.selection import collisions
 from ismstream.producers.sources.topic.changes import ChangeMaker
 from ismstream.producers.sources.topic.consumer import OutOfRange, RecordConsumer, Records
-from ismstream.producers.sources.topic.position import Offset, Shape
+from ismstream.producers.sources.topic.position import Offset, Shape, TopicOffsets
 from ismstream.producers.sources.topic.replay import read_between, records_of
 from ismstream.producers.sources.topic.rows import Made, RowMaker, table_of
 from ismstream.producers.sources.topic.shapes import Shapes
@@ -37,6 +37,7 @@ from ismstream.state.dead_letter_rows import row_of
 from ismstream.state.records import DeadLetter, Entry, Position
 
 log = logging.getLogger("ismstream")
+_GONE = "its record is gone from the topic or a truncate has followed, so a newer change may be overwritten"
 _WAIT_SECONDS = 0.25  # that one fetch waits for a record
 _LOOK_SECONDS = 3.0  # between two looks for new topics and partitions
 _COMMIT_SECONDS = 1.0
@@ -104,7 +105,8 @@ class TopicReader(Source):
             if is_new or subscription.found != self._assigned or not offset.has_begun:
                 self._waiting.clear()
                 self._assigned = dict(subscription.found)
-                self._consumer.assign(subscription.next_offsets(extended := subscription.extended(offset)))
+                extended = subscription.extended(offset, position.serial)
+                self._consumer.assign(subscription.next_offsets(extended))
                 if extended != offset:  # Where a partition begins is stored before anything is read from there.
                     return Fetch(extended.at(position), again=True)
             try:
@@ -201,12 +203,11 @@ class TopicReader(Source):
         if not (has_changes or PROBLEM in row_of(letters[0]).column_names):
             return None
         topic = row_of(letters[0])[TOPIC][0].as_py()
-        upto = offset.topics[topic].next if has_changes else None
-        records = (
-            records_of(self._cluster, topic, letters, upto, self._maker.truncates)
-            if topic in self._look().found
-            else None
-        )
+        own, records = offset.topics[topic], None
+        # A topic that was made again has other records at the same offsets.
+        if self._look().found.get(topic, [None])[0] == own.id and not any(_is_gone(one, own) for one in letters):
+            upto = own.next if has_changes else None
+            records = records_of(self._cluster, topic, letters, upto, self._maker.truncates)
         made = self._made(records, offset, position.serial, ()) if records else None
         rows = made.rows if made and records and made.count == len(records) else None
         if rows is None and not has_changes:
@@ -307,13 +308,19 @@ class TopicReader(Source):
             self._consumer.close()
 
 
+def _is_gone(letter: DeadLetter, topic: TopicOffsets) -> bool:
+    """One that could not be replayed has got a later serial."""
+    row = row_of(letter)
+    has_failed = PROBLEM in row.column_names and row[PROBLEM][0].as_py() == _GONE
+    return letter.serial <= topic.made_after or (has_failed and topic.made_after > 0)
+
+
 def _unreplayable(letters: Sequence[DeadLetter], after: int) -> RowSet:
     """They become dead letters again."""
     rows = pa.concat_tables(map(row_of, letters)).combine_chunks()
-    why = "its record is gone from the topic or a truncate has followed, so a newer change may be overwritten"
     own = {SERIAL: pa.arange(after + 1, after + 1 + len(rows))}
     kept = [(name, type_, own.get(name, array)) for name, type_, array in columns_of(rows) if name != PROBLEM]
-    changes = make_table([*kept, (PROBLEM, TEXT, pa.repeat(why, len(rows)))]).replace_schema_metadata(
+    changes = make_table([*kept, (PROBLEM, TEXT, pa.repeat(_GONE, len(rows)))]).replace_schema_metadata(
         rows.schema.metadata
     )
     return ChangeSet.of_tables({info_of(rows).label: changes}, after, after + len(rows))

@@ -63,13 +63,13 @@ class Subscription:
         """Whether the group to take over still has members, whose offsets would go on moving."""
         return not offset.topics and bool(self._config.group) and self.topics.has_members(self.group)
 
-    def extended(self, offset: Offset) -> Offset:
-        """With the topics and partitions of the last look."""
+    def extended(self, offset: Offset, serial: int = 0) -> Offset:
+        """With the topics and partitions of the last look. `serial` is that of the position, if it will be stored."""
         for name, (identity, count) in self.found.items():
             own = offset.topics.get(name)
             if own is not None and (own.id != identity or len(own.next) > count):
                 self._accept(offset, f"the topic {name} was deleted and made again, so its last records may be lost")
-                offset = offset.with_topic(name, TopicOffsets(identity, [0] * count))
+                offset = offset.with_topic(name, TopicOffsets(identity, [0] * count, made_after=serial))
             elif own is None:
                 offset = offset.with_topic(name, TopicOffsets(identity, self._starts(name, count, offset.has_begun)))
             elif len(own.next) < count:
