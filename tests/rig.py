@@ -30,7 +30,9 @@ def write_yaml(path, content):
     text = io.StringIO()
     YAML().dump(content, text)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text.getvalue(), encoding="utf-8")
+    # A run that is just starting would end on an empty file.
+    (whole := path.with_name(f".{uuid.uuid4().hex}")).write_text(text.getvalue(), encoding="utf-8")
+    whole.replace(path)
 
 
 class Run:
