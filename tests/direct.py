@@ -98,6 +98,9 @@ class Direct:
 
     def copy(self):
         self.drain()
+        self.apply()
+
+    def apply(self):
         coordinator, checkpoints = self.open()
         applied = min(checkpoint.block for checkpoint in checkpoints.values())
         with closing(coordinator), closing(self.post_tasks):

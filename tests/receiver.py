@@ -63,7 +63,7 @@ def copy_until_killed(run, point, action="kill", while_frozen=None):
         try:
             faults.FOLDER = run.rig.faults
             with suppress(*[Superseded] * bool(while_frozen)):
-                run.copy()
+                run.apply()  # A poll here would move the position without the parent's knowing.
             os._exit(0)
         finally:
             traceback.print_exc()
