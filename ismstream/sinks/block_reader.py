@@ -13,6 +13,7 @@ from ismstream.model.errors import Misconfigured, Unavailable
 
 log = logging.getLogger("ismstream")
 _PAUSE_BYTES = 16 * 2**20
+_NO_OFFSETS = "Failed to fetch committed offsets"
 
 
 class ConsumerLost(Misconfigured):
@@ -77,6 +78,8 @@ class BlockReader:
                 raise translated
             if failure.fatal() or failure.code() == KafkaError._FATAL:
                 raise ConsumerLost(translated.cause, "Give each project on the cluster its own prefix.")
+            if self._partitions and _NO_OFFSETS in failure.str():  # librdkafka would never ask for them again.
+                self._assigned(self._consumer, [TopicPartition(self._topic, number) for number in self._partitions])
             if failure.code() != KafkaError._MAX_POLL_EXCEEDED:
                 raise Unavailable(translated.cause)
         elif partition is not None:
