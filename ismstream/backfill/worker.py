@@ -88,7 +88,7 @@ class BackfillingProducer(ServiceProducer):
     def _record(self, loop: ProducerLoop, backfill: Backfill, generation: int, notes: BlockNotes) -> Poll:
         recorder, plan, started = loop.recorder, backfill.plan, time.monotonic()
         reader = self._reader = self._reader or _part_reader(recorder.source, backfill)
-        if change := self._change_to(reader.part.sinks, backfill):
+        if change := self._why_outdated(reader.part.sinks, backfill):
             raise Diverged(change)
         limit = min(recorder.source.limit, plan.rate or recorder.source.limit)
         step = reader.step(recorder.position, backfill.cursor, limit)
@@ -110,7 +110,7 @@ class BackfillingProducer(ServiceProducer):
             self._due = 0.0 if reader.turn_seconds else self._due  # Only a poll lets go of the snapshot.
         return outcome
 
-    def _change_to(self, sinks: Iterable[str], backfill: Backfill) -> str | None:
+    def _why_outdated(self, sinks: Iterable[str], backfill: Backfill) -> str | None:
         """Why one of these sinks is no longer the one that the backfill was planned for."""
         for sink in sinks:
             if sink not in self.service.sinks:
@@ -128,7 +128,7 @@ class BackfillingProducer(ServiceProducer):
         self._has_had_turn, self._backfill_due = True, time.monotonic() + _WAIT_SECONDS
         plan, ledger = backfill.plan, self.state.ledger
         sinks = {*plan.completes, *(sink for part in plan.parts for sink in part.sinks)}
-        if change := self._change_to(sorted(sinks), backfill):
+        if change := self._why_outdated(sorted(sinks), backfill):
             self._end(task, backfill, change)
             return
         # An earlier backfill's blocks count as given, and may still be under way.

@@ -142,8 +142,7 @@ class BlockSelector:
         """Whether a copy holds what the ledger says, which it need not after a restore of the state database."""
         if block.digest != self._ledger_entry(block.number).digest:
             self._entry = None  # The operator may have accepted changes since it was read.
-        entry = self._ledger_entry(block.number)
-        return is_current(block, entry)
+        return is_current(block, self._ledger_entry(block.number))
 
     def _pass_over(self, block: Block, due: int) -> None:
         if block.number != due:

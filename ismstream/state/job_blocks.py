@@ -65,7 +65,7 @@ class JobBlocks:
     def rewind(self, task: str, job: int) -> int:
         """Void what has not passed, and return the job's last block that has."""
         with self._database.writing() as connection:
-            if _lock(connection, job) not in ACTIVE:  # It may have expired, and its record of what has passed.
+            if _lock(connection, job) not in ACTIVE:  # By the ledger, since an expired job has no `job_blocks`.
                 return connection.scalar(select(func.max(ledger.c.number)).where(*_own(task, job))) or 0
             void_unpassed(connection, task, job)
             return connection.scalar(select(func.max(job_blocks.c.block)).where(job_blocks.c.job == job)) or 0

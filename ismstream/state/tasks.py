@@ -205,7 +205,7 @@ class Tasks:
                 connection.execute(move, {**row, **condition, "block": new.block, "serial": new.serial})
 
     def note_no_history(self, task: str, sink: str) -> None:
-        """A sink that no worker has opened has no checkpoint, whatever was assumed by its name."""
+        """For a sink whose target has no checkpoint, although it may have been taken for a renamed or put-back one."""
         with self._database.writing() as connection:
             own = update(progress).filter_by(task=task, sink=sink, seen_at=None)
             connection.execute(own.values(joined_after=progress.c.block, lacks_history=True))

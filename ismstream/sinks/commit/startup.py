@@ -97,7 +97,8 @@ class LaneStartup:
         for target, checkpoints in found.items():
             for sink, checkpoint in checkpoints.items():
                 check_owner(task, task.service, target, sink, checkpoint)
-        if any(not task.sinks[sink].seen_at for sink in self._sinks):  # It would begin where an older ledger ends.
+        # A new sink must not get its first checkpoint from a state database that is older than the other targets.
+        if any(not task.sinks[sink].seen_at for sink in self._sinks):
             self._check_ledger({sink: found[one][sink] for one in targets for sink in one.sinks if sink in found[one]})
         for target in targets:
             for sink in filter(is_sink, target.sinks):

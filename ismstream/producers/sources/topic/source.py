@@ -309,7 +309,7 @@ class TopicReader(Source):
 
 
 def _is_gone(letter: DeadLetter, topic: TopicOffsets) -> bool:
-    """One that could not be replayed has got a later serial."""
+    """Whether its record was in an earlier topic of this name. A replay that fails gives it a later serial."""
     row = row_of(letter)
     has_failed = PROBLEM in row.column_names and row[PROBLEM][0].as_py() == _GONE
     return letter.serial <= topic.made_after or (has_failed and topic.made_after > 0)
