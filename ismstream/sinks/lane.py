@@ -158,7 +158,7 @@ class Lane(Worker):
         name = self.task.service
         task = self.state.tasks.get(name)
         if {sink: at.destination for sink, at in task.sinks.items()} != self.service.destinations:
-            self.state.tasks.start(name, self.service.destinations)
+            self.state.tasks.start(name, self.service.destinations, self.task.revision)
             task = self.state.tasks.get(name)
         context = TargetContext(self.project, name, self._role.databases, task, self.state, self.context.cluster)
         last = self._admission or (self._post_tasks if self.service.block_tasks else None)

@@ -6,10 +6,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, delete, func, insert, or_, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, func, or_, select, update
 
-from ismstream.model.errors import IsmError, Superseded, WrongTask
+from ismstream.model.errors import IsmError, Superseded
 from ismstream.state.database import STORED_VERSION, StateDatabase, refuse_later
+from ismstream.state.progress_rows import match_sinks
 from ismstream.state.records import (
     OPEN,
     Backlog,
@@ -26,8 +27,6 @@ from ismstream.state.records import (
     SourceReport,
     Task,
 )
-from ismstream.state.removed_sinks import put_back, remember_removed
-from ismstream.state.sink_names import former_names, rename_sink
 from ismstream.state.tables import VERSION, backfills, jobs, outbox, problems, progress, tasks
 
 LEASE_SECONDS = 10
@@ -87,46 +86,18 @@ class Tasks:
             for one, where in ((False, chosen), (True, [*chosen, tasks.c.service == bindparam("service")]))
         }
 
-    def start(self, service: str, sinks: Mapping[str, str]) -> None:
-        """Give a service its task if it has none, and fix where each new sink begins. `sinks` has their destinations.
+    def start(self, service: str, sinks: Mapping[str, str], revision: int | None = None) -> None:
+        """Give a service its task if it has none, and each sink its progress. `sinks` has their destinations.
 
-        That is where the furthest sink stands now, even if the new one's target is down for a while.
+        A worker gives the revision for which it has read them, since its host may have been frozen since.
         """
         names = {"project": self._database.project, "service": service}
         with self._database.writing() as connection:
             connection.execute(self._database.insert(tasks).on_conflict_do_nothing(), {"id": uuid.uuid4().hex, **names})
-            task = connection.scalar(select(tasks.c.id).filter_by(**names).with_for_update())
-            known = {row.sink: row for row in connection.execute(select(progress).where(progress.c.task == task))}
-            try:
-                formers = former_names({sink: row.destination for sink, row in known.items()}, sinks)
-            except WrongTask:  # The workers stop on it, and name it.
-                return
-            furthest = max(known.values(), key=lambda row: row.block, default=None)
-            new = {sink: destination for sink, destination in sinks.items() if sink not in known}
-            renamed = {old for sink, old in formers.items() if known[old].destination == sinks[sink]}
-            back = put_back(connection, str(task), new) if new else {}
-            formers = {sink: old for sink, old in formers.items() if old in renamed or sink not in back}
-            for sink, destination in sinks.items():
-                own = {"task": task, "sink": sink}
-                if sink in formers:
-                    row = known[formers[sink]]
-                    # Its checkpoint may still be under the name that it had before that.
-                    former = row.sink if row.seen_at else row.former or row.sink
-                    start = {"block": row.block, "serial": row.serial, "joined_after": row.joined_after}
-                    start["lacks_history"] = row.lacks_history
-                    connection.execute(insert(progress).values(**own, **start, former=former, destination=destination))
-                    rename_sink(connection, str(task), row.sink, sink)
-                elif sink not in known:
-                    block, serial = (furthest.block, furthest.serial) if furthest else (0, None)
-                    start = {"block": block, "serial": serial, "joined_after": block, "lacks_history": block > 0}
-                    start |= back.get(sink, {})
-                    connection.execute(insert(progress).values(**own, **start, destination=destination))
-                elif known[sink].destination != destination:
-                    connection.execute(update(progress).filter_by(**own).values(destination=destination))
-            if gone := known.keys() - sinks.keys():
-                for sink in gone - renamed:
-                    remember_removed(connection, known[sink])
-                connection.execute(delete(progress).where(progress.c.task == task, progress.c.sink.in_(gone)))
+            task = connection.execute(select(tasks.c.id, tasks.c.revision).filter_by(**names).with_for_update()).one()
+            if revision not in (None, task.revision):
+                raise Superseded("the service has a newer configuration")
+            match_sinks(connection, task.id, sinks)
 
     def all(self) -> dict[str, Task]:
         return self._read({})

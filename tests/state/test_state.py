@@ -188,3 +188,12 @@ def test_a_position_that_the_first_release_writes_after_the_migration_is_read(st
     store.run(f"update ismstream_tasks set position = '{json.dumps(old)}'")
     position = SerialPosition.of(state.tasks.get("orders").position)
     assert (position.period, position.date, position.serial, position.ended) == (2, DAY, 7, True)
+
+
+def test_a_worker_with_an_earlier_configuration_leaves_a_new_sink_its_progress(state):
+    task = state.tasks.get("orders")
+    state.control.resume(task)
+    state.tasks.start("orders", {"copy": "a", "new": "b"}, task.revision + 1)
+    with pytest.raises(Superseded):
+        state.tasks.start("orders", {"copy": "a"}, task.revision)
+    assert state.tasks.get("orders").sinks.keys() == {"copy", "new"}

@@ -17,10 +17,12 @@ from ismstream.worker.context import Context
 from ismstream.worker.threads import TICK, Worker
 
 
-def fence_sinks(project: Project, state: State, name: str, databases: Databases, cluster: Cluster) -> int:
+def fence_sinks(
+    project: Project, state: State, name: str, databases: Databases, cluster: Cluster, revision: int | None = None
+) -> int:
     """Returns the last block that any sink has."""
     service, furthest = project.services[name], 0
-    state.tasks.start(name, service.destinations)
+    state.tasks.start(name, service.destinations, revision)
     for lane in service.lanes:
         check_not_copied(project, task := state.tasks.get(name))
         former_names({sink: at.destination for sink, at in task.sinks.items()}, service.destinations)
@@ -42,7 +44,8 @@ class PauseWorker(Worker):
         pass
 
     def step(self) -> None:
-        if self.state.tasks.get(self.task.service).revision == self.task.revision:
-            furthest = fence_sinks(self.project, self.state, self.task.service, self._databases, self.context.cluster)
+        name, revision = self.task.service, self.task.revision
+        if self.state.tasks.get(name).revision == revision:
+            furthest = fence_sinks(self.project, self.state, name, self._databases, self.context.cluster, revision)
             self.state.pausing.settled(self.task, furthest)
         self.stop.wait(TICK)
