@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -193,6 +194,11 @@ class Rig:
 
     def applied(self, serial, name="orders", seconds=90):
         until(lambda: self.status(name)["serial"] == serial, seconds, f"{name} to reach serial {serial}")
+
+    def back_up(self):
+        """Copies the state database. Returns what restores it."""
+        shutil.copytree(home := self.folder / ".ismstream", saved := self.folder / "saved")
+        return lambda: (shutil.rmtree(home), shutil.copytree(saved, home))
 
     def arm(self, point, action="kill"):
         (self.faults / f"{point}.fired").unlink(missing_ok=True)

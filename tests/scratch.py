@@ -68,6 +68,12 @@ class Scratch:
             cursor.execute(statement)
         return cursor
 
+    def backup(self, undo):
+        """Returns what takes the checkpoints back to now, in one transaction with the statement `undo`."""
+        self.run("create table saved as select * from ismstream_checkpoint")
+        back = ("delete from ismstream_checkpoint", "insert into ismstream_checkpoint select * from saved")
+        return lambda: self.run("begin", undo, *back, "commit")
+
     def column(self, query):
         return [row[0] for row in self.run(query)]
 

@@ -33,6 +33,9 @@ from ismstream.model.handlers import Period, table_namer
 from ismstream.model.hashing import short_hash
 from ismstream.model.parameters import Parameters, Value, start_of
 from ismstream.sinks.block_parameters import time_text
+from ismstream.sinks.ledger_check import check_against_ledger
+from ismstream.sinks.table.target import TableTarget
+from ismstream.sinks.target import TargetContext
 from ismstream.state.jobs import MAIN_PARAMETERS
 from ismstream.state.records import DELIVERED
 from ismstream.tasks.runner import TaskRunner
@@ -74,6 +77,7 @@ class JobSteps:
     def _load(self) -> None:
         attempt = self._attempt
         if DELIVERED not in attempt.steps:
+            self._check_targets()
             self._pre_tasks()
             attempt.note({PRE_TASKS: True})
         ended = {"PROC_END_TIME": attempt.once(DELIVERED, self._deliver)}
@@ -83,6 +87,21 @@ class JobSteps:
         else:
             publish_work_files(attempt, self._transfer, self._targets, ended)
         self._post_tasks(ended)
+
+    def _check_targets(self) -> None:
+        """An older state database begins a job again. A sink would object only after a table or a file was cleared."""
+        attempt, service = self._attempt, self._service
+        if service.is_direct or not (service.pre_tasks or service.file_sinks):
+            return
+        task = attempt.state.tasks.get(attempt.job.service)
+        context = TargetContext(attempt.project, task.service, self._databases, task, attempt.state)
+        for target in TableTarget.for_sinks(context, list(service.sinks)):
+            try:
+                found = target.checkpoints()
+            except (Unavailable, Misconfigured):  # A pre task may be what makes the database.
+                continue
+            own = {sink: at for sink, at in found.items() if sink in target.sinks and at.task == task.id}
+            check_against_ledger(context, own)
 
     def _try_file(self, file: SourceFile) -> None:
         if self._service.is_direct:

@@ -221,16 +221,29 @@ def test_a_job_s_only_target_is_restored_after_it_has_succeeded(yard, kafka, pla
     yard.service(source={"file": "in.csv", "fetch_count": 3, "delete": True}, sinks={"out": {"table": "copy"}})
     save(source, "in.csv", "seq,amount\n0,1\n")
     yard.run()
-    target.run("create table saved as select * from ismstream_checkpoint")
+    restore = target.backup(undo="delete from copy where seq > 0")
     save(source, "in.csv")
     yard.run()
     rig.runs[0].stop()
     if topics == "deleted":
         kafka.topics.delete([f"{rig.prefix}.load.{end}" for end in ("source", "routed")], [])
-    target.run("delete from copy where seq > 0", "delete from ismstream_checkpoint")
-    target.run("insert into ismstream_checkpoint select * from saved")
+    restore()
     rig.start()
     if topics == "kept":
         until(lambda: target.copied()[1:] == ROWS)
     else:
         assert "a sink lacks it, and Kafka no longer has it" in rig.reaches("failed", "load")["error"]
+
+
+def test_no_pre_task_runs_under_a_state_database_that_is_older_than_the_target(yard, place, scratch):
+    source, target, rig = place(), scratch().make_copy(), yard.rig
+    yard.systems(source=source, target=target)
+    clear = {"system": "target", "sql": "delete from copy"}
+    yard.service(source={"file": "in.csv"}, sinks={"out": {"table": "copy"}}, pre_tasks=[clear])
+    save(source, "in.csv")
+    id_, restore = yard.request(), rig.back_up()
+    yard.ended(id_)
+    rig.runs.pop().stop()
+    restore()
+    assert "the state database is older than the target" in yard.ended(id_, "failed").error
+    assert target.copied() == ROWS

@@ -143,18 +143,12 @@ def test_sinks_whose_names_leave_a_doubt_are_refused(now):
         former_names({"a": "x", "b": "y"}, now)
 
 
-def back_up(rig):
-    """Returns what restores it."""
-    shutil.copytree(home := rig.folder / ".ismstream", saved := rig.folder / "saved")
-    return lambda: (shutil.rmtree(home), shutil.copytree(saved, home))
-
-
 def test_a_restored_state_database_names_what_it_has_lost(rig, ends):
     source, target = ends
     target.run("create trigger t before insert on copy when new.seq = 7 begin select raise(abort, 'no'); end")
     rig.service(commit={"rollback": "failed_rows"})
     rig.deliver()
-    restore = back_up(rig)
+    restore = rig.back_up()
     source.add_orders(3)
     rig.deliver()
     restore()
@@ -167,7 +161,7 @@ def test_a_topic_s_service_is_offered_only_the_remedies_that_it_has(rig, ends, k
     rig.topic_service(topic := kafka.new_topic(), sinks={"copy": {"table": "events", "create": True}})
     kafka.send(topic, {"n": 1})
     rig.deliver()
-    restore = back_up(rig)
+    restore = rig.back_up()
     kafka.send(topic, {"n": 2})
     rig.deliver()
     restore()
@@ -180,7 +174,7 @@ def test_an_appended_file_gets_no_row_twice_when_the_state_goes_back(rig, ends, 
     rig.systems(folder=folder)
     rig.service(sinks={"out": {"system": "folder", "file": "a.csv", "if_exists": "append"}})
     rig.deliver()
-    restore = back_up(rig)
+    restore = rig.back_up()
     source.add_orders(3)
     rig.deliver()
     restore() if fate == "restored" else shutil.rmtree(rig.folder / ".ismstream")
@@ -254,7 +248,7 @@ def test_a_restored_state_database_that_reaches_the_same_block_number_is_noticed
 def test_a_sink_that_is_added_under_an_older_state_database_gets_no_checkpoint(rig, ends):
     source, target = ends
     rig.deliver()
-    restore = back_up(rig)
+    restore = rig.back_up()
     source.add_orders(3)
     rig.deliver()
     restore()
@@ -298,7 +292,7 @@ def test_a_sink_that_takes_another_s_place_in_another_database_lacks_history(rig
 def test_blocks_from_before_a_restore_that_no_target_has_are_made_again(rig, ends):
     source, target = ends
     rig.deliver()
-    restore = back_up(rig)
+    restore = rig.back_up()
     source.add_orders(3)
     rig.arm(Point.RENDERED, "stop")
     run = rig.start()
@@ -314,12 +308,11 @@ def test_blocks_from_before_a_restore_that_no_target_has_are_made_again(rig, end
 def test_a_target_that_is_restored_to_before_its_sink_was_renamed_catches_up(rig, ends):
     source, target = ends
     rig.deliver()
-    target.run("create table saved as select * from ismstream_checkpoint")
+    restore = target.backup(undo="delete from copy where seq > 5")
     rig.service(sinks={"renamed": {}})
     source.add_orders(3)
     rig.deliver()
-    target.run("delete from copy where seq > 5", "delete from ismstream_checkpoint")
-    target.run("insert into ismstream_checkpoint select * from saved")
+    restore()
     rig.deliver()
     assert target.copied() == source.orders()
 
@@ -340,13 +333,10 @@ def test_a_target_that_is_restored_while_the_source_is_quiet(rig, ends, scratch,
     rig.applied(5)
     if lanes == 2:
         rig.cli("task", "resend", "orders")
-    target.run("create table saved as select * from ismstream_checkpoint")
+    restore = target.backup(undo="delete from copy where seq > 5")
     source.add_orders(3)
     rig.applied(8)
-    target.run(
-        *("begin", "delete from copy where seq > 5", "delete from ismstream_checkpoint"),
-        *("insert into ismstream_checkpoint select * from saved", "commit"),
-    )
+    restore()
     until(lambda: target.copied() == source.orders())
     rig.reaches("running")
 

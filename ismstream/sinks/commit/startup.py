@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from ismstream.config.service import is_sink
-from ismstream.model.errors import Diverged, Misconfigured, WrongTask, arising_at
+from ismstream.model.errors import Diverged, Misconfigured, arising_at
 from ismstream.sinks.bad_rows import DeadLetterStore
 from ismstream.sinks.checkpoint import Checkpoint, Checkpoints, tokens_in
 from ismstream.sinks.commit.coordinator import BeforeDecision, Coordinator
 from ismstream.sinks.file.target import FileTarget
 from ismstream.sinks.kinds import check_owner, target_class, targets_of
+from ismstream.sinks.ledger_check import check_against_ledger
 from ismstream.sinks.table.target import TableTarget
 from ismstream.sinks.target import Target, TargetContext
 from ismstream.state.records import Plan, Progress
@@ -99,7 +100,8 @@ class LaneStartup:
                 check_owner(task, task.service, target, sink, checkpoint)
         # A new sink must not get its first checkpoint from a state database that is older than the other targets.
         if any(not task.sinks[sink].seen_at for sink in self._sinks):
-            self._check_ledger({sink: found[one][sink] for one in targets for sink in one.sinks if sink in found[one]})
+            own = {sink: found[one][sink] for one in targets for sink in one.sinks if sink in found[one]}
+            check_against_ledger(self._context, own)
         for target in targets:
             for sink in filter(is_sink, target.sinks):
                 former = task.sinks[sink].former
@@ -172,37 +174,9 @@ class LaneStartup:
             )
         return Checkpoint(task.id, progress.block, progress.serial)
 
-    def _remedy_for_older_state(self) -> str:
-        name, anew = self._task.service, "begin a new task as docs/guarantees.md describes"
-        if self._service.can_backfill:
-            return (
-                f"Restore a newer one. Or let `ismstream verify {name}` list the rows that the target lacks, and "
-                f"{anew}. `ismstream backfill` can then fill a table with a key."
-            )
-        go_on = (
-            "retry the jobs that have failed"
-            if self._service.kind == "batch"
-            else f"run `ismstream task resume {name}`"
-        )
-        return f"Restore a newer one, and {go_on}. Or {anew}."
-
-    def _check_ledger(self, checkpoints: Checkpoints) -> None:
-        task = self._task
-        last_block = self._state.tasks.get(task.service).last_block  # Before the entries, which only grow.
-        for sink, checkpoint in checkpoints.items():
-            entry = self._state.ledger.get(task.id, checkpoint.block)
-            unknown = entry is None and checkpoint.block > last_block
-            if unknown or (entry is not None and not entry.is_marked_by(checkpoint.bounds)):
-                raise WrongTask(
-                    f"the sink {sink} has applied a block {checkpoint.block}, up to serial {checkpoint.serial}, that "
-                    "the ledger does not have: the state database is older than the target, or a copy of the project "
-                    "writes there too. Dead letters that were made since a backup are gone with it",
-                    self._remedy_for_older_state(),
-                )
-
     def _check(self, checkpoints: Checkpoints, catch_up: bool) -> None:
         task = self._task
-        self._check_ledger(checkpoints)
+        check_against_ledger(self._context, checkpoints)
         progress = {sink: Progress(checkpoints[sink].block, checkpoints[sink].serial) for sink in self._sinks}
         # The task was read before the checkpoints, so only a target that has gone back can be behind it.
         restored = any(task.sinks[sink].block > now.block for sink, now in progress.items())
