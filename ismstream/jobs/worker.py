@@ -167,7 +167,11 @@ class JobWorker(Worker):
             self._fail(job, f"{reading[1]} has given no block in {timeouts.read:g} s (timeouts.read)")
         elif has_ended:
             self._react(attempt, outcome.exception())
-        elif self._tries.failures and self._tries.reached != _reached(attempt):
+        elif not self._tries.failures or self._tries.reached != _reached(attempt):
+            self._clear_problem()
+
+    def _clear_problem(self) -> None:
+        if not (self._watch and self._watch.trouble):
             self.reporter.fine()
 
     def _react(self, attempt: Attempt, error: BaseException | None) -> None:
@@ -238,8 +242,7 @@ class JobWorker(Worker):
             is_idle = watch is None or watch.is_idle
             self.state.tasks.report_source(task.id, self._owner, idle=is_idle, backlog=Backlog(0), waiting=None)
             self._reported_at = now
-        if not (watch and watch.trouble):
-            self.reporter.fine()
+        self._clear_problem()
         self.sleep(min(1 if self._config.schedule else SIGN_OF_LIFE, watch.pause if watch else SIGN_OF_LIFE))
 
     def _prune(self, task: Task) -> None:
