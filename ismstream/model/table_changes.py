@@ -85,10 +85,18 @@ def make_changes(
     return with_info(make_table([*about, *columns]), info)
 
 
-def loaded(info: TableInfo, rows: pa.Table, after: int, lsn: int, operations: Numbers | int = READ) -> pa.Table:
-    """Rows that were read at a snapshot, as the changes after a serial."""
+def loaded(
+    info: TableInfo,
+    rows: pa.Table,
+    after: int,
+    lsn: int,
+    operations: Numbers | int = READ,
+    committed_at: int | None = None,
+) -> pa.Table:
+    """Rows that were read at a snapshot, as the changes after a serial. Only the source's own have a commit time."""
     count = rows.num_rows
-    commits = [pa.array(np.full(count, lsn)), pa.nulls(count, NUMBER.arrow), pa.nulls(count, _TIME.arrow)]
+    times = pa.nulls(count, _TIME.arrow) if committed_at is None else pa.array([committed_at] * count, _TIME.arrow)
+    commits = [pa.array(np.full(count, lsn)), pa.nulls(count, NUMBER.arrow), times]
     serials = np.arange(after + 1, after + 1 + count)
     return make_changes(info, serials, np.full(count, operations), commits, columns_of(rows))
 

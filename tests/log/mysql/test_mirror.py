@@ -255,3 +255,11 @@ def test_source_and_target_may_share_a_server(origin, scratch, follow):
     service.after("update t set n = 5")
     service.after("update t set n = 6")
     assert {name for block in service.blocks for name in block.by_table()} == {"t"}
+
+
+def test_a_where_keeps_the_source_s_truncate_from_a_sink(origin, scratch, follow):
+    origin.run(TABLE, ROWS)
+    sinks = {"copy": {"create": True, "where": "\"#operation\" <> 'truncate'"}}
+    (service := follow(origin, scratch(), sinks=sinks)).after()
+    service.after("truncate t", tables=())
+    assert (operations(service)[-1], service.target.count("t")) == ("truncate", 3)

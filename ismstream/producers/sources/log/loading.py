@@ -33,8 +33,8 @@ class Draft:
     is_of_log: bool = False  # and so can be read again
     hide: Callable[[pa.Table], pa.Table] = lambda changes: changes  # so that pieces which are stacked are alike
 
-    def add(self, info: TableInfo, rows: pa.Table, operations: Numbers | int) -> None:
-        self.put(loaded(info, rows, self.serial, self.offset.lsn, operations))
+    def add(self, info: TableInfo, rows: pa.Table, operations: Numbers | int, committed_at: int | None = None) -> None:
+        self.put(loaded(info, rows, self.serial, self.offset.lsn, operations, committed_at))
         self.serial += rows.num_rows
 
     def put(self, changes: pa.Table) -> None:

@@ -38,7 +38,9 @@ def named_in(statement: Statement, tables: Sequence[LogTable], fold: Fold) -> li
     return [one for one in tables if names & {(place := fold(one.place)), (place[0], ""), ("", "")}]
 
 
-def follow_statement(draft: Draft, statement: Statement, tables: Sequence[LogTable], reader: MySqlReader) -> None:
+def follow_statement(
+    draft: Draft, statement: Statement, tables: Sequence[LogTable], reader: MySqlReader, committed_at: int
+) -> None:
     """`tables` are those that it names."""
     for table in tables:
         if statement.verb == "write" and draft.has_rows_of(table):
@@ -47,7 +49,7 @@ def follow_statement(draft: Draft, statement: Statement, tables: Sequence[LogTab
                 "Have every session keep binlog_format = ROW. " + loading_anew(table),
             )
         if statement.verb == "truncate" and draft.has_rows_of(table):
-            draft.add(draft.known.info(table), reader.blank_row(table), TRUNCATE)
+            draft.add(draft.known.info(table), reader.blank_row(table), TRUNCATE, committed_at)
         elif statement.verb == "replace":
             _replace(draft, table)
         elif statement.verb == "alter" and table.oid not in draft.known.to_replace:

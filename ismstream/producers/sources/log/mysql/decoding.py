@@ -53,9 +53,10 @@ class Decoder:
 
     def add(self, batch: Sequence[Transaction]) -> None:
         draft, fold = self._draft, self._log.folded
-        for statement in (statement for transaction in batch for statement in transaction.statements):
-            tables = self._wanted(named_in(statement, draft.known.tables, fold))
-            follow_statement(draft, statement, tables, self._reader)
+        for transaction in batch:
+            for statement in transaction.statements:
+                tables = self._wanted(named_in(statement, draft.known.tables, fold))
+                follow_statement(draft, statement, tables, self._reader, transaction.begin.committed_at)
         events = [rows for transaction in batch for rows in transaction.rows]
         places: dict[Name, list[int]] = defaultdict(list)
         for place, rows in enumerate(events):
