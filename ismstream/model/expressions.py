@@ -48,6 +48,7 @@ _WIDENED = {
     **dict.fromkeys(("timestamp_s", "timestamp_ms"), "timestamp"),
 }
 _ROW_ERRORS = (duckdb.ConversionException, duckdb.OutOfRangeException, duckdb.InvalidInputException)
+CLOCK_WORDS = frozenset({"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"})
 
 
 @cache
@@ -132,7 +133,7 @@ class Evaluator:
             "where regexp_matches(macro_definition, 'current_(time|date)|now\\(|random\\(|uuid\\(', 'i')"
         )
         volatile = {name for (name,) in self._connection.execute(query).fetchall()}
-        keywords = [name for name in expression.names if name.lower().startswith(("current_", "localtime"))]
+        keywords = [name for name in expression.names if name.lower() in CLOCK_WORDS]
         return bool(keywords) or not volatile.isdisjoint(expression.functions)
 
     def run(

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from ismstream.config.log import TableKeys
 from ismstream.config.sink import Sink
-from ismstream.model.columns import SERIAL, columns_of, make_table, match_name
+from ismstream.model.columns import OPERATION, SERIAL, columns_of, make_table, match_name
 from ismstream.model.errors import Misconfigured
 from ismstream.model.record_parts import OUT_PARTITION
 from ismstream.model.routed import Route
@@ -94,6 +94,11 @@ class ChangeMapping:
         config, known = self._config, {*self._known, *self._about}
         if self._info.is_full:
             return config.model_copy(update={"conditions": {}})
+        if OPERATION in self._where and (unknown := self._where - {*self._info.key, *self._about}):
+            # Without its `where`, a delete that it excludes would pass, and such an update would become a delete.
+            why = f"the `where` of the sink {self._sink} joins {OPERATION} with {min(unknown)}, which an old row lacks"
+            is_logged = not self._info.is_polled
+            raise needs_full(self._info, why) if is_logged else Misconfigured(why, "Let it test only one of them.")
         if config.handler and self._info.is_polled:
             return config.model_copy(update={"conditions": {}, "where": None})
         if config.handler:

@@ -337,3 +337,42 @@ def test_a_sink_with_operation_insert_keeps_every_change(origins, scratch, follo
         (1, 0, 2, "read"), (1, 1, 3, "update"), (1, None, 4, "delete"), (2, 1, 4, "insert"),
         (None, None, 5, "truncate"),
     ]  # fmt: skip
+
+
+def test_a_where_that_joins_the_operation_with_a_column_needs_old_rows(origins, scratch, follow):
+    (origin := origins()).run("create table t (id int primary key, n int)", "insert into t values (1, 1), (2, 2)")
+    sinks = {"copy": {"create": True, "where": "\"#operation\" <> 'delete' and n = 1"}}
+    with pytest.raises(Misconfigured, match=r"joins #operation with n.*replica identity full"):
+        follow(origin, scratch(), sinks=sinks).copy()
+    origin.run("alter table t replica identity full")
+    (service := follow(origin, scratch(), sinks=sinks)).copy()
+    service.after("delete from t", tables=())
+    assert service.target.run("select * from t") == [(1, 1)]
+
+
+@pytest.mark.parametrize("expression", ['"#serial"', '"#lsn"', "random()"])
+def test_a_row_without_a_key_is_found_although_a_column_is_of_its_change(origins, scratch, follow, expression):
+    (origin := origins()).run("create table t (n int)", "alter table t replica identity full")
+    sinks = {"copy": {"create": True, "columns": {"n": "n", "at": expression}}}
+    (service := follow(origin, scratch(), sinks=sinks)).after("insert into t values (1), (2)", tables=())
+    service.after("update t set n = 3 where n = 1", "delete from t where n = 2", tables=())
+    assert service.target.column("select n from t") == [3]
+
+
+def test_a_rename_to_the_name_of_a_kept_column_keeps_the_renamed_values(origins, scratch, follow):
+    (origin := origins()).run("create table t (id int primary key, a int, b int)", "insert into t values (1, 1, 2)")
+    (service := follow(origin, scratch(), sinks={"copy": {"create": True, "new_columns": "ignore"}})).after()
+    service.after("alter table t drop a", "insert into t values (2, 3)", tables=())
+    with pytest.raises(Misconfigured, match="has kept an earlier a") as stopped:
+        service.after("alter table t rename b to a", "insert into t values (3, 4)")
+    service.target.run(*stopped.value.remedy.partition("run: ")[2].split("; "))
+    service.after()
+
+
+def test_a_row_without_a_key_is_not_looked_for_by_a_part_of_its_values(origins, scratch, follow):
+    (origin := origins()).run("create table t (n int, current_sum int)", "alter table t replica identity full")
+    columns = {"n": "n", "twice": "current_sum * 2", "mixed": 'current_sum + "#serial"'}
+    service = follow(origin, scratch(), sinks={"copy": {"create": True, "columns": columns}})
+    service.after("insert into t values (1, 1), (1, 2)", tables=())
+    with pytest.raises(Misconfigured, match="its mixed is another each time"):
+        service.after("delete from t where current_sum = 2", tables=())

@@ -54,6 +54,12 @@ def _alterations(
         if new and table.column(new) in (None, column):
             cause = f"{info.label}.{old} has been renamed at the source"
             yield _Alteration(cause, f"{alter} rename column {name} to {session.quote(new)}")
+        elif config.is_mirror and new and config.new_columns == "ignore" and (kept := table.column(new)):
+            raise Misconfigured(
+                f"{info.label}.{old} has been renamed at the source, and the mirror has kept an earlier {new}",
+                f"In {session.server.name}, run: {alter} drop column {session.quote(kept.name)}; "
+                f"{alter} rename column {name} to {session.quote(new)};",
+            )
         elif config.is_mirror and (new or config.new_columns != "ignore"):  # A history keeps its old values.
             yield _Alteration(f"{info.label}.{old} is gone at the source", f"{alter} drop column {name}")
     for name, labels in new_labels(table, config, rows).items():

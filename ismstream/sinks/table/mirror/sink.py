@@ -14,11 +14,21 @@ from ismstream.model.change_rows import as_rows, with_plain_keys
 from ismstream.model.columns import type_of
 from ismstream.model.errors import Misconfigured
 from ismstream.model.routed_changes import RoutedChanges
-from ismstream.model.table_changes import DELETE, SCHEMA, TRUNCATE, UPDATE, TableInfo, info_of, operations_of, own_names
+from ismstream.model.table_changes import (
+    DELETE,
+    SCHEMA,
+    TRUNCATE,
+    UPDATE,
+    TableInfo,
+    info_of,
+    operations_of,
+    own_names,
+)
 from ismstream.sinks.delivery import Delivery
 from ismstream.sinks.table.load import Load
 from ismstream.sinks.table.mirror.alterations import follow_alterations, new_labels
 from ismstream.sinks.table.mirror.cascades import Cascade, CascadeTables
+from ismstream.sinks.table.mirror.matching import matched_columns
 from ismstream.sinks.table.mirror.ordering import Member, in_source_order
 from ismstream.sinks.table.mirror.writing import ChangeWriter
 from ismstream.sinks.table.sink import TableSink
@@ -112,11 +122,13 @@ class MirrorSink:
             return sink.load(destination, fitted, ["insert"] * rows.num_rows, positions)
         ties = sink.ties if info.is_polled else sink.replica_ties  # What a poll has not read, the target's own must do.
         is_tied, is_replica = ties != "none", sink.ties != "none" and sink.may_be_replica and not info.is_polled
+        has_old_rows = np.isin(operations, (UPDATE, DELETE)).any()
         writer = ChangeWriter(
             changes,
             replace(destination, reacts=destination.reacts and is_tied, ignore_duplicates=False),
             lambda some: sink.fitted(destination, some, ()),
             self.database.writer,
+            info.key or (matched_columns(self.name, config, rows.column_names) if has_old_rows else ()),
         )
         every, places = routed.positions_of(changes), np.flatnonzero(operations != SCHEMA)
         delivery.reject(self.name, place, writer.rejected, every.tolist() if writer.rejected else ())

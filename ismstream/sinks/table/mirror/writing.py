@@ -1,6 +1,6 @@
 """Writes one table's changes with the outcome of the source's order: as their net effect, or one run after another."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -50,7 +50,10 @@ class _Fitted:
 class ChangeWriter:
     """It is made outside the transaction. Each change is known by its place in `changes`."""
 
-    def __init__(self, changes: pa.Table, destination: Destination, fit: Fit, writer: MakeWriter) -> None:
+    def __init__(
+        self, changes: pa.Table, destination: Destination, fit: Fit, writer: MakeWriter, matched: Sequence[str]
+    ) -> None:
+        """An old row is found by the columns `matched`."""
         self.rejected: dict[int, object] = {}
         self._info, self._destination, self._writer = info_of(changes), destination, writer
         self._operations = operations = operations_of(changes)
@@ -58,7 +61,7 @@ class ChangeWriter:
         self._has_new = operations < DELETE
         self._has_old = (operations == DELETE) | (key_changes(changes, operations) if key else operations == UPDATE)
         self._keys = (old_rows(changes, key), changes.select(key))
-        self._old = _Fitted(old_rows(changes, key or names), self._has_old, fit, self.rejected)
+        self._old = _Fitted(old_rows(changes, matched or names), self._has_old, fit, self.rejected)
         # Updates that leave different large values alone are different statements. Form 0 has every column.
         unchanged = unchanged_in(changes)
         flags = np.column_stack([np.zeros(len(operations), np.bool_), *unchanged.values()])
