@@ -5,6 +5,7 @@ import time
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import date
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -106,6 +107,12 @@ class Ledger:
                 return
             yield from page
             first = page[-1].number + 1
+
+    def periods(self, task: str) -> list[tuple[int, date, str | None]]:
+        """Each one's number, date and source table. Pruning keeps a block of each."""
+        query = select(ledger.c.period, ledger.c.date, ledger.c.table).where(ledger.c.task == task).distinct()
+        with self._database.reading() as connection:
+            return list(connection.execute(query).tuples())
 
     def first_of(self, task: str, period: int) -> int:
         with self._database.reading() as connection:

@@ -314,12 +314,11 @@ def test_one_skip_and_a_backfill_make_up_for_many_lost_blocks(rig, scratch, kafk
     rig.systems(source=source, target=target)
     rig.timestamp_service(source={"fetch_count": 1, "interval": "50ms"})
     rig.deliver()
-    target.run("create table saved as select * from ismstream_checkpoint")
+    restore = target.backup(undo="delete from t where id > 0")
     source.run("insert into t select generate_series(1, 20)")
     rig.deliver()
     kafka.topics.delete([f"{rig.prefix}.orders.{end}" for end in ("source", "routed")], [])
-    target.run("delete from t where id > 0", "delete from ismstream_checkpoint")
-    target.run("insert into ismstream_checkpoint select * from saved")
+    restore()
     rig.start()
     block = until(lambda: rig.status()["error_block"])
     rig.cli("task", "skip", "orders", block)
@@ -338,12 +337,11 @@ def test_a_lost_block_is_not_given_up_for_a_sink_that_was_only_added_later(rig, 
     rig.timestamp_service(sinks={**sinks, "added": {"system": "other", "create": True}}, commit=apart)
     source.run("insert into t values (1)")
     rig.deliver()
-    other.run("create table saved as select * from ismstream_checkpoint")
+    restore = other.backup(undo="delete from t where id > 1")
     source.run("insert into t values (2)")
     rig.deliver()
     kafka.topics.delete([f"{rig.prefix}.orders.{end}" for end in ("source", "routed")], [])
-    other.run("delete from t where id > 1", "delete from ismstream_checkpoint")
-    other.run("insert into ismstream_checkpoint select * from saved")
+    restore()
     rig.start()
     assert rig.reaches("failed")["error_block"]
 
@@ -364,3 +362,36 @@ def test_a_backfill_fails_if_its_sink_is_renamed_before_that_has_the_rows(rig, s
     backfill = until(lambda: (now := rig.status()["backfill"])["state"] != "running" and now)
     lock.connection.close()
     assert (backfill["state"], backfill["error"]) == ("failed", "the sink added has been removed or renamed meanwhile")
+
+
+@pytest.mark.parametrize("naming", ["pattern", "handler", "login"])
+def test_another_services_rows_stay_however_it_names_the_table(rig, scratch, naming):
+    east, west, target = scratch().make_orders(5), scratch().make_orders(8), scratch("postgresql")
+    west.run("delete from orders where seq <= 5")
+    target.run("create table orders (seq bigint primary key, region text, amount numeric(12, 2), qty integer)")
+    target.run(f"create role {target.name} login superuser")
+    (rig.folder / "naming.py").write_text("def table(period):\n    return 'orders'\n")
+    names = {
+        "pattern": {"table": "#TABLE_NAME#"},
+        "handler": {"table": None, "table_handler": "naming:table"},
+        "login": {"table": "orders", "system": "other"},
+    }
+    rig.systems(source=east, west=west, target=target, other=target.url_at(target.server.port, target.name))
+    rig.service(sinks={"copy": {"table": "orders"}})
+    rig.service("west", source={"system": "west"}, sinks={"copy": names[naming]})
+    rig.deliver()
+    assert "another sink writes to the same table" in rig.cli("verify", "orders", "--repair")
+    assert target.count("orders") == 8
+
+
+def test_a_repair_keeps_the_copy_of_a_row_that_cannot_be_written_any_more(rig, scratch):
+    source, target = scratch(), scratch("postgresql")
+    source.run("create table orders (seq integer primary key, no integer, note text)")
+    source.insert("orders", [(1, 10, "a"), (2, 20, "b")])
+    target.run("create table copy (no integer primary key, note varchar(3))")
+    rig.systems(source=source, target=target)
+    rig.service(sinks={"copy": {"key": "no", "columns": {"no": "no", "note": "note"}}})
+    rig.deliver()
+    source.run("update orders set note = 'too long' where seq = 1")
+    assert "1 source row cannot be written now" in rig.cli("verify", "orders", "--repair", status=1)
+    assert target.count("copy") == 2

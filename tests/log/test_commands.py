@@ -49,7 +49,7 @@ def test_a_dumped_schema_is_mirrored_by_a_config_that_names_no_table(origins, sc
         "delete from customers where id = 2",
     )
     assert "start_after" not in rig.cli("check")
-    assert "sales.orders: equal; 1 rows" in rig.cli("verify", "orders")
+    assert "sales.orders: equal; 1 row" in rig.cli("verify", "orders")
     assert [contents(target, table) for table in SHOP_TABLES] == [contents(origin, table) for table in SHOP_TABLES]
 
     target.run("update customers set name = 'other'", 'delete from "Audit.Log" where id = 1')
@@ -163,3 +163,17 @@ def test_two_tables_are_never_written_to_one_place(origins, scratch, follow):
     service.restart()
     service.after("insert into s.t values (1)", tables=())
     assert (service.target.count("public_t"), service.target.count("s_t")) == (0, 1)
+
+
+def test_verify_counts_a_value_that_the_mirror_refused_although_it_holds_null(rig, origins, scratch):
+    source, target = origins(), scratch("postgresql")
+    source.run("create table t (id int primary key, v text)", "insert into t values (1, null), (2, '2')")
+    target.run("create table t (id int primary key, v int)")
+    rig.systems(source=source, target=target)
+    rig.log_service(commit={"rollback": "failed_rows"})
+    rig.deliver()
+    source.run("update t set v = 'abc' where id = 1")
+    rig.deliver()
+    said = rig.cli("verify", "orders", status=1)
+    assert "0 missing, 0 extra, 1 changed" in said
+    assert "it cannot be written as it is now" in said

@@ -15,7 +15,7 @@ def test_a_service_that_has_failed_is_not_equal(rig, ends):
     rig.service(source={"fetch_count": 1})
     rig.deliver(1)
     said = rig.cli("verify", "orders", status=1)
-    assert "copy: 5 rows are absent; no difference in 1 rows up to serial 1" in said
+    assert "copy: 5 rows are absent; no difference in 1 row up to serial 1" in said
     assert "the service has stopped" in said
     assert "equal" not in said
 

@@ -131,3 +131,37 @@ def test_it_finds_no_difference_while_parallel_workers_apply_blocks_out_of_order
     rig.start().logged("applied")
     verdicts = [json.loads(rig.cli("verify", "orders", "--json"))["sinks"][0] for _ in range(3)]
     assert 0 < verdicts[0]["rows"] < verdicts[-1]["rows"] < 3000
+
+
+def test_wide_decimals_that_differ_by_their_last_digit_around_zero(direct, scratch):
+    source, target = scratch("postgresql"), scratch("mysql")
+    source.run("create table orders (seq integer, amount numeric(20, 2))", "insert into orders values (1, 0)")
+    run = direct(source, target, sinks={"copy": {"create": True}})
+    run.copy()
+    target.run("update copy set amount = -0.01")
+    assert found(run.verify()) == [("changed", "1")]
+
+
+def daily(direct, scratch, table):
+    source, target, clock = scratch(), scratch(), Dial("2024-01-02T12:00+00:00")
+    source.run("create table d20240101 (seq integer)", "insert into d20240101 values (1), (2)")
+    source.run("create table d20240102 (seq integer, discount integer)", "insert into d20240102 values (1, 5)")
+    options = {"table": "d{yyyyMMdd}", "reset": "system_date", "start_date": "20240101", "timezone": "UTC"}
+    sink = {"table": table, "create": True, "new_columns": "add"}
+    run = direct(source, target, clock, source=options, sinks={"copy": sink})
+    run.copy()
+    return run, target
+
+
+def test_a_column_that_only_a_later_source_table_has_is_not_called_equal(direct, scratch):
+    run, _ = daily(direct, scratch, "copy")
+    assert run.verify().headline.startswith("the same apart from discount")
+
+
+@pytest.mark.parametrize(("day", "rows", "has_failed"), [("20240101", 2, False), ("20240102", 1, True)])
+def test_the_rows_of_a_dropped_table_are_counted(direct, scratch, day, rows, has_failed):
+    run, target = daily(direct, scratch, "copy_{yyyyMMdd}")
+    target.run(f"drop table copy_{day}")
+    verdict = run.verify()
+    assert [one.rows for one in verdict.uncovered if "is gone" in one.reason] == [rows]
+    assert verdict.has_failed == has_failed

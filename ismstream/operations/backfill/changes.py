@@ -6,10 +6,11 @@ from contextlib import closing
 import pyarrow as pa
 
 from ismstream.jobs.requests import has_producer
+from ismstream.model.counted import counted
 from ismstream.model.errors import WrongCall
 from ismstream.model.expressions import Evaluator
 from ismstream.operations.backfill.mirrors import MirroredTable
-from ismstream.operations.backfill.plan import Planning, rows_text
+from ismstream.operations.backfill.plan import Planning
 from ismstream.operations.current_tables import CurrentTables, current_tables
 from ismstream.operations.verify.comparison import Comparison, Outcome
 from ismstream.producers.sources.log.administration import source_database, stored
@@ -61,7 +62,7 @@ def plan_backfill(planning: Planning, sinks: Sequence[str], names: Sequence[str]
             count, takers = tables.count(label), dict[bool, list[str]]()
             for sink, member in members.items():
                 mirrored = MirroredTable(planning, member, tables, label) if isinstance(member, MirrorSink) else None
-                line = f"{sink}: gets {'up to ' * bool(planning.where)}{rows_text(count)} of {label}"
+                line = f"{sink}: gets {'up to ' * bool(planning.where)}{counted(count, 'row')} of {label}"
                 if mirrored is None or not mirrored.config.is_mirror:
                     planning.lines.append(f"{line}, {'even if it has had them' if info.key else 'after a truncate'}.")
                     takers.setdefault(not info.key, []).append(sink)
@@ -90,7 +91,9 @@ def _plan_deletes(planning: Planning, sink: str, mirrored: MirroredTable, line: 
         if why := mirrored.cannot_be_emptied():
             planning.leave_out(sink, f"{sink}: {label} is left out, since no key leads to the source and {why}.")
             return None
-        planning.lines.append(f"{line}, in place of the {rows_text(count)} that it has: no key leads to the source.")
+        planning.lines.append(
+            f"{line}, in place of the {counted(count, 'row')} that it has: no key leads to the source."
+        )
         planning.deleted += count
         return True
     if not deletes:
@@ -113,7 +116,7 @@ def _plan_deletes(planning: Planning, sink: str, mirrored: MirroredTable, line: 
     planning.deleted += extra
     planning.lines.append(f"{line}: about {seen - extra:,} are overwritten, and {extra:,} of its own are deleted.")
     if seen < count:
-        planning.leave_out(sink, f"{sink}: {rows_text(count - seen)} stay, with keys that {label} cannot hold.")
+        planning.leave_out(sink, f"{sink}: {counted(count - seen, 'row')} stay, with keys that {label} cannot hold.")
     return False
 
 
@@ -140,7 +143,7 @@ def plan_repair(
         planning.lines.append(f"{sink}: {label} is emptied and filled again, since no key leads to the source.")
     elif found is None or not mirrored.can_find_rows:
         planning.parts.append(Part("scan", [sink], label, outcome.rows))
-        planning.lines.append(f"{sink}: gets all {rows_text(outcome.rows)} of {label}.")
+        planning.lines.append(f"{sink}: gets all {counted(outcome.rows, 'row')} of {label}.")
     else:
         chunks, extra = planning.store_keys(map(mirrored.as_source_keys, found.extra_keys() if extra else ()))
         planning.parts += [Part("keys", [sink], label, extra, chunks, "update")] * bool(extra)
@@ -148,5 +151,5 @@ def plan_repair(
         planning.parts += [Part("keys", [sink], label, count, chunks)] * bool(count)
         planning.deleted += extra
         planning.lines.append(
-            f"{sink}: {label} gets {rows_text(missing)}, has {changed:,} corrected and loses {extra:,}."
+            f"{sink}: {label} gets {counted(missing, 'row')}, has {changed:,} corrected and loses {extra:,}."
         )

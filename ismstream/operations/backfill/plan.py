@@ -21,10 +21,6 @@ from ismstream.state.store import State
 _CHUNK_KEYS = 10_000
 
 
-def rows_text(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
-
-
 @dataclass
 class Planning:
     project: Project

@@ -12,11 +12,12 @@ from ismstream.config.sink import Sink
 from ismstream.databases.schema import Table
 from ismstream.databases.values.canonical import key_texts
 from ismstream.model.columns import SERIAL, columns_of, make_table, match_name, read_serial
+from ismstream.model.counted import counted
 from ismstream.model.errors import BadRow, NoSuchTable, WrongCall
 from ismstream.model.expressions import Evaluator
 from ismstream.model.handlers import Period
 from ismstream.model.table_changes import TEXT
-from ismstream.operations.backfill.plan import Planning, rows_text
+from ismstream.operations.backfill.plan import Planning
 from ismstream.operations.verify.columns import ComparedTable
 from ismstream.operations.verify.comparison import Outcome
 from ismstream.operations.verify.delivered import Delivered, Span, without
@@ -131,7 +132,7 @@ class SerialPlanner:
         operations = table.config.operation.possible if table else {"insert"}
         key = list(table.config.key) if table and not overwrites and operations != {"insert"} else []
         spans = spans if overwrites else without(spans, self._spans(sink, None))
-        if not (counted := [(span, count) for span in spans if (count := self._count(span))]):
+        if not (filled := [(span, count) for span in spans if (count := self._count(span))]):
             planning.lines.append(f"{sink}: has been given all rows up to serial {self._position.serial}.")
             return
         # Rows from before `start_after` may have come by other means, and a statement may do anything with a row.
@@ -141,18 +142,18 @@ class SerialPlanner:
         if planning.where and not overwrites:
             cause = f"the sink {sink} has no key of each row's own, so it can only get all that it lacks"
             raise WrongCall(cause, "Leave --where out.")
-        counted = [(span, count) for span, count in counted if not table or self._can_take(table, span.view, key)]
-        for span, count in counted:
+        filled = [(span, count) for span, count in filled if not table or self._can_take(table, span.view, key)]
+        for span, count in filled:
             part = Part("scan", [sink], rows=count, after=span.after, upto=span.upto, overwrites=overwrites, key=key)
             planning.parts.append(_in_view(part, span.view))
         if overwrites or key:
             how = "Those that it has are overwritten" if overwrites else "Those with a newer row are left out"
-        elif table and (table.duplicates_ignored_by or self._lacks_all(table, [span for span, _ in counted])):
+        elif table and (table.duplicates_ignored_by or self._lacks_all(table, [span for span, _ in filled])):
             how = "It has none of them"
         else:
             how = "They come after newer ones, and any that it has by other means it then has twice"
-        amount = f"{'up to ' * bool(planning.where)}{rows_text(sum(count for _, count in counted))}"
-        planning.lines += [f"{sink}: gets {amount}, up to serial {one.upto}. {how}." for one, _ in counted[-1:]]
+        amount = f"{'up to ' * bool(planning.where)}{counted(sum(count for _, count in filled), 'row')}"
+        planning.lines += [f"{sink}: gets {amount}, up to serial {one.upto}. {how}." for one, _ in filled[-1:]]
         if key and not operations <= {"upsert", "delete"}:
             repair = f"`ismstream verify {planning.task.service} --repair`"
             planning.leave_out(sink, f"{sink}: a newer row may have needed one that is left out, so then run {repair}.")
@@ -173,7 +174,7 @@ class SerialPlanner:
         entries = planning.state.ledger.entries(task.id, task.sinks[member.name].joined_after + 1, _ALL, behind=True)
         if (had := sum(filter(None, counts))) and had > sum(entry.row_count for entry in entries if entry.late):
             raise WrongCall(
-                f"the table of the sink {member.name} has {rows_text(had)} with serials up to {spans[-1].upto} "
+                f"the table of the sink {member.name} has {counted(had, 'row')} with serials up to {spans[-1].upto} "
                 "from elsewhere, and would have them twice",
                 "Delete them, or give the sink a `key` with a unique index.",
             )
@@ -185,6 +186,10 @@ def plan_repair(planning: Planning, sink: TableSink, subject: ComparedTable, out
     name, found, key = subject.destination.table.name, subject.comparison, subject.repair_key
     if not key:
         planning.leave_out(sink.name, f"{sink.name}: {name} has neither a unique key nor a serial of its own to go by.")
+        return
+    if subject.refused and outcome.counts.keys() - {"missing"}:  # Their earlier copies look extra or changed.
+        cause = f"{counted(subject.refused, 'source row')} cannot be written now, and may have a copy there"
+        planning.leave_out(sink.name, f"{sink.name}: {name} is not repaired, since {cause}.")
         return
     by_serial = key == [subject.serial_column] and len({span.view for span in subject.spans}) == 1
     views = {str(span.view.period).encode(): span.view for span in subject.spans}
@@ -204,7 +209,7 @@ def plan_repair(planning: Planning, sink: TableSink, subject: ComparedTable, out
     missing, extra, changed = (outcome.counts.get(kind, 0) for kind in ("missing", "extra", "changed"))
     planning.deleted += extra
     planning.lines.append(
-        f"{sink.name}: {name} gets {rows_text(missing)}, has {changed:,} corrected and loses {extra:,}."
+        f"{sink.name}: {name} gets {counted(missing, 'row')}, has {changed:,} corrected and loses {extra:,}."
     )
 
 

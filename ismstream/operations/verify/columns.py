@@ -29,6 +29,7 @@ class ComparedTable:
     key: list[str] = field(default_factory=list)  # by which rows pair
     fold: bool = False  # whether a later row replaces one with the same key
     repair_key: list[str] = field(default_factory=list)  # by which a repair finds rows, if one is wanted
+    refused: int = 0  # source rows that cannot be written as they are now
     equal: EqualRanges = field(default_factory=EqualRanges)
 
 

@@ -1,6 +1,6 @@
 """Compares the rows that a table should hold with those that it has, on disk."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -101,7 +101,7 @@ class Comparison:
             # In a program that it takes for interactive, DuckDB draws one on standard output, into --json.
             self._open.execute("set enable_progress_bar = false")
             columns = ", ".join(f"{place} varchar" for place in self._places.values())
-            about = "serial varchar, operation varchar, unsure boolean"
+            about = "serial varchar, operation varchar, unsure boolean, refusal varchar"
             self._open.execute(f"create table if not exists actual (turn bigint, {columns})")
             self._open.execute(f"create table if not exists expected (turn bigint, {about}, {columns})")
         return self._open
@@ -126,14 +126,27 @@ class Comparison:
     def has(self, rows: pa.Table) -> None:
         self._add("actual", rows)
 
-    def expects(self, rows: pa.Table, serials: Iterable[int], operations: Sequence[Operation], *, unsure: bool) -> None:
-        """Rows that were fitted to the table, in their order. Whatever shares an id with an `unsure` one passes."""
+    def expects(
+        self,
+        rows: pa.Table,
+        serials: Iterable[int],
+        operations: Sequence[Operation],
+        *,
+        unsure: bool,
+        refused: Mapping[int, object] | None = None,
+    ) -> None:
+        """Rows that were fitted to the table, in their order. Whatever shares an id with an `unsure` one passes.
+
+        One that is `refused` has NULL for the value that did not fit, and equals no row.
+        """
+        reasons = [refused.get(row) and str(refused[row]) for row in range(rows.num_rows)] if refused else None
         self._add(
             "expected",
             rows,
             serial=pa.array(map(str, serials), pa.string()),
             operation=pa.array(operations, pa.string()),
             unsure=pa.repeat(unsure, rows.num_rows),
+            refusal=pa.array(reasons, pa.string()) if reasons else pa.nulls(rows.num_rows, pa.string()),
         )
 
     def _hash(self, names: Sequence[str]) -> str:
@@ -153,8 +166,9 @@ class Comparison:
 
         With the file of an `earlier` comparison, only a difference counts that it had too, from the same expected row.
         """
-        sql, hashes = self._sql, f"{self._hash(key or columns)} as id, {self._hash(columns)} as hash"
-        sql.execute(f"create table has as select turn, {hashes} from actual")
+        sql, id_, hash_ = self._sql, self._hash(key or columns), self._hash(columns)
+        sql.execute(f"create table has as select turn, {id_} as id, {hash_} as hash from actual")
+        hashes = f"{id_} as id, coalesce(md5_number(refusal), {hash_}) as hash"
         sql.execute(f"create table wanted as select turn, operation, unsure, {hashes} from expected")
         sql.execute(_FOLD if fold else "create view should as select turn, id, hash from wanted")
         sql.execute(_PAIR)
@@ -196,7 +210,7 @@ class Comparison:
             found = self._sql.execute(f"select turn, {places} from {side} where turn in (select unnest(?))", [turns])
             return {turn: tuple(values) for turn, *values in found.fetchall()}
 
-        expected, actual, differences = rows("expected", 1, "serial"), rows("actual", 2), []
+        expected, actual, differences = rows("expected", 1, "refusal", "serial"), rows("actual", 2), []
         for kind, theirs, ours in listed:
             should, has = expected.get(theirs, ()), actual.get(ours, ())
             values = dict(zip(columns, should or has, strict=False))
@@ -205,6 +219,8 @@ class Comparison:
                 for name, wanted, found in zip(columns, should, has, strict=False)
                 if wanted != found
             )
+            if should and should[-2]:
+                detail = f"it cannot be written as it is now: {should[-2]}"
             serial = int(str(should[-1])) if should else None
             differences.append(
                 Difference(kind, self.table.name, serial, {name: values[name] for name in key or columns}, detail)

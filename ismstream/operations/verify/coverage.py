@@ -25,7 +25,7 @@ class Uncovered:
     absent: bool  # They are not in the target, are not on their way, and nobody chose that.
 
 
-def _count(source: SerialReader, view: PeriodView, after: int, upto: int | None = None) -> int:
+def count_rows(source: SerialReader, view: PeriodView, after: int, upto: int | None = None) -> int:
     with suppress(NoSuchTable):
         return source.count(view, after, _ALL, upto) or 0
     return 0
@@ -51,16 +51,16 @@ def outside_blocks(source: SerialReader, state: State, task: Task, sink: str, bl
     if (first.period == position.period or not periods.in_place) and not is_filled:
         is_chosen = bool(joined or config.given("start_after") or first.serial > 0)
         start = replace(first, serial=min(first.serial, position.serial)) if first.period == position.period else first
-        count = _count(source, source.view(start.period, start.date), BEFORE_ALL, start.serial)
+        count = count_rows(source, source.view(start.period, start.date), BEFORE_ALL, start.serial)
         yield Uncovered(count, f"up to serial {start.serial}, after which the sink began", not is_chosen)
 
-    waiting = _count(source, view, position.serial)
+    waiting = count_rows(source, view, position.serial)
     later = {
         (one.table, source.filters_by_date and one.date): one
         for one in periods.later_views(position, periods.system_date())
     }
     later.pop((view.table, source.filters_by_date and view.date), None)
-    waiting += sum(_count(source, one, BEFORE_ALL) for one in later.values())
+    waiting += sum(count_rows(source, one, BEFORE_ALL) for one in later.values())
     unnumbered = 0
     with suppress(NoSuchTable), source.open(view, None) as reading:
         query = reading.relation.select("count(*)", f"where {reading.session.quote(reading.serial.name)} is null")

@@ -19,7 +19,8 @@ def _comparable(array: pa.Array, type_: ColumnType) -> pa.Array:
     if type_.kind in ("integer", "decimal", "date", "timestamp", "timestamptz") and not type_.is_loose:
         typed = from_text(array, type_) if array.type == pa.string() else array
         if pa.types.is_decimal128(typed.type) and pa.types.is_decimal128(type_.arrow):
-            return typed.cast(type_.arrow, safe=False)  # A value that this would change has been refused.
+            scaled = typed.cast(type_.arrow, safe=False)  # A value that this would change has been refused.
+            return scaled.view(pa.binary(16))  # DuckDB gives the wide numbers 0 and -1 one hash.
         if pa.types.is_timestamp(typed.type):
             return typed.view(pa.int64())
         if typed.type in (pa.int64(), pa.date32()):

@@ -159,8 +159,9 @@ class MirrorVerifier:
             route = Route(None, {name: None if config.columns else name for name in names}, first[:0])
             choose_columns(subject, sink, verdict, first.select(names), route, SERIAL)
             for changes in chain([first], mapped):
-                rows = sink.fitted(destination, changes.select(names), ())[0].select(subject.columns)
-                comparison.expects(rows, range(rows.num_rows), ["insert"] * rows.num_rows, unsure=False)
+                fitted, refused = sink.fitted(destination, changes.select(names), ())
+                rows, count = fitted.select(subject.columns), fitted.num_rows
+                comparison.expects(rows, range(count), ["insert"] * count, unsure=False, refused=refused)
                 if keys:
                     comparison.keys["expected"].add(keys.pop())
                 self._progress(f"{verdict.sink}: {label}", None)

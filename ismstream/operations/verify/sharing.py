@@ -3,14 +3,36 @@
 from collections.abc import Iterator
 
 from ismstream.config.log import LogSink, table_place
-from ismstream.config.project import Project
+from ismstream.config.project import Project, System
 from ismstream.config.sink import Sink
 from ismstream.databases.schema import Table, spellings
+from ismstream.model.errors import IsmError
+from ismstream.model.handlers import Period, table_namer
 from ismstream.model.table_changes import TableInfo
 from ismstream.producers.sources.log.administration import stored
+from ismstream.state.records import Task
 from ismstream.state.store import State
 
 _USUAL_SCHEMAS = ("", "public", "main", "dbo")
+
+
+def _server(system: System) -> tuple[object, ...]:
+    """The same under any login."""
+    url = system.address
+    return url.get_backend_name(), url.host, url.port, url.database
+
+
+def _names(project: Project, state: State, task: Task | None, sink: Sink) -> set[str] | None:
+    """The tables that it has had in its periods. None if that cannot be told."""
+    names = {sink.table or ""}
+    if task and (sink.table_handler or {"{", "#"} & set(sink.table or "")):
+        try:
+            namer = table_namer(sink.table, sink.table_handler, project.folder)
+            for number, day, source in state.ledger.periods(task.id):
+                names.add(str(namer(Period(task.service, day, number))).replace("#TABLE_NAME#", source or ""))
+        except IsmError:  # Such as a handler that needs a job's parameters.
+            return None
+    return names
 
 
 def shares_table(project: Project, state: State, own: Sink, table: Table) -> bool:
@@ -23,7 +45,8 @@ def shares_table(project: Project, state: State, own: Sink, table: Table) -> boo
 
     def places(service: str, sink: Sink) -> Iterator[tuple[str | None, str]]:
         if not isinstance(sink, LogSink):
-            yield from spellings(sink.table) if sink.table else ()
+            for written in _names(project, state, tasks.get(service), sink) or [table.bare_name]:
+                yield from spellings(written)
             return
         # Where its source's tables are not known, it may have one of this name.
         known, name = stored(state, tasks.get(service)), project.services[service].source.table or table.bare_name
@@ -35,6 +58,6 @@ def shares_table(project: Project, state: State, own: Sink, table: Table) -> boo
         plain(*place) == plain(table.schema, table.bare_name)
         for name, service in project.services.items()
         for sink in service.sinks.values()
-        if sink is not own and sink.writes_table and database(sink.system).address == system.address
+        if sink is not own and sink.writes_table and _server(database(sink.system)) == _server(system)
         for place in places(name, sink)
     )

@@ -27,7 +27,7 @@ from ismstream.operations.verify.columns import (
     choose_repair_key,
 )
 from ismstream.operations.verify.comparison import Comparison, Difference, Outcome
-from ismstream.operations.verify.coverage import Uncovered
+from ismstream.operations.verify.coverage import Uncovered, count_rows
 from ismstream.operations.verify.delivered import Delivered, Span
 from ismstream.operations.verify.digests import RANGES, Digests
 from ismstream.operations.verify.ranges import equal_ranges
@@ -135,19 +135,37 @@ class TableVerifier:
             found = catalog.table(name) if sink.fixed_name else catalog.find_table(name)
             if found is None:
                 self._verdict.unseen.append(f"the table {name} is gone")
+                # Only an earlier period's table is dropped by choice.
+                rows = sum(count_rows(self._source, one.view, one.after, one.upto) for one in own if not one.entry)
+                is_last = own[-1].view.period == max(span.view.period for span in delivered.spans)
+                self._verdict.uncovered.append(Uncovered(rows, f"whose table {name} is gone", is_last))
                 continue
             comparison = stack.enter_context(closing(Comparison(found, folder / str(number))))
             table = ComparedTable(comparison, sink.destination(catalog, found), own)
-            for _, row_set in delivered.batches(own, _FIRST_ROWS):
-                if (routed := self._routed(row_set)).routes[sink.name].columns:
-                    choose_columns(
-                        table, sink, self._verdict, self._rows(table, routed), routed.routes[sink.name], row_set.column
-                    )
-                    break
+            self._learn_columns(table, delivered)
             choose_key(table, sink, self._verdict)
             if self._repair:
                 choose_repair_key(table, sink, catalog, is_shared=self._shares_table(table))
             yield name, table
+
+    def _learn_columns(self, table: ComparedTable, delivered: Delivered) -> None:
+        """From the first source table. What the earlier rows have in a column that only a later one has is unknown."""
+        sink, verdict, is_first = self._sink, self._verdict, True
+        for source in dict.fromkeys(span.view.table for span in table.spans):
+            for _, row_set in delivered.batches([one for one in table.spans if one.view.table == source], _FIRST_ROWS):
+                if not (routed := self._routed(row_set)).routes[sink.name].columns:
+                    continue
+                rows = self._rows(table, routed)
+                if is_first:
+                    choose_columns(table, sink, verdict, rows, routed.routes[sink.name], row_set.column)
+                for column in filter(None, map(table.destination.table.column, rows.column_names)):
+                    if column.name not in (*table.columns, *verdict.columns_left_out):
+                        verdict.unseen.append(
+                            f"the column {column.name} is not compared: earlier source tables lack it"
+                        )
+                        verdict.columns_left_out.append(column.name)
+                is_first = False
+                break
 
     def _digests(self, name: str, table: ComparedTable) -> Digests:
         """Updates and deletions make a table that no digest of the changes describes."""
@@ -220,6 +238,7 @@ class TableVerifier:
         refused = {**{positions[row]: str(why) for row, why in rejected.items()}, **routed.routes[sink.name].rejected}
         for position, reason in () if span.given_up else sorted(refused.items()):
             self._verdict.missing += 1
+            table.refused += 1
             if self._verdict.missing <= self._limit:
                 name, detail = table.destination.table.name, f"it cannot be written as it is now: {reason}"
                 self._verdict.differences.append(Difference("missing", name, row_set.serials[position], {}, detail))
@@ -263,7 +282,7 @@ class TableVerifier:
             verdict.unseen.append("the rows of blocks that were given up are not compared")
         verdict.compared, verdict.dead_letters = True, delivered.left_out
         self._passed["kept as dead letters"] = delivered.left_out
-        verdict.uncovered = [Uncovered(rows, reason, False) for reason, rows in self._passed.items()]
+        verdict.uncovered += [Uncovered(rows, reason, False) for reason, rows in self._passed.items()]
         verdict.unseen = list(dict.fromkeys([*delivered.unseen, *verdict.unseen]))
 
     def _compare(self, subject: ComparedTable, delivered: Delivered) -> None:

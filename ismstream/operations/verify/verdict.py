@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from ismstream.model.counted import counted
 from ismstream.operations.verify.comparison import Difference
 from ismstream.operations.verify.coverage import Uncovered
 from ismstream.state.verifications import Verified
@@ -53,7 +54,7 @@ class Verdict:
         """It says "equal" only if nothing is amiss, and only of what was compared."""
         if not self.compared:
             return f"not compared, because {self.unseen[0]}"
-        extent = f"{self.rows:,} rows" + f" up to serial {self.serial}" * (self.serial is not None)
+        extent = counted(self.rows, "row") + f" up to serial {self.serial}" * (self.serial is not None)
         if self.differs:
             return f"{self.missing:,} missing, {self.extra:,} extra, {self.changed:,} changed; {extent}"
         if self.unfollowed:

@@ -271,7 +271,7 @@ def test_the_commands_and_debeziums_format(origin, scratch, rig, kafka):
     rig.start()
     rig.reaches("running")  # Else `verify` has no service to wait for.
     origin.run("update t set y = 2025")
-    assert "t: equal; 1 rows" in rig.cli("verify", "orders", "--sink", "copy")
+    assert "t: equal; 1 row" in rig.cli("verify", "orders", "--sink", "copy")
     until(lambda: "0.0 MB of the log are unread" in rig.cli("status"))
     payload = json.loads(kafka.records(topic)[-1][1])["payload"]
     row = {"id": "AP//////////", "flag": 2, "at": 1500, "took": -3601 * 10**6, "bits": "AQE=", "tags": "a,b"}
