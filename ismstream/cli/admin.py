@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from ismstream.cli.common import ServiceName, Services, Yes, caller, confirm, folder_of, printable, project_of
+from ismstream.model.counted import counted
 
 service_app = typer.Typer(help="Rename or retire a service.", no_args_is_help=True)
 
@@ -19,7 +20,8 @@ def remove(context: typer.Context, service: ServiceName, yes: Yes = False) -> No
     project = project_of(context)
     with State(project.settings) as state:
         letters = state.letters.counts()[task.id] if (task := removable(project, state, service)) else 0
-        confirm(f"{service} loses its position{f' and {letters} dead letters' * bool(letters)}.", yes)
+        lost = f" and {counted(letters, 'dead letter')}" * bool(letters)
+        confirm(f"{service} loses its position{lost}.", yes)
         for line in remove_service(project, state, service, caller()):
             print(printable(line), flush=True)
 

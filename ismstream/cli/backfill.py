@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ismstream.cli.common import ServiceName, Sinks, Tables, Yes, caller, confirm, printable, progress_bar, project_of
+from ismstream.model.counted import counted
 
 if TYPE_CHECKING:
     from ismstream.operations.backfill.requests import BackfillRequests, Planned
@@ -55,5 +56,5 @@ def carry_out(requests: "BackfillRequests", planned: "Planned", yes: bool, *, qu
 def _wait(requests: "BackfillRequests", *, quietly: bool = False) -> None:
     with progress_bar() as show:
         done = requests.wait(lambda now: show(f"{now.table or 'applying'}: {now.rows:,} of {now.total:,}", now.share))
-    line = f"the {done.kind} is done: {done.rows:,} rows read in {done.seconds:g} s"
+    line = f"the {done.kind} is done: {counted(done.rows, 'row')} read in {done.seconds:g} s"
     print(line, file=sys.stderr if quietly else sys.stdout, flush=True)

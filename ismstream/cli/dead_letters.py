@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ismstream.cli.common import AsJson, ServiceName, Yes, caller, confirm, print_json, print_table, task_of
+from ismstream.model.counted import counted
 
 if TYPE_CHECKING:
     from ismstream.operations.dead_letters import DeadLetters, ShownLetter
@@ -76,7 +77,7 @@ def discard(
     """Give them up."""
     with _letters(context, service, serials, ids) as letters:
         if waiting := letters.waiting():
-            confirm(f"The rows of {len(waiting)} dead letters will never be delivered.", yes)
+            confirm(f"The rows of {counted(len(waiting), 'dead letter')} will never be delivered.", yes)
         print(f"{service}: dead letters discarded: {letters.discard(caller(), waiting)}")
 
 

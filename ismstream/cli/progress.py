@@ -13,13 +13,14 @@ from rich.text import Text
 
 from ismstream.cli.common import printable
 from ismstream.jobs.requests import JobStatus
+from ismstream.model.counted import counted
 
 _LINE_SECONDS = 5
 
 
 def _amounts(job: JobStatus) -> list[str]:
-    amounts = [f"{job.rows:,} rows"] * bool(job.rows or job.sinks or not job.files)
-    return amounts + [f"{decimal(job.bytes)} of {job.files:,} file{'s' * (job.files != 1)}"] * bool(job.files)
+    amounts = [counted(job.rows, "row")] * bool(job.rows or job.sinks or not job.files)
+    return amounts + [f"{decimal(job.bytes)} of {counted(job.files, 'file')}"] * bool(job.files)
 
 
 def _progress(job: JobStatus) -> str:
@@ -56,9 +57,9 @@ def progress_line(first: JobStatus) -> Iterator[Callable[[JobStatus], None]]:
 
 def summary(job: JobStatus) -> str:
     parts = _amounts(job) + [f"{count:,} to {sink}" for sink, count in job.sinks.items() if count != job.rows]
-    parts += [f"{job.dead_letters:,} dead letters"] * bool(job.dead_letters)
+    parts += [counted(job.dead_letters, "dead letter")] * bool(job.dead_letters)
     parts += [f"{job.empty_rows:,} empty rows passed over"] * bool(job.empty_rows)
-    parts += [f"{job.unmatched_rows:,} rows matched no sink"] * bool(job.unmatched_rows)
+    parts += [f"{counted(job.unmatched_rows, 'row')} matched no sink"] * bool(job.unmatched_rows)
     lines = [f"job {job.id} {job.state}: {', '.join(parts)}", job.error, job.trouble]
     if job.skipped_tasks:
         lines.append(f"Not run again: {', '.join(job.skipped_tasks)}. For that, set each_attempt: true")

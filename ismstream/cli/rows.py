@@ -24,6 +24,7 @@ from ismstream.cli.common import (
     progress_bar,
     project_of,
 )
+from ismstream.model.counted import counted
 from ismstream.model.errors import WrongCall
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ def _print_previews(found: "list[Preview]") -> None:
         origin = (
             f"first {one.source_rows} rows of {one.table}"
             if one.table
-            else f"{one.source_rows} rows after serial {one.after}"
+            else f"{counted(one.source_rows, 'row')} after serial {one.after}"
         )
         print(printable(f"{one.sink}: from the {origin}, to {one.destination}"))
         good = [(row.serial, row.operation, *row.values.values()) for row in one.rows if row.values is not None]
@@ -151,7 +152,7 @@ def _lines(verdict: "Verdict") -> list[str]:
     for table in verdict.tables:
         counts = f"{table.missing:,} missing, {table.extra:,} extra, {table.changed:,} changed"
         outcome = counts if table.missing or table.extra or table.changed else "equal"
-        lines.append(f"  {table.table}: {outcome}; {table.rows:,} rows")
+        lines.append(f"  {table.table}: {outcome}; {counted(table.rows, 'row')}")
     for one in verdict.differences:
         names = [f"serial {one.serial}"] * (one.serial is not None)
         names += [f"{name} = {'NULL' if value is None else value[:60]}" for name, value in one.key.items()]

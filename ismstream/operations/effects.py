@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import date, timedelta
 
 from ismstream.model.columns import match_name
+from ismstream.model.counted import counted
 from ismstream.model.errors import IsmError, NoSuchTable
 from ismstream.model.handlers import Period
 from ismstream.producers.sources.serial.reader import SerialReader
@@ -39,7 +40,7 @@ def effect_of(
     is_back = early is new
     try:
         count = _between(source, replace(early, date=late.date, period=late.period) if is_one else early, late)
-        amount = f"More than {_LIMIT:,} rows" if count is None else f"{count:,} row{'s' * (count != 1)}"
+        amount = f"More than {_LIMIT:,} rows" if count is None else counted(count, "row")
     except IsmError as error:
         count, amount = None, f"The source cannot be counted ({error.cause}). An unknown number of rows"
     outcome = "will be skipped, and never delivered"

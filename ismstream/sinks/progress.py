@@ -6,6 +6,7 @@ from collections import Counter, deque
 from dataclasses import replace
 
 from ismstream.config.service import is_sink
+from ismstream.model.counted import counted
 from ismstream.sinks.checkpoint import Checkpoints
 from ismstream.sinks.delivery import Delivery
 from ismstream.state.records import Progress, Task
@@ -65,7 +66,7 @@ class ProgressReporter:
                 self._task.service,
                 f"block {first}" if first == last else f"{len(self._unlogged)} blocks, {first} to {last}",
                 self._serial,
-                ", ".join(f"{rows:,} row{'s' * (rows != 1)} to {sink}" for sink, rows in self._rows.items() if rows)
+                ", ".join(f"{counted(rows, 'row')} to {sink}" for sink, rows in self._rows.items() if rows)
                 or "no rows",
             )
             self._unlogged, self._rows, self._logged_at = [], Counter(), moment

@@ -92,7 +92,7 @@ def test_parameters_as_a_list_and_in_a_tables_name(yard, scratch):
         yard.request(parameters={"REGIONS": "eu"})
     job = yard.run(parameters={"REGIONS": "eu, us", "YM": "202401"})
     assert target.column("select seq from acct_202401") == [2, 4, 5]
-    assert "1 rows matched no sink" in summary(job)
+    assert "1 row matched no sink" in summary(job)
     assert "cannot be part of a table's name" in yard.fails(parameters={"REGIONS": "eu", "YM": "a.b"}).error
 
 

@@ -9,6 +9,7 @@ from ismstream.config.values import Day
 from ismstream.console.api.endpoints import PATIENCE, Arguments, Call, Done, done, get, post
 from ismstream.console.detail import ServiceDetail
 from ismstream.model.columns import as_dicts
+from ismstream.model.counted import counted
 from ismstream.model.errors import WrongCall
 from ismstream.operations.control import Change
 from ismstream.operations.effects import Effect
@@ -144,6 +145,6 @@ def stuck_block(call: Call, given: Arguments) -> StuckBlock:
         block = copies.copy(entry, 0)
     tables = [] if block is None or not block.body else block.by_table().values() if block.tables else [block.rows()]
     rows = [row for table in tables for row in as_dicts(table[:_SHOWN_ROWS])][:_SHOWN_ROWS]
-    text = f"Block {entry.number} has {entry.row_count:,} rows, {entry.serials}. They will never be delivered."
+    text = f"Block {entry.number} has {counted(entry.row_count, 'row')}, {entry.serials}. They will never be delivered."
     more = f" The first {len(rows)} are shown." if rows else " Kafka no longer has them, so they cannot be shown."
     return StuckBlock(entry.number, text + more * (len(rows) < entry.row_count), rows)
