@@ -37,7 +37,8 @@ def _spellings(table: Collection[str], column: str) -> set[str]:
 def names_of(table: TableInfo | str | None) -> set[str]:
     """Those by which an entry may mean a table."""
     if isinstance(table, TableInfo):
-        return {table.name, f"{table.schema}.{table.name}"}
+        # A query's table has no schema of its own, and is named as the user wrote it.
+        return {table.name, f"{table.schema}.{table.name}", *(() if table.schema else names_of(table.name))}
     bare = (table or "").replace('"', "").replace("`", "")
     return {bare, bare.rpartition(".")[2]} - {""}
 
@@ -64,6 +65,11 @@ class Privacy:
     def omits(self, table: TableInfo | str | None, column: str) -> bool:
         entry = self._entry(names_of(table), column) if self else None
         return entry is not None and self._entries[entry] is None
+
+    def makes_text(self, table: TableInfo, column: str) -> bool:
+        """Whether the column's mask makes a text of its value."""
+        mask = self._entries.get(self._entry(names_of(table), column) or "")
+        return bool(mask and (mask.method == "hash" or mask.keep_last))
 
     def check(self, tables: Iterable[tuple[TableInfo | str | None, Collection[str]]]) -> None:
         """A misspelt entry, or one whose column was renamed, would let the plain values through."""

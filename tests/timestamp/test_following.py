@@ -408,3 +408,19 @@ def test_the_commands_work_through_kafka_and_kills(scratch, rig):
     assert target.column("select id from history order by _serial") == [1, 2, 3, 4]
     origin.run("delete from t where id = 1")
     assert "1 extra" in rig.cli("verify", "orders", "--sink", "copy", status=1)
+
+
+def test_a_private_column_of_a_query_on_a_qualified_table_is_hidden(follow, scratch):
+    origin = with_table(scratch("postgresql"))
+    origin.run("insert into t values (1, 4711, now())")
+    source = {"table": "public.t", "query": "select * from #TABLE_NAME#", "key": "id", "omit": ["t.n"]}
+    (service := follow(origin, source=source)).drain()
+    assert [("n" in row, row["id"]) for row in service.changes()] == [(False, 1)]
+
+
+def test_an_error_in_deleted_quotes_no_private_value(follow, scratch):
+    origin = with_table(scratch("postgresql"))
+    origin.run("insert into t values (1, 4711, now())")
+    with pytest.raises(BadRow, match=r"source\.deleted") as raised:
+        follow(origin, source={"deleted": "n::tinyint = 1", "mask": {"n": None}}).drain()
+    assert "4711" not in str(raised.value)

@@ -148,3 +148,21 @@ def test_a_decimal_that_may_be_digits_or_base64_asks_for_the_setting(kafka, read
     kafka.send(topic, change("c", 1, "1000"))
     with pytest.raises(Misconfigured, match="may be digits or Base64"):
         reader(topic, target, source={"format": "debezium"}, sinks=MIRROR).copy()
+
+
+def test_an_update_of_a_key_that_is_not_debezium_s_is_not_taken_for_a_new_row(kafka, reader, scratch):
+    topic, target = kafka.new_topic(), scratch()
+    records = [change("c", 1, "a"), change("u", 1, "b", {"id": 1, "v": "a"}), change("u", 2, "b", {"id": 1, "v": "b"})]
+    kafka.send(topic, *(value for _, value in records))
+    service = reader(topic, target, source=DEBEZIUM | {"key": "id"}, sinks=MIRROR, commit=LENIENT)
+    service.copy()
+    assert target.run("select * from t") == [(1, "b")]
+    assert ["it changes id" in letter.reason for letter in service.letters()] == [True]
+
+
+def test_a_hashed_field_without_a_schema_needs_its_type(kafka, reader, scratch):
+    topic, target = kafka.new_topic(), scratch().make_copy("t", "id int unique, v text")
+    kafka.send(topic, change("c", 1, 19000))
+    source = {"format": "debezium", "mask": {"v": "hash"}, "mask_key": "k" * 32}
+    with pytest.raises(Misconfigured, match=r"Give v its type in source\.columns"):
+        reader(topic, target, source=source, sinks=MIRROR).copy()

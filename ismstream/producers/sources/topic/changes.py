@@ -53,6 +53,17 @@ def _text(value: object) -> str:
     return value if type(value) is str else ""
 
 
+def _refuse_moves(pieces: Sequence[Piece], updates: Mask, key: Sequence[str], problems: Reasons) -> None:
+    """Debezium makes a delete and an insert only of a change to its own key. The old row would stay."""
+    for piece in (piece for piece in pieces if updates[piece.places].any()):
+        for name in key:
+            images = (_values(piece, image, name) for image in ("before", "after"))
+            for place, before, after in zip(piece.places.tolist(), *images, strict=False):
+                if updates[place] and before is not None and before != after:
+                    why = "Leave source.key out, and give the sinks that key"
+                    problems[place] = f"it changes {name}, which is in source.key and is not Debezium's key. {why}"
+
+
 class _Envelopes:
     """What each of some records says, but for its rows."""
 
@@ -101,6 +112,8 @@ class ChangeMaker(RowMaker):
         is_tombstone = self._tombstones(records, operations, deleted)
         operations = np.where(is_tombstone, DELETE, operations)
         self._refuse_unclear(records, envelopes, is_tombstone, info, problems)
+        if key == self._config.key:
+            _refuse_moves(decoded.pieces, (operations == UPDATE) & envelopes.has_before, key, problems)
 
         new, old = (self._gatherer(records, info, problems) for _ in range(2))
         untyped, is_delete = self._types.maker(info, shape), operations == DELETE

@@ -14,6 +14,7 @@ from ismstream.model.columns import ColumnType, match_name
 from ismstream.model.errors import Misconfigured
 from ismstream.model.table_changes import TableInfo
 from ismstream.model.type_names import read_type
+from ismstream.producers.privacy import Privacy
 from ismstream.producers.source import SourceContext
 from ismstream.producers.sources.topic.columns import Untyped
 from ismstream.producers.sources.topic.position import Shape
@@ -26,6 +27,7 @@ class FieldTypes:
         self.declared = {name: read_type(text) for name, text in config.columns.items()}
         self._context = context
         self._config = config
+        self._privacy = Privacy(config)
         self._in_targets: dict[tuple[str, str], ColumnType | None] = {}
 
     def maker(self, info: TableInfo, shape: Shape) -> Untyped:
@@ -45,6 +47,12 @@ class FieldTypes:
         return column
 
     def _of_change(self, info: TableInfo, shape: Shape, name: str, values: list[Any], reasons: Reasons) -> Typed:
+        if name not in self.declared and self._privacy.makes_text(info, name):
+            raise Misconfigured(
+                f"the records of {info.label} have no schema, and a target has only the masked form of {name}, so a "
+                "date cannot be told from a number, nor a decimal from a text",
+                f"Give {name} its type in source.columns.",
+            )
         if type_ := self.declared.get(name) or self._in_target(info, name):
             as_strings, given = self._config.decimals == "string", [one for one in values if one is not None]
             is_unsaid = type_.kind == "decimal" and not self._config.given("decimals")
