@@ -94,11 +94,6 @@ class ChangeMapping:
         config, known = self._config, {*self._known, *self._about}
         if self._info.is_full:
             return config.model_copy(update={"conditions": {}})
-        if OPERATION in self._where and (unknown := self._where - {*self._info.key, *self._about}):
-            # Without its `where`, a delete that it excludes would pass, and such an update would become a delete.
-            why = f"the `where` of the sink {self._sink} joins {OPERATION} with {min(unknown)}, which an old row lacks"
-            is_logged = not self._info.is_polled
-            raise needs_full(self._info, why) if is_logged else Misconfigured(why, "Let it test only one of them.")
         if config.handler and self._info.is_polled:
             return config.model_copy(update={"conditions": {}, "where": None})
         if config.handler:
@@ -110,6 +105,19 @@ class ChangeMapping:
         formats = {name: pattern for name, pattern in config.date_formats.items() if match_name(name, columns)}
         where = config.where if self._where <= {*self._info.key, *self._about} else None
         return config.with_only(columns).model_copy(update={"conditions": {}, "date_formats": formats, "where": where})
+
+    def _check_where(self, route: RouteRows, known: pa.Table, has_old: Mask) -> None:
+        """An old row passes a `where` that cannot be tested. That is wrong if its operation alone would fail it."""
+        info, unknown = self._info, self._where - {*self._info.key, *self._about}
+        if info.is_full or OPERATION not in self._where or not unknown or not has_old.any():
+            return
+        blank = self._changes.select(sorted(unknown)).take(pa.nulls(len(has_old), pa.int64()))
+        parts = (self._changes.select(self._about), known.select(info.key), blank)
+        rows = chosen(make_table(column for part in parts for column in columns_of(part)), np.flatnonzero(has_old))
+        fails = _ONLY_WHERE | {"where": f"({self._config.where}\n) is false"}
+        if route(self._config.with_only({SERIAL: SERIAL}).model_copy(update=fails), rows).apply(rows).num_rows:
+            why = f"the `where` of the sink {self._sink} joins {OPERATION} with {min(unknown)}, which an old row lacks"
+            raise Misconfigured(why, "Let it test only one of them.")
 
     def _key(self, after: list[str], before: list[str]) -> tuple[str, ...]:
         """The sink's own, or the source's under its new names. None if `columns` leaves a part of that out."""
@@ -167,8 +175,9 @@ class ChangeMapping:
             return done.apply(rows), found
 
         after, new = mapped(self._config, changes.select(self._names), operations < DELETE)
-        known = old_rows(changes, self._known)
-        before, old = mapped(self._of_old_rows(), known, (operations == UPDATE) | (operations == DELETE))
+        known, had_row = old_rows(changes, self._known), (operations == UPDATE) | (operations == DELETE)
+        self._check_where(route, known, had_row)
+        before, old = mapped(self._of_old_rows(), known, had_row)
         after = after if after.num_columns else before[:0]  # A handler is not called without rows.
         operations = np.where(operations == UPDATE, np.select([new < 0, old < 0], [DELETE, INSERT], UPDATE), operations)
         is_kept = np.select([operations < DELETE, operations == DELETE], [new >= 0, old >= 0], True)

@@ -339,15 +339,23 @@ def test_a_sink_with_operation_insert_keeps_every_change(origins, scratch, follo
     ]  # fmt: skip
 
 
-def test_a_where_that_joins_the_operation_with_a_column_needs_old_rows(origins, scratch, follow):
-    (origin := origins()).run("create table t (id int primary key, n int)", "insert into t values (1, 1), (2, 2)")
-    sinks = {"copy": {"create": True, "where": "\"#operation\" <> 'delete' and n = 1"}}
-    with pytest.raises(Misconfigured, match=r"joins #operation with n.*replica identity full"):
-        follow(origin, scratch(), sinks=sinks).copy()
-    origin.run("alter table t replica identity full")
-    (service := follow(origin, scratch(), sinks=sinks)).copy()
-    service.after("delete from t", tables=())
-    assert service.target.run("select * from t") == [(1, 1)]
+@pytest.mark.parametrize(
+    ("identity", "where", "left"),
+    [("default", "<> 'delete' and", None), ("full", "<> 'delete' and", [(1, 1)]), ("default", "= 'delete' or", [])],
+)
+def test_a_where_that_joins_the_operation_with_a_column(origins, scratch, follow, identity, where, left):
+    (origin := origins()).run(
+        "create table t (id int primary key, n int)", f"alter table t replica identity {identity}"
+    )
+    service = follow(origin, scratch(), sinks={"copy": {"create": True, "where": f'"#operation" {where} n = 1'}})
+    service.after(tables=())
+    service.after("insert into t values (1, 2), (2, 2)", "update t set n = 1 where id = 1", tables=())
+    if left is None:
+        with pytest.raises(Misconfigured, match="joins #operation with n"):
+            service.after("delete from t", tables=())
+    else:
+        service.after("delete from t", tables=())
+        assert service.target.run("select * from t") == left
 
 
 @pytest.mark.parametrize("expression", ['"#serial"', '"#lsn"', "random()"])

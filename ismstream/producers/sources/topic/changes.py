@@ -59,7 +59,7 @@ def _refuse_moves(pieces: Sequence[Piece], updates: Mask, key: Sequence[str], pr
         for name in key:
             images = (_values(piece, image, name) for image in ("before", "after"))
             for place, before, after in zip(piece.places.tolist(), *images, strict=False):
-                if updates[place] and before is not None and before != after:
+                if updates[place] and before != after:
                     why = "Leave source.key out, and give the sinks that key"
                     problems[place] = f"it changes {name}, which is in source.key and is not Debezium's key. {why}"
 
