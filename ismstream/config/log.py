@@ -71,7 +71,7 @@ class LogSource(Source):
     accept_missed_cascades: Annotated[tuple[Text, ...], Listed] = ()
     """MySQL, MariaDB: patterns of tables that are followed although a sink cannot repeat their cascades."""
     slot: Annotated[Text, AfterValidator(_slot)] | None = None
-    """PostgreSQL: the slot, if not `ismstream_PREFIX_SERVICE`. A task keeps the one that it began with."""
+    """PostgreSQL: the slot, if not one named after the prefix and the service. A task keeps its first."""
     publication: Annotated[Text, Field(max_length=63)] | None = None
     """PostgreSQL: the publication, if it is not named like the slot. A task keeps the one that it began with."""
     max_transaction_size: Size = Field(default=64 * 2**20, ge=2**10, le=512 * 2**20)

@@ -129,7 +129,7 @@ class Sink(Section):
     format: Format = Format(type="avro")
     """The layout of the file or of the topic's records. A word is short for `type`."""
     operation: Operations = Operations(name="insert")
-    """What is done with each row: `insert` by default, another operation, or the column that says it."""
+    """What is done with each row, or the column that says it. By default rows are inserted, and changes mirrored."""
     key: Annotated[tuple[Text, ...], Listed] = ()
     """The columns by which a row is matched, or that make a topic record's key."""
     create: bool = False

@@ -7,11 +7,15 @@ import json
 
 import fastavro
 import httpx
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from ismstream.databases.postgresql.session import parse_text
+from ismstream.databases.postgresql.types import from_catalog
 from ismstream.model.errors import BadRow
 from ismstream.model.table_changes import own_names
+from ismstream.sinks.topic.debezium_types import carried, carried_values
 from tests.log.test_mirror import LARGE
 
 VALUES = {
@@ -215,3 +219,19 @@ def test_a_delete_that_cannot_find_its_rows_partition_is_a_bad_row(follow, origi
     service.copy()
     assert [len(kafka.messages(topic, partition)) for partition in range(4)] == [0, 0, 0, 4]
     assert "replica identity full" in service.letters()[0].reason
+
+
+@pytest.mark.parametrize(
+    ("name", "digits", "text", "semantic", "number"),
+    [
+        ("timestamp", 3, "2024-01-01 00:00:00.5", "Timestamp", 1704067200500),
+        ("timestamp", 0, "infinity", "Timestamp", 9223372036825200000),
+        ("timestamp", 4, "2024-01-01 00:00:00.5", "MicroTimestamp", 1704067200500000),
+        ("time", 3, "00:00:01.5", "Time", 1500),
+        ("time", -1, "00:00:01.5", "MicroTime", 1500000),
+    ],
+)
+def test_debezium_s_unit_of_a_time_follows_its_precision(name, digits, text, semantic, number):
+    type_ = from_catalog(name, digits, name)
+    values = carried_values("at", type_, parse_text(pa.array([text]), type_), {})
+    assert (carried(type_)[0]["name"], values) == (f"io.debezium.time.{semantic}", [number])

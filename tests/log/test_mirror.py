@@ -179,6 +179,7 @@ def test_an_enum_s_new_and_renamed_labels_are_followed(pair, follow):
     (service := follow(*pair)).after("insert into t values (1, 'a')")
     service.after("alter type mood add value 'it''s'", "insert into t values (2, 'it''s')")
     service.after("alter type mood rename value 'a' to 'c'")
+    service.after("alter type mood rename value 'c' to 'd'", "alter type mood add value 'c'")
 
 
 def test_tables_and_partitions_come_and_go(origin, scratch, follow):
@@ -384,3 +385,11 @@ def test_a_row_without_a_key_is_not_looked_for_by_a_part_of_its_values(origins, 
     service.after("insert into t values (1, 1), (1, 2)", tables=())
     with pytest.raises(Misconfigured, match="its mixed is another each time"):
         service.after("delete from t where current_sum = 2", tables=())
+
+
+def test_a_delete_before_another_primary_key_in_its_transaction_is_not_lost(origins, scratch, follow):
+    (origin := origins()).run("create table t (id int primary key, code int)", "insert into t values (1, 7), (2, 8)")
+    (target := scratch("postgresql")).run("create table t (id int unique, code int unique)")
+    (service := follow(origin, target)).after()
+    new_key = "alter table t drop constraint t_pkey, add primary key (code)"
+    service.after("begin", "delete from t where id = 1", new_key, "insert into t values (3, 9)", "commit")

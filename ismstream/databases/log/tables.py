@@ -16,6 +16,7 @@ class LogColumn(NamedTuple):
     default: str | None = None  # that the rows from before the column have
     collation: str = ""
     nullable: bool = True
+    label_ids: str = ""  # one for each label, between spaces. A rename keeps them.
     labels: tuple[str, ...] = ()
 
 

@@ -32,11 +32,11 @@ def _unscaled(value: Decimal, scale: int) -> bytes:
     return int(number).to_bytes(number.bit_length() // 8 + 1, signed=True)
 
 
-def _moment(type_: ColumnType) -> Callable[[Any], int]:
+def _moment(type_: ColumnType, unit: int = 1) -> Callable[[Any], int]:
     def number(value: Any) -> int:
         if value in ("infinity", "-infinity"):
             return _INFINITE[type_.kind] * (-1 if value[0] == "-" else 1)
-        return int(pa.scalar(value).cast(type_.arrow).value)
+        return int(pa.scalar(value).cast(type_.arrow).value) // unit
 
     return number
 
@@ -58,6 +58,12 @@ def _variable(value: Any) -> dict[str, Any]:
     return {"scale": scale, "value": _unscaled(Decimal(value), scale)}
 
 
+def _in_milliseconds(type_: ColumnType) -> bool:
+    if type_.dialect == "mysql":
+        return type_.native.partition("(")[0] == "datetime" and (type_.scale or 0) <= 3
+    return type_.kind in ("time", "timestamp") and type_.scale is not None and type_.scale <= 3
+
+
 def _of_mysql(type_: ColumnType) -> Carried | None:
     name, size = type_.native.partition("(")[0], type_.size or 0
     if name == "bit":
@@ -71,9 +77,6 @@ def _of_mysql(type_: ColumnType) -> Carried | None:
         return field_schema("string", "io.debezium.data.EnumSet", parameters={"allowed": ",".join(type_.labels)}), str
     if name == "year":
         return field_schema("int32", "io.debezium.time.Year"), None
-    if name == "datetime" and (type_.scale or 0) <= 3:
-        micros = _moment(type_)
-        return field_schema("int64", "io.debezium.time.Timestamp"), lambda value: micros(value) // 1000
     if type_.arrow == pa.uint64():
         return carried(replace(type_, kind="decimal", size=20, scale=0))
     return (field_schema("int16"), int) if type_.kind == "boolean" else None
@@ -103,10 +106,14 @@ def carried(type_: ColumnType) -> Carried:
             return struct_schema("io.debezium.data.VariableScaleDecimal", parts, optional=True), _variable
         case "date":
             return field_schema("int32", "io.debezium.time.Date"), _moment(type_)
+        case "timestamp" if _in_milliseconds(type_):
+            return field_schema("int64", "io.debezium.time.Timestamp"), _moment(type_, 1000)
         case "timestamp":
             return field_schema("int64", "io.debezium.time.MicroTimestamp"), _moment(type_)
         case "timestamptz":
             return field_schema("string", "io.debezium.time.ZonedTimestamp"), _zoned
+        case "time" if _in_milliseconds(type_):
+            return field_schema("int32", "io.debezium.time.Time"), lambda text: _micros(text) // 1000
         case "time":
             return field_schema("int64", "io.debezium.time.MicroTime"), _micros
     labels: Schema = {"parameters": {"allowed": ",".join(type_.labels)}} if type_.kind == "enum" else {}
@@ -114,7 +121,7 @@ def carried(type_: ColumnType) -> Carried:
 
 
 def carried_values(name: str, type_: ColumnType, array: pa.Array, rejected: dict[int, str]) -> list[Any]:
-    if type_.kind in _INFINITE and array.type == type_.arrow and not (type_.dialect == "mysql" and _of_mysql(type_)):
+    if type_.kind in _INFINITE and array.type == type_.arrow and not _in_milliseconds(type_):
         return to_values(array.view(pa.int32() if type_.kind == "date" else pa.int64()))
     convert, values = carried(type_)[1], to_values(array)
     for row, value in enumerate(values) if convert else ():

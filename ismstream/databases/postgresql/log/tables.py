@@ -24,12 +24,14 @@ select c.oid, nspname, relname, format('%I.%I', nspname, relname), relkind, relp
 from pg_class c join pg_namespace n on n.oid = relnamespace where {_OURS} order by nspname, relname
 """
 # Of an enum, or of an array or a domain of one.
-LABELS = """array(select enumlabel::text from pg_type t join pg_enum on enumtypid in (t.oid, typelem, typbasetype)
+LABELS = """array(select enumlabel::text from pg_type t join pg_enum e on enumtypid in (t.oid, typelem, typbasetype)
     where t.oid = {} order by enumsortorder)"""
+_LABEL_IDS = LABELS.replace("enumlabel::text", "e.oid")
 _COLUMNS = f"""
 select attrelid, attgenerated, attname, attnum, atttypid, atttypmod, xmin::text,
     case when atthasmissing then (attmissingval::text::text[])[1] end,
     case when attcollation <> 0 then attcollation::regcollation::text else '' end,
+    case when atttypid >= 16384 then array_to_string({_LABEL_IDS.format("atttypid")}, ' ') else '' end,
     case when atttypid >= 16384 then {LABELS.format("atttypid")} else '{{}}' end
 from pg_attribute where attrelid = any({PARAM}::oid[]) and attnum > 0 and not attisdropped order by attnum
 """
@@ -38,7 +40,7 @@ select (select sum(hashtext(concat(c.oid, ' ', c.xmin))) from pg_class c where {
     (select sum(a.xmin::text::bigint) from pg_attribute a join pg_class c on c.oid = attrelid where {_OURS}),
     (select sum(xmin::text::bigint) from pg_index), (select sum(oid::bigint) from pg_publication_rel),
     (select sum(xmin::text::bigint) from pg_publication), (select sum(oid::bigint) from pg_publication_namespace),
-    (select sum(hashtext(nspname)) from pg_namespace), (select sum(hashtext(enumlabel)) from pg_enum)
+    (select sum(hashtext(nspname)) from pg_namespace), (select sum(hashtext(concat(oid, enumlabel))) from pg_enum)
 """
 _SENDS_GENERATED = 180_000  # the first version that does
 
@@ -80,10 +82,10 @@ def read_tables(session: Session, publication: str, is_wanted: Callable[[str, st
     roots = [one for one in below[None] if one.kind != "f" and is_wanted(one.schema, one.name)]
     parts = {root.oid: sorted(leaves(root, None), key=lambda leaf: leaf.oid) for root in roots}
     columns: dict[int, list[tuple[str, LogColumn]]] = defaultdict(list)
-    for oid, generated, *facts, labels in session.rows(
+    for oid, generated, *facts, ids, labels in session.rows(
         _COLUMNS, [*parts, *(one.oid for own in parts.values() for one in own)]
     ):
-        columns[oid].append((generated, LogColumn(*facts)._replace(labels=tuple(labels))))
+        columns[oid].append((generated, LogColumn(*facts)._replace(label_ids=ids, labels=tuple(labels))))
     sent = ("", "s") if version_of(session) >= _SENDS_GENERATED else ("",)
     return parents_first([_table(root, parts[root.oid], columns, sent) for root in roots])
 

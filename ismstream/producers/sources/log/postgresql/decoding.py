@@ -116,9 +116,10 @@ class Decoder:
         is_unreadable = any(
             one.name in altered.converted and not reads_as(types[one.name], one.type) for one in new.columns
         )
+        is_unreadable |= set(new.key) != set(map(altered.renamed, old.key)) and any(map(_has_only_keys, own.pieces))
         if set(new.key).intersection(altered.converted) or (is_unreadable and own.pieces):
             self._mark(old, "to_replace")
-        if is_unreadable:  # The transaction's earlier changes have values of the former type.
+        if is_unreadable:  # The earlier changes have values of the former type, or the former key.
             own.pieces = []
 
         def renamed(columns: dict[str, Any]) -> dict[str, Any]:
@@ -185,6 +186,11 @@ class Decoder:
         info = replace(self.known.info(table), is_full=is_full, former=own.former, retyped=tuple(sorted(own.retyped)))
         changes = make_changes(info, serials, operations, about, [one for some in columns.values() for one in some])
         return changes if order is None else changes.take(pa.array(order))
+
+
+def _has_only_keys(piece: Decoded) -> bool:
+    """Whether it names old rows by their key alone."""
+    return not piece.table.is_full and bool(piece.old or (piece.kinds == pgoutput.DELETE).any())
 
 
 def _kept(piece: Decoded, mask: Mask) -> dict[str, Any]:

@@ -13,7 +13,8 @@ _NUMBERS = (21, 23, 20, 1700)  # smallint, integer, bigint and numeric
 
 def _converts(before: LogColumn, after: LogColumn) -> bool:
     is_other_type = before.type != after.type and not {before.type, after.type} <= _TEXTS
-    return is_other_type or not set(before.labels) <= set(after.labels)
+    was, now = (set(zip(one.label_ids.split(), one.labels, strict=False)) for one in (before, after))
+    return is_other_type or not was <= now  # By id, since another label may have taken a renamed one's name.
 
 
 def reads_as(before: int, after: int) -> bool:
