@@ -198,11 +198,17 @@ def peak(pid):
     return int(fields["VmHWM"].split()[0]) / 1024
 
 
+def rounds_of(name, rounds):
+    """Kafka Connect takes minutes for a run, and is further behind than runs differ."""
+    return 1 if name in ("debezium", "connect", "Kafka Connect") else rounds
+
+
 def compare(rows, rounds, **contenders):
     """Run the contenders in turn, print each one's median and range, and return the medians in rows a second."""
     speeds, last = {name: [] for name in contenders}, {}
-    for round_ in range(int(os.environ.get("ISMSTREAM_ROUNDS", rounds))):
-        for name in sorted(contenders, reverse=bool(round_ % 2)):
+    for round_ in range(rounds := int(os.environ.get("ISMSTREAM_ROUNDS", rounds))):
+        due = (name for name in contenders if round_ < rounds_of(name, rounds))
+        for name in sorted(due, reverse=bool(round_ % 2)):
             last[name] = outcome = contenders[name]()
             speeds[name].append(rows / getattr(outcome, "seconds", outcome))
     for name, found in speeds.items():

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-from benchmarks.bench import compare, peak
+from benchmarks.bench import compare, peak, rounds_of
 from benchmarks.peers import followers
 from benchmarks.peers.others import connect_command, connect_files
 from ismstream.kafka.topics import Topics
@@ -189,7 +189,10 @@ def mysql_backlog(bench):
     for title, (table, count, each, write) in (case for case in cases.items() if case[0] not in without):
         with ExitStack() as stack:
             source = _filled(Scratch(stack.enter_context(_server())))
-            waiting = {kind.__name__: [kind(stack, bench, source) for _ in range(ROUNDS)] for kind in kinds}
+            waiting = {
+                kind.__name__: [kind(stack, bench, source) for _ in range(rounds_of(kind.__name__, ROUNDS))]
+                for kind in kinds
+            }
             write(source)
             timed = partial(_timed, source, table, count)
             runs = {name: lambda own=own, timed=timed: timed(*own.pop())[0] for name, own in waiting.items()}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
-from benchmarks.bench import COLUMNS, Stopwatch
+from benchmarks.bench import COLUMNS, Stopwatch, rounds_of
 from benchmarks.peers import others
 from tests.scratch import Scratch
 
@@ -94,7 +94,8 @@ def race(bench, name):
     results, expected = {who: [] for who in contenders if who not in left_out}, _fingerprint(source, "orders", shape)
     for round_ in range(1 + _ROUNDS):
         Stopwatch.weighs = round_ == 0  # which also warms the broker up
-        for who in sorted(results, reverse=bool(round_ % 2)):
+        due = (who for who in results if _ROUNDS - round_ < rounds_of(who, 1 + _ROUNDS))
+        for who in sorted(due, reverse=bool(round_ % 2)):
             target = Scratch(getattr(bench, shape.server))
             is_postgres = shape.server == "postgres"
             columns = shape.columns if is_postgres else shape.columns.replace("timestamptz", "datetime(6)")
@@ -103,7 +104,7 @@ def race(bench, name):
             assert (found := _fingerprint(target, "copy", shape)) == expected, (who, found, expected)
             bench.drop(target) if is_postgres else target.run(f"drop database {target.name}")
     bench.drop(source)
-    memories = {who: found.pop(0).memory for who, found in results.items()}
+    memories = {who: found.pop(0).memory if found[1:] else 0 for who, found in results.items()}
     ours = median(shape.rows / one.seconds for one in results["ismstream"])
     print(f"  {shape.rows:,} rows: rows/s (range), ours to theirs, CPU s for a million rows, MB, start-up s")
     for who, found in results.items():
