@@ -94,10 +94,7 @@ class Events:
         service.save()
 
     def rename_a_sink(self, service):
-        old = self.chance.choice(list(service.sinks))
-        new = old.removesuffix("_renamed") if old.endswith("_renamed") else f"{old}_renamed"
-        service.sinks = {new if name == old else name: sink for name, sink in service.sinks.items()}
-        service.save()
+        service.rename(self.chance.choice(list(service.sinks)))
 
     def pause(self, service):
         def step():

@@ -93,6 +93,10 @@ class Operator:
             if gone := re.match(r"in_(\d+)\.csv is gone", message):  # An older state database has archived it.
                 self.site.services[name].application.send(int(gone[1]))
                 self.remedies["have it sent again"] += 1
+            if "Put them back" in message and (service := self.site.services[name]).renamed:  # It was in mid-job.
+                service.rename(service.renamed)
+                self.await_sinks(service)
+                self.remedies["put the sinks back"] += 1
             commands = commands_in(message) + [
                 ["batch", "retry", job["id"], "--no-wait"] for job in status["failed_jobs"]
             ]

@@ -33,6 +33,13 @@ class Service:
     application: applications.Application
     sinks: dict
     folder: Path
+    renamed: str | None = None  # the sink that was renamed last
+
+    def rename(self, old):
+        """A second time gives it its name back."""
+        self.renamed = old.removesuffix("_renamed") if old.endswith("_renamed") else f"{old}_renamed"
+        self.sinks = {self.renamed if name == old else name: sink for name, sink in self.sinks.items()}
+        self.save()
 
     def save(self):
         source = self.application.source
