@@ -68,7 +68,7 @@ class Scratch:
             cursor.execute(statement)
         return cursor
 
-    def backup(self, undo):
+    def back_up(self, undo):
         """Returns what takes the checkpoints back to now, in one transaction with the statement `undo`."""
         self.run("create table saved as select * from ismstream_checkpoint")
         back = ("delete from ismstream_checkpoint", "insert into ismstream_checkpoint select * from saved")

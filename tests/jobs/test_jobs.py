@@ -221,7 +221,7 @@ def test_a_job_s_only_target_is_restored_after_it_has_succeeded(yard, kafka, pla
     yard.service(source={"file": "in.csv", "fetch_count": 3, "delete": True}, sinks={"out": {"table": "copy"}})
     save(source, "in.csv", "seq,amount\n0,1\n")
     yard.run()
-    restore = target.backup(undo="delete from copy where seq > 0")
+    restore = target.back_up(undo="delete from copy where seq > 0")
     save(source, "in.csv")
     yard.run()
     rig.runs[0].stop()

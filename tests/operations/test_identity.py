@@ -308,7 +308,7 @@ def test_blocks_from_before_a_restore_that_no_target_has_are_made_again(rig, end
 def test_a_target_that_is_restored_to_before_its_sink_was_renamed_catches_up(rig, ends):
     source, target = ends
     rig.deliver()
-    restore = target.backup(undo="delete from copy where seq > 5")
+    restore = target.back_up(undo="delete from copy where seq > 5")
     rig.service(sinks={"renamed": {}})
     source.add_orders(3)
     rig.deliver()
@@ -333,7 +333,7 @@ def test_a_target_that_is_restored_while_the_source_is_quiet(rig, ends, scratch,
     rig.applied(5)
     if lanes == 2:
         rig.cli("task", "resend", "orders")
-    restore = target.backup(undo="delete from copy where seq > 5")
+    restore = target.back_up(undo="delete from copy where seq > 5")
     source.add_orders(3)
     rig.applied(8)
     restore()
