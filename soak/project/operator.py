@@ -177,9 +177,10 @@ class Operator:
 
     def look_at_paused(self, service):
         """No block can land, and each is in all targets or in none."""
-        before = {name: _patiently(sink.read) for name, sink in service.sinks.items()}
+        before = {name: _patiently(sink.committed) for name, sink in service.sinks.items()}
         time.sleep(1)
-        if moved := [name for name, sink in service.sinks.items() if len(_patiently(sink.read)) != len(before[name])]:
+        after = {name: _patiently(sink.committed) for name, sink in service.sinks.items()}
+        if moved := [name for name, rows in after.items() if len(rows) != len(before[name])]:
             raise Finding(f"a false report: {service.name} is paused, and rows still reach {moved}")
         groups = {}
         for name, rows in before.items():

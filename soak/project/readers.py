@@ -1,6 +1,7 @@
 """Reads each kind of sink through the plain drivers. A row comes with its operation, if it has one."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass, field
 
 import psycopg
@@ -42,8 +43,21 @@ def _change(row):
     return (int(row["id"]), int(row["version"]), int(row["amount"])), operation
 
 
+def _lines(path):
+    try:
+        return [_change(json.loads(line)) for line in path.read_text().split("\n")[:-1]]
+    except FileNotFoundError:
+        return []
+
+
+class Sink:
+    def committed(self):
+        """The rows of every block that it has committed, whether or not a reader sees them yet."""
+        return self.read()
+
+
 @dataclass
-class Table:
+class Table(Sink):
     config: dict
     database: object
     is_ordered: bool = False  # It has the column `arrival`.
@@ -58,18 +72,27 @@ class Table:
 
 
 @dataclass
-class File:
+class File(Sink):
     config: dict
     path: object
     keeps_history = is_ordered = True
 
     def read(self):
-        text = self.path.read_text() if self.path.exists() else ""
-        return [_change(json.loads(line)) for line in text.split("\n")[:-1]]
+        return _lines(self.path)
+
+
+class JobFile(File):
+    """A job commits its blocks to a work file, and publishes that at its end. One such sink is in a directory."""
+
+    def committed(self):
+        # Read in the order in which the rows move, since the job may be publishing them.
+        waiting = [row for work in self.path.parent.glob(".ismstream-job-*.tmp") for row in _lines(work)]
+        published = self.read()
+        return published + list((Counter(waiting) - Counter(published)).elements())
 
 
 @dataclass
-class Topic:
+class Topic(Sink):
     config: dict
     address: str
     keeps_history = is_ordered = True

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ismstream.model.errors import Unavailable
 from soak.project import applications
-from soak.project.readers import File, Table, Topic
+from soak.project.readers import File, JobFile, Table, Topic
 from soak.site import small_disk
 from tests.file_servers import Place
 from tests.log.mysql.servers import followed
@@ -150,7 +150,8 @@ class Site(ExitStack):
         file = {"system": "out", "file": f"{name}.jsonl", "if_exists": "append"}
         topic = {"topic": self.kafka.new_topic(f"out.{name}"), "format": "json"}
         sinks = dict(zip(("postgres", "mariadb"), tables, strict=True))
-        sinks |= {"file": File(file, self.files.folder / file["file"]), "topic": Topic(topic, self.kafka.address)}
+        sinks["file"] = (JobFile if "watch" in application.source else File)(file, self.files.folder / file["file"])
+        sinks["topic"] = Topic(topic, self.kafka.address)
         self.services[name] = service = Service(name, application, sinks, self.rig.folder)
         service.save()
         return service

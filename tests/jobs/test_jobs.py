@@ -8,6 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from ismstream.model.faults import Point
+from soak.project.readers import JobFile, Table
+from soak.project.site import COLUMNS
 from tests.servers import until
 
 ROWS = [(n, ("eu", "us", None)[(n - 1) % 3], n - 0.75, (n - 1) % 7) for n in range(1, 11)]
@@ -48,6 +50,26 @@ def test_each_direction_survives_a_kill_and_a_retry(yard, place, scratch, origin
     assert "job one succeeded: 10 rows" in yard.rig.cli("batch", "retry", "one")
     assert target.files() == {"out.csv": CSV.encode()} if destination == "file" else target.copied() == ROWS
     assert origin != "file" or source.names() == []
+
+
+def test_a_job_that_is_paused_halfway_has_the_same_blocks_in_its_table_and_its_work_file(yard, place, scratch):
+    source, table, files, rig = place(), scratch(), place(), yard.rig
+    (source.folder / "in.csv").write_text("id,version,amount\n" + "".join(f"{n},0,1\n" for n in range(10)))
+    table.make_copy("copy", COLUMNS)
+    yard.systems(source=source, target=table, files=files)
+    sinks = {"table": {"table": "copy"}, "file": {"system": "files", "file": "out.jsonl"}}
+    yard.service(source={"file": "in.csv", "fetch_count": 3}, sinks=sinks)
+    copy, file = Table(sinks["table"], table, is_ordered=True), JobFile(sinks["file"], files.folder / "out.jsonl")
+    rows = [((n, 0, 1), None) for n in range(10)]
+    rig.arm(Point.DECIDED, "stop 1")
+    id_, run = yard.request(), rig.start()
+    rig.fired(Point.DECIDED)
+    rig.cli("task", "pause", "load")
+    assert (copy.committed(), file.committed(), file.read()) == (rows[:6], rows[:6], [])
+    run.child("sink").resume()
+    rig.cli("task", "resume", "load")
+    yard.ended(id_)
+    assert copy.read() == file.committed() == file.read() == rows
 
 
 def test_a_file_that_fails_is_mended_and_retried(yard, place, scratch):
