@@ -1,7 +1,7 @@
 """SQL expressions over an Arrow block, evaluated by DuckDB."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from functools import cache
@@ -81,13 +81,21 @@ def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
         yield from _nodes(child)
 
 
+def _selected(statement: dict[str, Any]) -> list[dict[str, Any]]:
+    selected: list[dict[str, Any]] = statement["statements"][0]["node"]["select_list"]
+    return selected
+
+
+def _names(tree: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(node["column_names"][0] for node in _nodes(tree) if node.get("class") == "COLUMN_REF")
+
+
 @dataclass(frozen=True)
 class Expression:
     setting: str  # where it stands in the topic config
     sql: str
     names: tuple[str, ...]  # the columns that it may use
     is_column: bool
-    functions: tuple[str, ...]
 
 
 class Evaluator:
@@ -100,41 +108,56 @@ class Evaluator:
     def interrupt(self) -> None:
         self._connection.interrupt()
 
-    def parse(self, setting: str, text: str) -> Expression:
+    def _statement(self, setting: str, text: str) -> dict[str, Any]:
         try:
             duckdb.SQLExpression(text)  # Refuses all but a single expression.
             [(tree,)] = self._connection.execute("select json_serialize_sql(?)", [f"select ({text}\n)"]).fetchall()
         except duckdb.Error as error:
             raise Misconfigured(f"{setting}: {_first_lines(error)}", "Write one SQL expression.") from None
-        parsed = json.loads(tree)
+        parsed: dict[str, Any] = json.loads(tree)
         if parsed["error"]:
             raise Misconfigured(f"{setting}: {parsed['error_message']}", "Write one SQL expression.")
-        nodes = list(_nodes(parsed["statements"][0]["node"]["select_list"]))
+        return parsed
+
+    def parse(self, setting: str, text: str) -> Expression:
+        nodes = list(_nodes(_selected(self._statement(setting, text))))
         for node in nodes:
             if what := _ACROSS_ROWS.get(node.get("class", "")) or _ACROSS_ROWS.get(node.get("function_name", "")):
                 raise Misconfigured(f"{setting} uses {what}", "An expression makes one value from one row.")
-        names = tuple(node["column_names"][0] for node in nodes if node.get("class") == "COLUMN_REF")
         return Expression(
             setting,
             f"({text}\n)",
-            names,
+            _names(nodes[0]),
             nodes[0]["class"] == "COLUMN_REF" and len(nodes[0]["column_names"]) == 1,
-            tuple(node["function_name"] for node in nodes if "function_name" in node),
         )
+
+    def may_hold(self, condition: str, unknown: Collection[str]) -> str:
+        """A condition without the `unknown` columns, which fails only where this one fails for any values of theirs."""
+        statement, [null] = self._statement("where", condition), _selected(self._statement("where", "null::boolean"))
+
+        def known(node: dict[str, Any]) -> dict[str, Any]:
+            if node["class"] == "CONJUNCTION" or node["type"] == "OPERATOR_NOT":
+                return {**node, "children": list(map(known, node["children"]))}
+            return null if any(match_name(name, unknown) for name in _names(node)) else node
+
+        _selected(statement)[0] = known(_selected(statement)[0])
+        [(sql,)] = self._connection.execute("select json_deserialize_sql(?)", [json.dumps(statement)]).fetchall()
+        return f"({sql.removeprefix('SELECT ')}) is not false"
 
     def is_volatile(self, text: str) -> bool:
         """Whether it can give another value for the same row, as now() and random() do."""
-        expression = self.parse("", text)
+        [tree] = _selected(self._statement("", text))
         # DuckDB also marks what only depends on the time zone, such as `+`, and here that is fixed.
         query = (
             "select function_name from duckdb_functions() where stability <> 'CONSISTENT' and function_name <> 'error' "
-            "and (stability = 'VOLATILE' or len(parameter_types) = 0 or function_name = 'age') "
+            "and (stability = 'VOLATILE' or len(parameter_types) = 0) "
             "union select function_name from duckdb_functions() "
             "where regexp_matches(macro_definition, 'current_(time|date)|now\\(|random\\(|uuid\\(', 'i')"
         )
         volatile = {name for (name,) in self._connection.execute(query).fetchall()}
-        keywords = [name for name in expression.names if name.lower() in CLOCK_WORDS]
-        return bool(keywords) or not volatile.isdisjoint(expression.functions)
+        calls = [(node["function_name"], len(node["arguments"])) for node in _nodes(tree) if "function_name" in node]
+        reads_clock = ("age", 1) in calls or any(name.lower() in CLOCK_WORDS for name in _names(tree))
+        return reads_clock or any(name in volatile for name, _ in calls)
 
     def run(
         self, rows: pa.Table, where: Expression | None, outputs: Mapping[str, Expression]

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from ismstream.config.log import TableKeys
 from ismstream.config.sink import Sink
-from ismstream.model.columns import OPERATION, SERIAL, columns_of, make_table, match_name
+from ismstream.model.columns import SERIAL, columns_of, make_table, match_name
 from ismstream.model.errors import Misconfigured
 from ismstream.model.record_parts import OUT_PARTITION
 from ismstream.model.routed import Route
@@ -42,6 +42,7 @@ from ismstream.model.table_changes import (
 
 RouteRows = Callable[[Sink, pa.Table], Route]
 Inputs = Callable[[str, Collection[str]], set[str]]  # those of some columns that an expression uses
+MayHold = Callable[..., str]  # as `Evaluator.may_hold`
 _ONLY_WHERE: dict[str, object] = {"conditions": {}, "date_formats": {}, "handler": None}
 
 
@@ -52,11 +53,12 @@ def needs_full(info: TableInfo, why: str) -> Misconfigured:
 class ChangeMapping:
     """An update that moves a row out of `where` becomes a delete, and one that moves it in an insert.
 
-    Without whole old rows it cannot be told whether a row was in. It is then deleted, or updated, all the same.
+    Without whole old rows, a row counts as having been in unless its key or its operation rules that out.
     """
 
-    def __init__(self, sink: str, config: TableKeys, changes: pa.Table, inputs: Inputs) -> None:
+    def __init__(self, sink: str, config: TableKeys, changes: pa.Table, inputs: Inputs, may_hold: MayHold) -> None:
         self._sink = sink
+        self._may_hold = may_hold
         self._config = config
         self._changes = changes
         self._info = info_of(changes)
@@ -103,21 +105,9 @@ class ChangeMapping:
         given = config.written(self._names)
         columns = {target: text for target, text in given.items() if self._uses[target] <= known} or {SERIAL: SERIAL}
         formats = {name: pattern for name, pattern in config.date_formats.items() if match_name(name, columns)}
-        where = config.where if self._where <= {*self._info.key, *self._about} else None
+        unknown = frozenset(self._where - {*self._info.key, *self._about})
+        where = self._may_hold(config.where, unknown) if unknown else config.where
         return config.with_only(columns).model_copy(update={"conditions": {}, "date_formats": formats, "where": where})
-
-    def _check_where(self, route: RouteRows, known: pa.Table, has_old: Mask) -> None:
-        """An old row passes a `where` that cannot be tested. That is wrong if its operation alone would fail it."""
-        info, unknown = self._info, self._where - {*self._info.key, *self._about}
-        if info.is_full or OPERATION not in self._where or not unknown or not has_old.any():
-            return
-        blank = self._changes.select(sorted(unknown)).take(pa.nulls(len(has_old), pa.int64()))
-        parts = (self._changes.select(self._about), known.select(info.key), blank)
-        rows = chosen(make_table(column for part in parts for column in columns_of(part)), np.flatnonzero(has_old))
-        fails = _ONLY_WHERE | {"where": f"({self._config.where}\n) is false"}
-        if route(self._config.with_only({SERIAL: SERIAL}).model_copy(update=fails), rows).apply(rows).num_rows:
-            why = f"the `where` of the sink {self._sink} joins {OPERATION} with {min(unknown)}, which an old row lacks"
-            raise Misconfigured(why, "Let it test only one of them.")
 
     def _key(self, after: list[str], before: list[str]) -> tuple[str, ...]:
         """The sink's own, or the source's under its new names. None if `columns` leaves a part of that out."""
@@ -176,7 +166,6 @@ class ChangeMapping:
 
         after, new = mapped(self._config, changes.select(self._names), operations < DELETE)
         known, had_row = old_rows(changes, self._known), (operations == UPDATE) | (operations == DELETE)
-        self._check_where(route, known, had_row)
         before, old = mapped(self._of_old_rows(), known, had_row)
         after = after if after.num_columns else before[:0]  # A handler is not called without rows.
         operations = np.where(operations == UPDATE, np.select([new < 0, old < 0], [DELETE, INSERT], UPDATE), operations)

@@ -45,6 +45,7 @@ class Router:
         self._mappings = {name: self._mapping(name, sink) for name, sink in service.sinks.items()}
         self._of_tables: dict[tuple[str, str], Mapping] = {}  # by sink and what it does
         self._parse = cache(partial(evaluator.parse, "an expression"))
+        self._may_hold = cache(evaluator.may_hold)
 
     def interrupt(self) -> None:
         """From another thread: end the expression that is running."""
@@ -101,7 +102,7 @@ class Router:
         """None if the sink takes this table as it is."""
         config = cast(LogSink, self.service.sinks[sink]).for_table(info_of(changes))
         return (
-            ChangeMapping(sink, config, changes, self._inputs)
+            ChangeMapping(sink, config, changes, self._inputs, self._may_hold)
             if any(config.mapping) and not info_of(changes).cascade
             else None
         )

@@ -342,7 +342,12 @@ def test_a_sink_with_operation_insert_keeps_every_change(origins, scratch, follo
 
 @pytest.mark.parametrize(
     ("identity", "where", "left"),
-    [("default", "<> 'delete' and", None), ("full", "<> 'delete' and", [(1, 1)]), ("default", "= 'delete' or", [])],
+    [
+        ("default", "<> 'delete' and", [(1, 1)]),
+        ("full", "<> 'delete' and", [(1, 1)]),
+        ("default", "= 'delete' or", []),
+        ("default", "<> 'truncate' and n is not null and", []),
+    ],
 )
 def test_a_where_that_joins_the_operation_with_a_column(origins, scratch, follow, identity, where, left):
     (origin := origins()).run(
@@ -351,12 +356,8 @@ def test_a_where_that_joins_the_operation_with_a_column(origins, scratch, follow
     service = follow(origin, scratch(), sinks={"copy": {"create": True, "where": f'"#operation" {where} n = 1'}})
     service.after(tables=())
     service.after("insert into t values (1, 2), (2, 2)", "update t set n = 1 where id = 1", tables=())
-    if left is None:
-        with pytest.raises(Misconfigured, match="joins #operation with n"):
-            service.after("delete from t", tables=())
-    else:
-        service.after("delete from t", tables=())
-        assert service.target.run("select * from t") == left
+    service.after("delete from t", tables=())
+    assert service.target.run("select * from t") == left
 
 
 @pytest.mark.parametrize("expression", ['"#serial"', '"#lsn"', "random()"])

@@ -67,6 +67,7 @@ def test_the_servers_tell_apart_what_their_types_take_for_equal(direct, scratch)
     ("expression", "expected"),
     [
         *((text, False) for text in ("a + 1", "a - b", "year(a)", "date_trunc('day', a)", "if(a, b, error('no'))")),
+        ("age(a, b)", False),
         *((text, True) for text in ("now()", "current_date", "random()", "uuid()", "age(a)", "ago(a)", "a - today()")),
     ],
 )
