@@ -77,8 +77,17 @@ def test_a_title_that_no_known_name_exposes_is_not_guessed(name):
     assert read(SAVED[name], skip_lines=line) == CLEAN
 
 
-def test_records_above_a_header_are_not_taken_for_a_title():
-    assert "skip_lines: 1" in refusal("3,d\nid,name\n1,a b\n2,c\n", known=["ID", "Name"])
+@pytest.mark.parametrize(
+    "data", ["3,d,e\nid,name,city\n1,a,b\n", "3,d,\nid,name,city\n1,a,b\n", "3,d,e\nid,name,city\n"]
+)
+def test_records_above_a_header_are_not_taken_for_a_title(data):
+    assert "skip_lines: 1" in refusal(data, known=["ID", "Name", "City"])
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_the_header_of_a_joined_file_is_no_row(mark, end):
+    assert "record 2: it repeats the header" in refusal(f"{mark}name,city{end}Ann,Oslo{end}" * 2)
 
 
 def test_quotes_keep_breaks_and_tell_empty_text_from_null():
@@ -218,6 +227,13 @@ def test_an_endless_record_is_refused_in_bounded_memory(start, more, layout):
         assert tracemalloc.get_traced_memory()[1] < 10 * 2**21
     finally:
         tracemalloc.stop()
+
+
+def test_a_json_key_fills_the_field_that_it_spells_otherwise():
+    data, fields = '{"Paid On": "01/02/2024"}\n{"paidOn": null}', [{"name": "paid_on", "format": "dd/MM/yyyy"}]
+    assert read(data, type="jsonl", fields=fields) == [{"paid_on": date(2024, 2, 1)}, {"paid_on": None}]
+    both = read('{"Paid On": "x", "paid_on": null}', type="jsonl", fields=fields)
+    assert both == [{"paid_on": None, "Paid On": "x"}]
 
 
 def test_json_values_keep_their_spelling():

@@ -19,6 +19,7 @@ from ismstream.model.columns import ColumnType, columns_of, to_values
 from ismstream.model.errors import Misconfigured
 from tests.files.test_mainframe import rows_of, written
 from tests.files.test_readers import read, refusal, tables
+from tests.files.test_wrappings import unzipped, zipped
 
 GERMAN = {"decimal_separator": ",", "thousands_separator": "."}
 
@@ -183,6 +184,27 @@ def test_a_sheet_has_the_rows_of_its_csv():
     assert "cell B2: its formula has no saved result" in refusal(workbook(one=[["a", "b"], [1, "=1+2"]]), type="xlsx")
     assert "it has no sheet three" in refusal(two, type="xlsx", sheet="three")
     assert "is not an Excel workbook, or not whole" in refusal(two[:-30], type="xlsx")
+
+
+def with_shared_text(data, text):
+    """Spreadsheets keep texts in a table of their own, and the library writes them into the cells."""
+    parts, space = unzipped(data), "http://schemas.openxmlformats.org/spreadsheetml/2006/main"
+    sheet, kind = "xl/worksheets/sheet1.xml", "application/vnd.openxmlformats-officedocument.spreadsheetml"
+    cell = f't="inlineStr"><is><t>{text}</t></is>'.encode()
+    assert cell in parts[sheet]
+    parts[sheet] = parts[sheet].replace(cell, b't="s"><v>0</v>')
+    parts["xl/sharedStrings.xml"] = f'<sst xmlns="{space}"><si><t>{text}</t></si></sst>'
+    entry = f'<Override PartName="/xl/sharedStrings.xml" ContentType="{kind}.sharedStrings+xml"/></Types>'
+    parts["[Content_Types].xml"] = parts["[Content_Types].xml"].replace(b"</Types>", entry.encode())
+    return zipped(parts)
+
+
+@pytest.mark.parametrize(
+    ("stored", "meant"), [("a_x000D_\nb", "a\r\nb"), ("a_x005F_x0020_b", "a_x0020_b"), ("_xD83D__xDE00_", "😀")]
+)
+def test_a_sheet_s_escapes_are_read(stored, meant):
+    data = workbook(one=[["note"], [stored]])
+    assert read(data, type="xlsx") == read(with_shared_text(data, stored), type="xlsx") == [{"note": meant}]
 
 
 def test_a_workbook_beyond_the_limit_is_refused_by_its_index(monkeypatch):

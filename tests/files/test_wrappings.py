@@ -40,6 +40,7 @@ def test_the_files_of_an_archive_are_read_in_the_order_of_their_names():
     members = {"b/2.jsonl.gz": gzip.compress(b'{"id": 3}'), "b/": "", "a.csv": "id\n1\n2\n", "__MACOSX/._a.csv": "\0"}
     assert ids(zipped(members)) == [(1, "1"), (2, "2"), (3, "3")]
     assert ids(zipped(members | {"README": "x"}), type="csv", member="*.csv") == [(1, "1"), (2, "2")]
+    assert ids(zipped({"A.CSV": "id\n1\n", "b.csv": "id\n2\n"}), type="csv", member="*.csv") == [(1, "1"), (2, "2")]
 
 
 @pytest.mark.parametrize(

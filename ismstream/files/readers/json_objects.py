@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import chain
 from typing import IO, Any
 
@@ -13,7 +14,7 @@ from ismstream.files.readers.reader import Damaged, FileReader, check_names
 from ismstream.files.readers.splitting import at_delimiter, by_handler, decoded
 from ismstream.files.readers.text import check_sizes
 from ismstream.files.readers.values import table_of
-from ismstream.model.columns import shown
+from ismstream.model.columns import plain_name, shown
 
 _ROWS = 2000  # Keys may be sparse, and each makes a column for all rows.
 _MAX_DEPTH = 100
@@ -95,6 +96,11 @@ def _in_batches(elements: Iterator[str], limit: int) -> Iterator[pa.Array]:
 
 
 class JsonReader(FileReader):
+    @cached_property
+    def _listed(self) -> dict[str, str]:
+        names = [str(field.name) for field in self.layout.groups["fields"] if field.is_column]
+        return {plain_name(name): name.casefold() for name in names}
+
     def _records(self, file: IO[bytes]) -> Iterator[pa.Array]:
         layout, limit = self.layout, self.settings.record_limit
         if layout.splitter:
@@ -137,11 +143,15 @@ class JsonReader(FileReader):
             why = f"it nests deeper than {_MAX_DEPTH} levels" if isinstance(error, RecursionError) else why
             remedy = "Write an array of objects, or one whole object on each line. For lines above, set skip_lines."
             raise Damaged(f"{shown(line[:100])} is not a JSON object: {why}", remedy, row=row) from None
+        for key in found.keys() - names.keys():
+            if (listed := self._listed.get(plain_name(key))) and listed not in found:
+                found[listed] = found.pop(key)
         if len(found) < len(pairs) or not found.keys() <= names.keys():
             keys = [key.strip() for key, _ in pairs]
             try:
                 check_names(keys)
-                names |= {key.casefold(): key for key in keys if key.casefold() not in names}
+                new = found.keys() - names.keys()
+                names |= {key.casefold(): key for key in keys if key.casefold() in new}
                 check_names(list(names.values()))
             except Damaged as error:
                 error.row = row

@@ -69,9 +69,18 @@ def _rows(lines: list[str], first: int, sign: str, layout: SourceFormat) -> list
 
 def _refuse_records_above(rows: list[_Row], header: int, sign: str, layout: SourceFormat) -> None:
     """A file that was sorted or joined has its header among its records."""
-    shapes = {row.line: [any(map(str.isdigit, cell[:2])) for cell in row.cells] for row in rows}
-    below = [shape for line, shape in shapes.items() if line > header and len(shape) > 1]
-    for row in (row for row in rows if row.line < header and shapes[row.line] in below):
+    shapes = {
+        row.line: {at: any(map(str.isdigit, cell[:2])) for at, cell in enumerate(row.cells) if cell} for row in rows
+    }
+    below = [shape for line, shape in shapes.items() if line > header]
+
+    def is_record(shape: dict[int, bool]) -> bool:
+        """An empty field agrees with any other, and so does a file that has no record below its header."""
+        fills_most = 2 * len(shape) > len(shapes.get(header, ()))
+        agrees = any(all(other.get(at, own) == own for at, own in shape.items()) for other in below or [{}])
+        return len(shape) > 1 and (shape in below or (fills_most and agrees))
+
+    for row in (row for row in rows if row.line < header and is_record(shapes[row.line])):
         raise Damaged(
             f"{shown(sign.join(row.cells))} looks like a record, and stands above the header",
             f"Put the header first. For a title, set source.format.skip_lines: {layout.skip_lines + header}.",

@@ -79,6 +79,8 @@ class FieldReader(FileReader):
                 records = pa.concat_arrays([held, records])
                 records, held = records[:-1], records[-1:]
             if len(records):
+                if layout.names_header and len(self._fields) > 1:
+                    _refuse_repeat(header[0].as_py(), records)
                 yield self._rows(records)
         groups = ((HEADER, layout.header, header), (TRAILER, layout.trailer, held))
         for place, group, record in groups:
@@ -158,6 +160,13 @@ class FieldReader(FileReader):
                 if all(field.is_column or is_same(field, texts[0].as_py(), str(field.value)) for field, texts in pairs):
                     return True
         return False
+
+
+def _refuse_repeat(header: str, records: pa.Array) -> None:
+    """Files that were joined keep their headers, and their BOMs."""
+    for row in positions_of(pc.or_(pc.equal(records, header), pc.equal(records, f"\ufeff{header}"))):
+        remedy = "Remove that line. If it is a record, set header: false and skip_lines: 1, and list the fields."
+        raise Damaged("it repeats the header", remedy, row=row)
 
 
 def literal(text: str) -> str:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import closing
 from datetime import datetime, time, timedelta
 from decimal import Decimal
+from functools import partial
 from itertools import chain, islice
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import pyarrow as pa
 
@@ -21,6 +22,7 @@ from ismstream.model.extras import from_extra
 _ROWS = 2000
 _LAST_ROW = 2**20
 _IN_MEMORY = 128 * 2**20  # The texts and the styles of all sheets are read at once.
+_ESCAPES = re.compile("(?:_x[0-9A-Fa-f]{4}_)+")  # UTF-16, for what XML cannot hold, such as a carriage return
 _BARE_FORMULA = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*+><f(?:[^<>]*/>|[^<]*+</f>)(?:<v ?/>|<v></v>)?</c>')
 
 warnings.filterwarnings("ignore", module="openpyxl")  # It warns of each feature that it would not save again.
@@ -42,7 +44,24 @@ def _text(cell: Any) -> str | None:
         case timedelta():
             hours, rest = divmod(abs(value), timedelta(hours=1))
             return f"{'-' * (value < timedelta())}{hours:02}{str(rest)[1:]}"
-    return str(value)
+    return _ESCAPES.sub(_unescaped, str(value))
+
+
+def _unescaped(escapes: re.Match[str]) -> str:
+    return bytes.fromhex(re.sub("_x?", "", escapes[0])).decode("utf-16-be")
+
+
+def _read_texts(reader: Any) -> None:
+    """In place of the library's own, after which an escape and a text that looks like one are the same."""
+    from openpyxl.cell.text import Text
+    from openpyxl.xml import constants, functions
+
+    if part := reader.package.find(constants.SHARED_STRINGS):
+        with reader.archive.open(part.PartName[1:]) as source:
+            for _, node in functions.iterparse(source):
+                if node.tag == f"{{{constants.SHEET_MAIN_NS}}}si":
+                    reader.shared_strings.append(cast(Text, Text.from_tree(node)).content)
+                    node.clear()
 
 
 def _cells(row: tuple[Any, ...]) -> list[str]:
@@ -73,8 +92,10 @@ class WorkbookReader(CsvReader):
                 cause = f"its texts and styles have {size:,} bytes, and the limit is {_IN_MEMORY:,}"
                 raise Damaged(cause, "Save the sheet as CSV.", place="the workbook")
             with parsing("an Excel workbook"):
-                options = {"read_only": True, "data_only": True, "keep_links": False}
-                with closing(openpyxl.load_workbook(copy, **options)) as workbook:
+                reader = openpyxl.reader.excel.ExcelReader(copy, read_only=True, data_only=True, keep_links=False)
+                reader.read_strings = partial(_read_texts, reader)
+                reader.read()
+                with closing(reader.wb) as workbook:
                     _refuse_bare_formulas(sheet := self._sheet(workbook))
                     yield from self.records(self._lines(sheet))
 

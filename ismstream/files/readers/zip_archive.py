@@ -50,7 +50,7 @@ class ZipReader:
             one
             for one in files
             if not (last := posixpath.basename(one.filename)).startswith(".")
-            and (fnmatchcase(last, pattern) or fnmatchcase(one.filename, pattern))
+            and any(fnmatchcase(name.casefold(), pattern.casefold()) for name in (last, one.filename))
         ]
         if not wanted:
             cause = f"no file in it matches {pattern}. It has {', '.join(one.filename for one in files[:10]) or 'none'}"
