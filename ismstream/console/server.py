@@ -172,6 +172,11 @@ class Server:
         try:
             body = (await request.read()).strip()
             given = json.loads(body) if body else dict(request.query)
+            if body and isinstance(given, dict):
+                for name in request.query.keys() & endpoint.arguments.model_fields.keys():
+                    if name in given:
+                        return _json({"error": f"{name} is in both the query and the body. Give it once"}, 400)
+                    given[name] = request.query[name]
             if "\\u0000" in json.dumps(given):
                 raise ValueError
             arguments = endpoint.arguments.model_validate(given)

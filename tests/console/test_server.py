@@ -107,6 +107,8 @@ def test_every_route_is_guarded_and_shows_no_secret(rig, scratch, place):
         (b'{"serial": 4}', 200),
     ):
         assert writer.post("/api/services/orders/set-serial", content=body).status_code == status
+    assert writer.post("/api/services/orders/set-serial?serial=4", json={}).status_code == 200
+    assert "in both" in writer.post("/api/services/orders/set-serial?serial=3", json={"serial": 4}).json()["error"]
     assert writer.post("/api/services/nothing/pause").status_code == 404
 
     assert stranger.post("/sign-in", data={"token": TOKEN}, headers={"Origin": "http://127.0.0.1:1"}).status_code == 403
