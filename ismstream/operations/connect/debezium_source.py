@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from ismstream.config.writing import as_identifier
 from ismstream.model.errors import WrongCall
 from ismstream.operations.connect.connectors import Connector
-from ismstream.operations.connect.patterns import as_globs
+from ismstream.operations.connect.patterns import as_globs, overlap
 from ismstream.operations.connect.result import Config, Conversion, hide
 from ismstream.operations.connect.sink_alone import convert_sink_alone
 from ismstream.operations.connect.sinks import (
@@ -21,6 +21,7 @@ from ismstream.operations.connect.sinks import (
     topic_sink,
     with_placeholders,
 )
+from ismstream.operations.connect.table_patterns import check_choice, check_entries, check_routers
 from ismstream.operations.connect.transforms import Transforms, quoted, read_transforms
 
 HasTopics = Callable[[Connector], bool]  # whether a sink connector's topics may be there
@@ -37,22 +38,32 @@ def _globs(source: Connector, *keys: str) -> list[str]:
     return found
 
 
-def _with_schema(glob: str) -> str:
-    return glob if "." in glob else f"*.{glob}"
+def _tables(source: Connector, *keys: str) -> list[str]:
+    """Debezium matches `schema.table` as a whole, so a pattern without a dot has it in one of its wildcards."""
+    found = []
+    for glob in _globs(source, *keys):
+        places = [f"{glob[:at]}*.{glob[at:]}" for at, sign in enumerate(glob) if sign == "*"]
+        found += [glob] if "." in glob else places or [f"*.{glob}"]
+    return found
+
+
+def _common_schema(source: Connector, one: str, other: str) -> str | None:
+    for narrow, wide in ((one, other), (other, one)):
+        if fnmatchcase(narrow, wide):
+            return narrow
+    if "*" in one and "*" in other and overlap(one, other):
+        raise WrongCall(f"{source.name}: its lists choose the schemas {one} and {other}", "Choose them in one list.")
+    return None
 
 
 def _selection(source: Connector) -> tuple[list[str], list[str]]:
     """Patterns of the tables to follow, and of those to leave out."""
     level = "schema" if source.dialect == "postgresql" else "database"
     schemas = _globs(source, f"{level}.include.list", f"{level}.whitelist") or ["*"]
-    tables = list(map(_with_schema, _globs(source, "table.include.list", "table.whitelist") or ["*"]))
+    tables = _tables(source, "table.include.list", "table.whitelist") or ["*.*"]
     pairs = ((schema, *table.split(".", 1)) for table in tables for schema in schemas)
-    within = [
-        f"{schema if own == '*' else own}.{name}"
-        for schema, own, name in pairs
-        if own == "*" or fnmatchcase(own, schema)
-    ]
-    left_out = [*map(_with_schema, _globs(source, "table.exclude.list", "table.blacklist"))]
+    within = [f"{both}.{name}" for schema, own, name in pairs if (both := _common_schema(source, own, schema))]
+    left_out = _tables(source, "table.exclude.list", "table.blacklist")
     left_out += [f"{schema}.*" for schema in _globs(source, f"{level}.exclude.list", f"{level}.blacklist")]
     return list(dict.fromkeys(within)), left_out
 
@@ -193,6 +204,14 @@ def _globs_of(origin: Origin, tables: list[str]) -> list[str]:
     ]
 
 
+def _misnamed(origins: list[Origin], topic: str) -> list[Origin]:
+    return [
+        one
+        for one in origins
+        if one.topic != topic.replace("#SCHEMA_NAME#", one.schema).replace("#TABLE_NAME#", one.table)
+    ]
+
+
 def convert_debezium_source(
     conversion: Conversion, source: Connector, sinks: list[Connector], has_topics: HasTopics
 ) -> list[Connector]:
@@ -210,11 +229,14 @@ def convert_debezium_source(
     service: Config = {"source": reading, "sinks": {}}
     transforms = read_transforms(source, conversion.notes, Transforms(has_envelope=True), "table")
     origins = _origins(source, prefix, tables, sinks, transforms)
+    check_routers(conversion, source, transforms, [f"{prefix}.{one.schema}.{one.table}" for one in origins])
     taken = {sink.name: some for sink in sinks if (some := [one for one in origins if takes(sink, one.topic)])}
     fed = [sink for sink in sinks if sink.name in taken and not transforms.outbox]
     own = {sink.name: read_transforms(sink, conversion.notes, transforms, "table") for sink in fed}
     hidden = hide(reading, next(iter(own.values())) if len(own) == 1 else transforms, [])
     for sink in fed:
+        check_choice(conversion, sink, sink.take("topics.regex"), [one.topic for one in origins])
+        check_routers(conversion, sink, own[sink.name], [one.topic for one in taken[sink.name]])
         made = table_sink(conversion, sink, own[sink.name], hidden, service, of_changes=True)
         made |= table_names(sink, own[sink.name], taken[sink.name], default)
         is_postgresql = conversion.systems[made["system"]]["url"].startswith("postgresql")
@@ -225,6 +247,7 @@ def convert_debezium_source(
         ):
             made["schema"] = "public"
         service["sinks"][as_identifier(sink.name)] = made
+        check_entries(conversion, sink, made)
         if taken[sink.name] != taken[fed[0].name]:
             conversion.differs(
                 sink, f"its choice of tables, which is not that of {fed[0].name}. A service's sinks take all"
@@ -237,12 +260,12 @@ def convert_debezium_source(
         topic = with_placeholders(transforms.topic(f"{prefix}.{ANY_SCHEMA}.{ANY_TABLE}"))
         service["sinks"] = {"records": (made := topic_sink(conversion, source, topic, transforms, hidden))}
         # A router may be written for one schema's or one table's name.
-        routed = {one: topic.replace("#SCHEMA_NAME#", one.schema).replace("#TABLE_NAME#", one.table) for one in origins}
-        if others := [one for one, name in routed.items() if name != one.topic]:
-            if len({one.schema for one in origins}) == 1:
-                made["topic"] = with_placeholders(transforms.topic(f"{prefix}.{origins[0].schema}.{ANY_TABLE}"))
-            entries = {f"{one.schema}.{one.table}": {"topic": one.topic} for one in others if one.table != ANY_TABLE}
-            made |= {"tables": entries} if entries else {}
+        if _misnamed(origins, topic) and len({one.schema for one in origins}) == 1:
+            made["topic"] = with_placeholders(transforms.topic(f"{prefix}.{origins[0].schema}.{ANY_TABLE}"))
+        made["tables"] = {
+            f"{one.schema}.{one.table}": {"topic": one.topic} for one in _misnamed(origins, made["topic"])
+        }
+        check_entries(conversion, source, made)
     conversion.add([source.name], service, [source, *fed])
     # What the source connector has written and a sink connector has not, only the topics still have.
     written = Transforms(has_envelope=transforms.has_envelope, key=deepcopy(transforms.key))

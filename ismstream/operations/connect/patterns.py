@@ -3,7 +3,9 @@
 import re
 from itertools import product
 
-_TOKEN = re.compile(r"\.[*+]|\[\^\\?\.\][*+]|\\w[*+]|\((?:\?:)?([\w|-]+|\.[*+])\)|\\(\W)|[\w.$-]")
+_TOKEN = re.compile(
+    r"\.[*+]|\[\^\\?\.\][*+]|\\w[*+]|\((?:\?:|\?<\w+>)?([\w|-]+|\.[*+]|\[\^\\?\.\][*+]|\\w[*+])\)|\\(\W)|[\w.$-]"
+)
 _MOST = 1000
 
 
@@ -19,6 +21,12 @@ def as_globs(expression: str) -> list[str] | None:
             return None
         at = found.end()
     return list(map("".join, product(*choices)))
+
+
+def overlap(one: str, other: str) -> bool:
+    """Whether a name may begin as both of these patterns do."""
+    short, long = sorted((one.partition("*")[0], other.partition("*")[0]), key=len)
+    return long.startswith(short) and (short == long or short not in (one, other))
 
 
 def is_match(expression: str, name: str) -> bool:

@@ -1,7 +1,6 @@
 """The single message transforms that a topic config can express."""
 
 import re
-from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -31,12 +30,23 @@ def _text(value: str) -> str:
     return "'" + value.replace("'", "''") + "'"
 
 
+class Router:
+    def __init__(self, pattern: str, replacement: str) -> None:
+        self.pattern, self._regex, self._replacement = pattern, re.compile(for_python(pattern)), replacement
+
+    def __call__(self, topic: str) -> str:
+        if (found := self._regex.fullmatch(topic)) is None:
+            return topic
+        groups = {str(at): text for at, text in enumerate([found[0], *found.groups()])} | found.groupdict()
+        return re.sub(r"\$(\d)|\$\{(\w+)\}", lambda at: groups.get(at[1] or at[2]) or "", self._replacement)
+
+
 @dataclass
 class Transforms:
     """What has been done to a record so far. A field that none has named is the source's column of that name."""
 
     has_envelope: bool = False
-    routes: list[Callable[[str], str]] = field(default_factory=list)
+    routes: list[Router] = field(default_factory=list)
     key: list[str] = field(default_factory=list)
     has_own_key: bool = False  # It is made of the value's fields.
     only: list[str] | None = None  # the fields that are left, once they have been listed
@@ -101,18 +111,6 @@ class Transforms:
         return {key: value for key, value in (keys | others).items() if value}
 
 
-def _router(pattern: str, replacement: str) -> Callable[[str], str]:
-    regex = re.compile(for_python(pattern))
-
-    def route(topic: str) -> str:
-        if (found := regex.fullmatch(topic)) is None:
-            return topic
-        groups = {str(at): text for at, text in enumerate([found[0], *found.groups()])} | found.groupdict()
-        return re.sub(r"\$(\d)|\$\{(\w+)\}", lambda at: groups.get(at[1] or at[2]) or "", replacement)
-
-    return route
-
-
 class _Settings:
     """Of one transform."""
 
@@ -148,7 +146,7 @@ def read_transforms(connector: Connector, notes: list[str], before: Transforms, 
 def _carry(kind: str, own: _Settings, found: Transforms, origin: Origin) -> bool:
     if kind == "RegexRouter":
         try:
-            found.routes.append(_router(own.get("regex"), own.get("replacement")))
+            found.routes.append(Router(own.get("regex"), own.get("replacement")))
         except re.error:
             return False
         return True

@@ -323,3 +323,51 @@ def test_a_pattern_of_tables_is_not_widened(tmp_path):
     source = DEBEZIUM | {"table.include.list": "public.order_.*,sales.x"}
     converted(tmp_path, source, MIRRORING | {"topics.regex": r"shop\.public\..*"})
     assert services(tmp_path)["shop"]["source"]["tables"] == ["public.order_*"]
+
+
+def unlisted(**settings):
+    source = {key: value for key, value in DEBEZIUM.items() if not key.endswith(".list")}
+    return source | {f"{name.replace('_', '.')}.list": value for name, value in settings.items()}
+
+
+@pytest.mark.parametrize(
+    ("source", "tables", "exclude"),
+    [
+        (unlisted(table_exclude="hr.*,.*_tmp"), ["*.*"], ["hr*.*", "*.*_tmp"]),
+        (unlisted(table_include="public.*,.*old.*"), ["public*.*", "*.*old*", "*old*.*"], None),
+        (unlisted(schema_include="t_a,public", table_include=r"t_.*\.x,public.y"), ["t_a.x", "public.y"], None),
+    ],
+)
+def test_lists_choose_the_tables_that_debezium_chooses(tmp_path, source, tables, exclude):
+    converted(tmp_path, source)
+    reading = services(tmp_path)["shop"]["source"]
+    assert (reading["tables"], reading.get("exclude")) == (tables, exclude)
+
+
+def router(regex, replacement="$1"):
+    return transforms(r=("RegexRouter", {"regex": regex, "replacement": replacement}))
+
+
+PUBLIC = unlisted(table_include=r"public\..*")
+
+
+@pytest.mark.parametrize(
+    ("source", "sink", "is_enabled"),
+    [
+        (PUBLIC, {"topics.regex": r"shop\.public\..*|crm\..*"}, False),
+        (PUBLIC, {"topics.regex": r"(shop|crm)\.public\..*"}, True),
+        (PUBLIC, {"topics.regex": r"shop\.public\.(?!cards).*"}, False),
+        (PUBLIC, {"topics.regex": r"shop\.public\.[a-z]+"}, False),
+        (PUBLIC, {"topics.regex": r"shop\..*"} | router(r"shop\.public\.tbl_(.*)"), False),
+        (PUBLIC, {"topics.regex": r"shop\..*"} | router(r"([^.]+)\.([^.]+)\.([^.]+)", "$3"), True),
+        (PUBLIC | router("(.*)orders_shard_.*", "$1orders"), None, False),
+        (PUBLIC | router(r"shop\.public\.(?<table>.*)"), None, True),
+        (unlisted() | router(r"shop\.public\.(.*)"), None, False),
+        (unlisted(), {"topics.regex": r"shop\.(public|sales)\..*"}, False),
+    ],
+)
+def test_a_pattern_whose_tables_a_connector_tells_apart_is_disabled(tmp_path, source, sink, is_enabled):
+    report = converted(tmp_path, source, sink and MIRRORING | sink)
+    assert services(tmp_path)["shop"].get("enabled", True) is is_enabled
+    assert ("List the tables" in report) is not is_enabled
+    assert "ismstream" not in repr(services(tmp_path)["shop"])
