@@ -152,3 +152,24 @@ def test_a_serial_that_wraps_within_a_day(direct, scratch, when):
     run.restart()
     run.copy()
     assert target.column("select v || seq from copy") == ["old1", "old2", "old3", "old4", "new1", "new2"]
+
+
+def test_new_rows_in_old_gaps_do_not_pass_for_late_ones(direct, scratch):
+    (db := scratch("sqlite")).run("create table orders (seq integer primary key autoincrement, v text)")
+    db.run("insert into orders values (1, 'a'), (3, 'c'), (5, 'e'), (6, 'f')")
+    (run := direct(db, scratch(), sinks=CREATE)).copy()
+    db.run(*EMPTYING["sqlite"], "insert into orders (v) values ('n1'), ('n2'), ('n3'), ('n4')")
+    run.restart()
+    with pytest.raises(Diverged, match="begun again"):
+        run.copy()
+    assert run.serials() == [1, 3, 5, 6]
+
+
+def test_a_table_that_is_emptied_with_its_unread_marker_stops_the_service(direct, scratch, db):
+    reset = {"when": "end_marker", "field": "region", "value": "END"}
+    (run := direct(db.make_orders(3), scratch(), sinks=CREATE, source={"reset": reset})).copy()
+    db.insert("orders", [("END",)], "region")
+    db.run(*EMPTYING[db.dialect])
+    db.insert("orders", [("new",)] * 2, "region")
+    with pytest.raises(Diverged, match="set-serial orders 0"):
+        run.copy()

@@ -264,3 +264,42 @@ def test_a_date_column_of_type_date_is_matched_by_its_format(direct, db):
     run = direct(db, clock=Dial("2024-02-01T12:00Z"), source=source)
     run.drain()
     assert delivered(run) == [(DAYS[0], 1), (DAYS[1], 1)]
+
+
+def test_a_date_without_the_day_delivers_its_month_once(direct, scratch):
+    source, clock = daily(scratch("sqlite")), Dial("2024-01-30T12:00Z")
+    settings = {"date_column": "day", "date_format": "yyyyMM", "timezone": "UTC"}
+    run = direct(source, scratch(), clock=clock, source=settings, sinks={"copy": {"create": True}})
+    for rows in ([row("202401", 1), row("202401", 2)], [row("202401", 3)], [row("202402", 1)], []):
+        source.run(*rows)
+        run.copy()
+        clock.now += 86400
+    assert run.serials() == [1, 2, 3, 1]
+    assert (run.verify().rows, run.verify().has_failed) == (4, False)
+
+
+def test_updates_before_the_marker_do_not_repeat_a_monthly_table(direct, scratch):
+    (source := scratch("sqlite")).run("create table o_202401 (day char(8), seq integer, kind varchar(5))")
+    settings = {"table": "o_{yyyyMM}", "reset": RESETS["end_marker"], "timezone": "UTC"}
+    run = direct(source, scratch(), clock=Dial("2024-01-10T12:00Z"), source=settings)
+    for statements in (
+        [row("", seq, table="o_202401") for seq in (1, 2, 3)],
+        ["update o_202401 set kind = 'done'"],
+        [row("", 4, "END", "o_202401")],
+    ):
+        source.run(*statements)
+        run.drain()
+    assert run.serials() == [1, 2, 3]
+
+
+def test_a_dated_table_is_numbered_to_its_end_and_after_it(direct, scratch, db):
+    db.run(*(f"create table n_{day} (id integer primary key, seq bigint, day varchar(10))" for day in DAYS))
+    settings = {"table": "n_{yyyyMMdd}", "auto_serial": True, "date_column": "day", "timezone": "UTC"}
+    run = direct(db, scratch(), clock=(clock := Dial("2024-01-31T12:00Z")), source=settings)
+    for seconds, rows in [(0, {0: 1}), (2 * 86400, {0: 2, 1: 3, 2: 4}), (400, {0: 5})]:
+        db.run(*(f"insert into n_{DAYS[at]} (id) values ({id_})" for at, id_ in rows.items()))
+        clock.now += seconds
+        run.restart()
+        run.drain()
+    assert [id_ for block in run.read("id") for id_ in block] == [1, 2, 3, 4, 5]
+    assert delivered(run) == [(DAYS[0], 1), (DAYS[0], 2), (DAYS[1], 1), (DAYS[2], 1), (DAYS[0], 3)]

@@ -35,6 +35,7 @@ class SerialCheck:
                 columns = query.relation.columns
                 if config.reset.field:
                     query.relation.named(config.reset.field, "reset.field")
+                dated = query.relation.named(config.date_column, "date_column") if config.date_column else None
         except NoSuchTable as error:
             if not reader.is_still_to_come(view, error):
                 raise
@@ -42,6 +43,12 @@ class SerialCheck:
             return
         self._is_readable = True
         yield "ok", f"{config.system}: {'a query' if config.query else view.table} with {len(columns)} columns"
+        if dated and dated.type.kind in ("timestamp", "timestamptz") and not config.auto_serial:
+            yield (
+                "warning",
+                f"{dated.name} must equal the date, so a row with a time of day is not delivered. For such rows, "
+                "write a query that compares the column's day with #DATE#",
+            )
         if reader.database.system.accept_row_security:
             yield "warning", "accept_row_security is set, so rows that a policy hides are not delivered"
         if config.auto_serial and config.date_column:

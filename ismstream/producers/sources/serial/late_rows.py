@@ -1,6 +1,7 @@
 """Looks again into the gaps that a serial source has passed, and delivers the rows that have turned up there."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ismstream.model.clock import Clock
@@ -29,7 +30,16 @@ class Late:
 class LateRows:
     """Each gap is looked at less and less often, for as long as `guard.recheck` says, and again at each start."""
 
-    def __init__(self, reader: SerialReader, periods: Periods, holder: LeaseHolder, clock: Clock) -> None:
+    def __init__(
+        self,
+        reader: SerialReader,
+        periods: Periods,
+        holder: LeaseHolder,
+        clock: Clock,
+        number: Callable[[PeriodView, int], None],
+    ) -> None:
+        """`number` gives a period's rows that have no serial those after a given one."""
+        self._number = number
         self._reader = reader
         self._periods = periods
         self._holder = holder
@@ -70,6 +80,8 @@ class LateRows:
         reader, view = self._reader, PeriodView(watched.period, watched.date, watched.table)
         missing, found = in_gaps(watched.gaps), set(watched.found)
         try:
+            if watched.gaps[-1][1] is None:
+                self._number(view, max([watched.upto, *found]))
             limit = watched.row_count + 4 * len(found) + _SERIALS_AT_ONCE
             present = reader.serials(view, watched.gaps[0][0] - 1, watched.gaps[-1][1], limit)
         except NoSuchTable:

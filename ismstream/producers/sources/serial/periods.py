@@ -31,7 +31,9 @@ class Periods:
         self._handler = load_handler(reset.handler, source.folder) if reset.handler else None
         self._dated = source.filters_by_date or source.table_changes
         self.in_place = reset.when != "none" and not self._dated  # Nothing tells one period's rows from the next's.
-        default_grace = _DATE_GRACE if reset.by_date and not source.config.auto_serial else 0.0
+        self.may_rewind = self.in_place or (reset.when != "none" and not reset.by_date)
+        writers_choose_day = source.table_changes or not source.config.auto_serial
+        default_grace = _DATE_GRACE if reset.by_date and writers_choose_day else 0.0
         self._grace = default_grace if reset.grace is None else reset.grace
         self._noticed: tuple[object, float] | None = None
 
@@ -117,11 +119,10 @@ class Periods:
 
     def following(self, position: SerialPosition, view: PeriodView) -> SerialPosition:
         day = position.date + _DAY if self.day_by_day else max(position.date, self.system_date())
-        same_date = day == position.date or not self._source.filters_by_date
-        if not same_date or self._source.view(position.period + 1, day).table != view.table:
+        if not self._source.has_same_rows(view, self._source.view(position.period + 1, day)):
             return self.start(position.period + 1, day)
         # The next period shares this one's rows, so going back to 0 now would deliver them again.
-        keeps_counting = self.reset.by_date and self._source.table_changes
+        keeps_counting = self.reset.by_date and self._dated
         rewinding = position.serial > 0 and not keeps_counting
         return SerialPosition(
             position.period + 1, day, position.serial, rewinding=rewinding, last_rows=position.last_rows

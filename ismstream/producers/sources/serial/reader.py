@@ -101,6 +101,11 @@ class SerialReader:
     def view(self, period: int, day: date) -> PeriodView:
         return PeriodView(period, day, self._table_in(Period(self.name, day, period)))
 
+    def has_same_rows(self, view: PeriodView, other: PeriodView) -> bool:
+        """Two days of one month do, where the table's name and the date are written without the day."""
+        is_same_date = not self.filters_by_date or self.values(view)["DATE"] == self.values(other)["DATE"]
+        return view.table == other.table and is_same_date
+
     def forget(self) -> None:
         """Look the table up again, since another may have taken its name."""
         self._tables, self._widths, self._empty = {}, {}, None

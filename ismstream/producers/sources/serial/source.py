@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from functools import cached_property, partial
+from typing import cast
 
 import pyarrow as pa
 
@@ -23,7 +25,7 @@ from ismstream.producers.sources.serial.late_rows import LateRows
 from ismstream.producers.sources.serial.numbering import Numbering
 from ismstream.producers.sources.serial.periods import Periods
 from ismstream.producers.sources.serial.position import SerialPosition
-from ismstream.producers.sources.serial.reader import SerialReader
+from ismstream.producers.sources.serial.reader import PeriodView, SerialReader
 from ismstream.producers.sources.serial.remaining import RowCounter
 from ismstream.producers.sources.serial.reread import reread
 from ismstream.producers.sources.serial.start import begun, first_position
@@ -57,7 +59,7 @@ class SerialSource(Source):
 
     @cached_property
     def _late_rows(self) -> LateRows:
-        return LateRows(self.reader, self.periods, self._holder, self.context.clock)
+        return LateRows(self.reader, self.periods, self._holder, self.context.clock, self._number_late)
 
     @cached_property
     def _continuity(self) -> Continuity:
@@ -104,9 +106,13 @@ class SerialSource(Source):
         if position != self._answered:
             self._take(SerialPosition.of(position))
         self._given, self._answered, today = position, None, self.periods.today(self.view)
-        if self.periods.in_place and not self._is_over(today, None) and not self.position.rewinding:
-            self._refresh_last_rows()
+        if self.periods.may_rewind and not self._is_over(today, None) and not self.position.rewinding:
+            with suppress(NoSuchTable):  # The fetch says what that means.
+                self._refresh_last_rows()
         late, has_more = self._late_rows.find(self.view, self.position)
+        if late and late.block.table == self.view.table and not (self.periods.in_place or self.position.at_start):
+            self._continuity.look_closely()  # A serial that has begun again fills old gaps too.
+            self._is_replaced(has_rows=False)
         if late or has_more:
             is_marked = bool(late and late.has_marker and late.block.period == self.position.period)
             self.position = replace(self.position, ended=self.position.ended or is_marked)
@@ -145,13 +151,11 @@ class SerialSource(Source):
         guard, after = self.guard, self.position.serial
         final = self.periods.final_serial(self.view)
         over = self._is_over(today, final)
-        numbered = (
-            guard.fill(after, self.limit, partial(self._holder.check, self._given))
-            if isinstance(guard, Numbering) and not over
-            else 0
-        )
+        is_numbered = isinstance(guard, Numbering) and (not over or self._leaves_table())
+        numbered = self._number(cast(Numbering, guard), after) if is_numbered else 0
         horizon, row_set = guard.horizon, self.reader.fetch(self.view, after, self.limit)
-        if self._is_replaced(has_rows=bool(row_set)):
+        may_be_emptied = self.periods.in_place and (over or (row_set and self.periods.markers(row_set, final)))
+        if not may_be_emptied and self._is_replaced(has_rows=bool(row_set)):
             return self._answer(again=True)
         # Checked after the fetch, which is void if the table was emptied and refilled before it.
         if self.position.rewinding and self._old_rows_are_gone():
@@ -177,6 +181,18 @@ class SerialSource(Source):
             unfinished = numbered == self.limit or self._is_over(today, final)
             return replace(outcome, again=outcome.again or unfinished)
         return self._finish(today) if over else self._without_rows(today)
+
+    def _leaves_table(self) -> bool:
+        following = self.periods.following(self.position, self.view)
+        return self.reader.view(following.period, following.date).table != self.view.table
+
+    def _number(self, numbering: Numbering, after: int) -> int:
+        return numbering.fill(after, self.limit, partial(self._holder.check, self._given))
+
+    def _number_late(self, view: PeriodView, after: int) -> None:
+        """No later period numbers the rows of a table that has been left."""
+        if self._config.auto_serial and view.table != self.view.table:
+            self._number(Numbering(self.reader, view), after)
 
     def _is_replaced(self, *, has_rows: bool) -> bool:
         """Whether another table with the same rows has taken the name. Its writers need a guard of their own."""
@@ -245,9 +261,7 @@ class SerialSource(Source):
         serial, following = self.position.serial, self.periods.following(self.position, self.view)
         following = self._continuity.closing(self.view, self.position, following)
         has_own_rows = following.serial == 0 and (self.reader.filters_by_date or self.reader.table_changes)
-        shares_view = self.reader.view(following.period, following.date).table == self.view.table and (
-            following.date == self.position.date or not self.reader.filters_by_date
-        )
+        shares_view = self.reader.has_same_rows(self.view, self.reader.view(following.period, following.date))
         tail: list[Gap] = [(serial + 1, None)] if has_own_rows and not shares_view else []
         block = replace(self._block(None, serial, serial, tail), end_reached=True)
         self._take(following)
