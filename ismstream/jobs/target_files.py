@@ -16,6 +16,7 @@ from ismstream.model.faults import Point, reach
 from ismstream.model.handlers import load_handler
 from ismstream.model.hashing import short_hash
 from ismstream.model.parameters import Parameters
+from ismstream.model.suffixes import looks_encrypted
 from ismstream.state.jobs import file_step
 
 
@@ -110,6 +111,8 @@ class TargetFiles:
                 f"{source} would be copied as it is, and {name} is the name of another format",
                 "Keep the suffix. Or give the source a format, such as format: csv, and its rows are converted.",
             )
+        if same:
+            _check_joinable(name)
         if not is_direct:
             try:
                 check_given(self._service.target_format(sink, name).parameters, own, "main")
@@ -121,6 +124,11 @@ class TargetFiles:
         makes_directory = not (job.request.target_file and posixpath.dirname(name))
         return self._transfer.aim(TargetFile(str(config.system), name, tag, *settings), not is_direct, makes_directory)  # type: ignore[arg-type]
 
+    def _place(self, target: TargetFile) -> int:
+        if (offset := self._transfer.place(target)) and self._service.is_direct:
+            _check_joinable(target.name)
+        return offset
+
     def publish(self, target: TargetFile, size: int, head: int = 0) -> None:
         attempt, step = self._attempt, f"placed {target.tag}"
 
@@ -130,7 +138,7 @@ class TargetFiles:
             ):
                 attempt.note({step: None, f"refused {target.tag}": None})  # It was not published, so look again.
             again, attempt.progress.doing = step in attempt.steps, f"publishing {target.name}"
-            offset = attempt.once(step, partial(self._transfer.place, target))
+            offset = attempt.once(step, partial(self._place, target))
             reach(Point.JOB_PLACED)
             try:
                 with attempt.landing():
@@ -151,6 +159,14 @@ class TargetFiles:
             if f"placed {file.tag}" not in self._attempt.steps:
                 self._transfer.stage_empty(file)
             self.publish(file, 0)
+
+
+def _check_joinable(name: str) -> None:
+    if promised_form(name)[0] in ("zip", "parquet", "avro", "xlsx") or looks_encrypted(name):
+        raise Misconfigured(
+            f"a part of {name} could no longer be read once a second file is appended to it",
+            "Give each file a name of its own, or move the earlier one away.",
+        )
 
 
 def _check_distinct(plans: list[dict[str, Any]], files: list[SourceFile]) -> None:

@@ -158,6 +158,19 @@ def test_an_existing_target_is_kept_replaced_or_added_to(depot, ends):
     assert target.files() == {"all": b"212"}
 
 
+def test_no_archive_is_appended_to_another(depot, ends):
+    source, target = ends
+    put(source, **{"a.zip": b"1", "b.zip": b"2"})
+    depot.service(source={"file": "*.zip"}, sinks={"out": {"file": "all.zip", "if_exists": "append"}})
+    assert "could no longer be read" in depot.fails().error and not target.names()
+    depot.run(source_file="a.zip")
+    job = depot.fails(source_file="b.zip")
+    assert "could no longer be read" in job.error
+    (target.folder / "all.zip").rename(target.folder / "earlier.zip")
+    depot.retry(job)
+    assert target.files() == {"earlier.zip": b"1", "all.zip": b"2"}
+
+
 def test_ascii_mode_changes_line_ends_and_passes_the_size_check(depot, place):
     depot.systems(source=(source := place()), target=(target := place("pyftpdlib")))
     put(source, a=b"one\r\ntwo\n" * 100_000)

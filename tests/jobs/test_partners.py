@@ -1,5 +1,6 @@
 """Jobs with partners' kinds of file: a mainframe's, encrypted ones, and objects."""
 
+import gzip
 import os
 import signal
 from datetime import date
@@ -82,6 +83,31 @@ def test_a_mainframes_file_loads_into_two_tables_and_is_written_back_byte_for_by
     assert target.run(together) == [(True, 2)]
     yard.run("back", parameters={"BRANCH": "SEL"}, date="20240201")
     assert inbox.files()["back_20240201.dat"] == ORDERS
+
+
+def test_what_a_converted_file_keeps(yard, place):
+    yard.systems(source=(source := place()), target=(target := place()))
+    typed = {"type": "csv", "fields": [{"name": "paid_on", "format": "dd/MM/yyyy"}]}
+    yard.service("typed", source={"file": "pay.txt", "format": typed})
+    yard.service("empty", source={"file": "none.csv", "format": "csv"}, sinks={"out": {"file": "none.jsonl.gz"}})
+
+    def kinds(length):
+        order = {"fields": [{"value": "H", "length": 1}, {"name": "who", "length": length}]}
+        line = {"parent": "order", "fields": [{"value": "L", "length": 1}, {"name": "sku", "length": 2}]}
+        return {"type": "fixed", "records": {"order": order, "line": line}}
+
+    sinks, commit = {"out": {"format": kinds(3)}}, {"rollback": "failed_rows"}
+    yard.service("kinds", source={"file": "orders.dat", "format": kinds(6)}, sinks=sinks, commit=commit)
+    save(source, "pay.txt", pay := "id,paid_on,payee\n1,31/01/2024,Ann\n")
+    save(source, "none.csv", "id\n")
+    save(source, "orders.dat", "HAnn   \nLa1\nHRobert\nLb1\nHCy    \nLc1\n")
+    for name in ("typed", "empty", "kinds"):
+        yard.run(name)
+    files = target.files()
+    assert files["pay.txt"].decode() == pay
+    assert files["none.jsonl.gz"] and not gzip.decompress(files["none.jsonl.gz"])
+    assert files["orders.dat"] == b"HAnn\nLa1\nHCy \nLc1\n"
+    assert "its order is left out" in yard.rig.cli("dead-letters", "list", "kinds")
 
 
 def test_a_file_as_a_person_saved_it(depot, place, scratch):

@@ -1,7 +1,7 @@
 """Several kinds of record in one file, from rows that join a master and its details."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from decimal import Decimal
 from functools import reduce
 
@@ -123,4 +123,16 @@ class KindsWriter(FileWriter):
         return Content(b"", framed(pack([records])))
 
     def whole(self, pieces: Pieces, parameters: Parameters, sums: Sums) -> Iterator[bytes]:
-        return self._file(lambda: (unpack(frame)[0] for frame in frames(pieces())), parameters)
+        chunks = self._file(lambda: (unpack(frame)[0] for frame in frames(pieces())), parameters)
+        return self._whole.never_empty(chunks)
+
+
+def without_master(kinds: Mapping[str, RecordKind], of_records: Iterable[str], kept: Container[int]) -> dict[int, str]:
+    """Why each kept detail whose master is left out cannot be written: it would follow another master."""
+    has_last, found = dict[str | None, bool](), {}
+    for position, name in enumerate(of_records):
+        parent = kinds[name].parent if name in kinds else None
+        if position in kept and not has_last.get(parent, True):
+            found[position] = f"its {parent} is left out"
+        has_last[name] = position in kept and position not in found
+    return found

@@ -62,6 +62,21 @@ class TextWriter(FileWriter):
         head = self.charset.mark + head
         return Content(zipped(head), zipped(body)) if self.layout.compression == "gzip" else Content(head, body)
 
+    def never_empty(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        """A file of no bytes is no gzip file."""
+        is_empty = True
+        for chunk in filter(None, chunks):
+            is_empty = False
+            yield chunk
+        if is_empty and self.layout.compression == "gzip":
+            yield gzip.compress(b"", mtime=0)
+
+    def whole(self, pieces: Pieces, parameters: Parameters, sums: Sums) -> Iterator[bytes]:
+        return self.never_empty(self._joined(pieces, parameters, sums))
+
+    def _joined(self, pieces: Pieces, parameters: Parameters, sums: Sums) -> Iterator[bytes]:
+        return super().whole(pieces, parameters, sums)
+
     def head_test(self, head: bytes) -> Callable[[bytes], bool] | None:
         if self.layout.compression != "gzip" or super().head_test(head) is None:
             return super().head_test(head)
@@ -131,8 +146,17 @@ class FieldWriter(TextWriter):
             column.texts = column.texts.fill_null(null_text)
         return column
 
+    def _fields(self, columns: Sequence[str]) -> Sequence[FileField]:
+        """A source's format, which a sink may inherit, need list only some fields beside a header of names."""
+        fields = self.layout.fields or []
+        listed = {str(spec.name).casefold(): spec for spec in fields}
+        is_partial = self.layout.reads and self.layout.names_header and {*map(str.casefold, columns)} - listed.keys()
+        if fields and not is_partial:
+            return fields
+        return [listed.get(name.casefold()) or FileField(name=name or " ") for name in columns]
+
     def _body(self, rows: pa.Table) -> Iterator[Cells]:
-        for spec in self.layout.fields or [FileField(name=name or " ") for name in rows.column_names]:
+        for spec in self._fields(rows.column_names):
             if spec.value is None:
                 yield self.cells(spec, *column_named(rows, str(spec.name)))
             else:
@@ -170,7 +194,7 @@ class FieldWriter(TextWriter):
         layout = self.layout
         if not layout.names_header:
             return self._group("header", parameters, sums)
-        names = [spec.name or "" for spec in layout.fields] if layout.fields else columns
+        names = [spec.name or "" for spec in self._fields(columns)] if layout.fields else columns
         titles = [Cells(FileField(), pa.array([name]), True, {}) for name in names]
         head: bytes = self.records(titles)[0].as_py() if titles else b""
         for reason in (reason for title in titles for reason in title.reasons.values()):
@@ -200,12 +224,12 @@ class FieldWriter(TextWriter):
     def trailer(self, parameters: Parameters, sums: Sums) -> bytes:
         return self.packed(b"", self._group("trailer", parameters, sums)).body
 
-    def whole(self, pieces: Pieces, parameters: Parameters, sums: Sums) -> Iterator[bytes]:
+    def _joined(self, pieces: Pieces, parameters: Parameters, sums: Sums) -> Iterator[bytes]:
         file = pieces()
         if not (first := file.read(1)) or self.layout.has_totals_first:
             yield self.header(parameters, sums)
         yield first
-        yield from super().whole(lambda: file, parameters, sums)
+        yield from super()._joined(lambda: file, parameters, sums)
 
 
 def _concatenated(records: pa.Table) -> bytes:

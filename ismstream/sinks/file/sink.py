@@ -18,7 +18,9 @@ from ismstream.files.names import fill_name, locate, temp_path
 from ismstream.files.publication import Staged, in_the_way, placed
 from ismstream.files.stores.store import Ability, Store
 from ismstream.files.writers.choice import file_writer
+from ismstream.files.writers.record_kinds import without_master
 from ismstream.files.writers.writer import Content, FileWriter
+from ismstream.model.columns import KIND
 from ismstream.model.errors import Misconfigured, WrongTask
 from ismstream.model.handlers import load_handler
 from ismstream.model.parameters import Parameters
@@ -122,6 +124,7 @@ class FileSink:
         delivery, rows, records = rendered.delivery, rendered.rows, rendered.records
         if rows is None or records is None:
             return False
+        self._reject_details(delivery, rendered.positions)
         left_out = delivery.bad_rows.left_out_of(self.name)
         left_out = left_out and left_out.intersection(rendered.positions)
         if len(left_out) == rendered.left_out:
@@ -132,6 +135,12 @@ class FileSink:
             rows, records = rows.filter(kept), records.filter(kept)
         rendered.draft = self.draft(delivery, rows, records)
         return True
+
+    def _reject_details(self, delivery: Delivery, positions: Sequence[int]) -> None:
+        if (kinds := self.writer.layout.records) and KIND in (source := delivery.routed.source).column_names:
+            kept = set(positions) - delivery.bad_rows.left_out_of(self.name)
+            reasons = without_master(kinds, source[KIND].to_pylist(), kept) if len(kept) < source.num_rows else {}
+            delivery.reject(self.name, f"a file in {self.connection.name}", reasons, range(source.num_rows))
 
     def draft(self, delivery: Delivery, rows: pa.Table, records: pa.Table) -> Draft | None:
         if not rows.num_rows:
