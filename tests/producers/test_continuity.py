@@ -165,11 +165,24 @@ def test_new_rows_in_old_gaps_do_not_pass_for_late_ones(direct, scratch):
     assert run.serials() == [1, 3, 5, 6]
 
 
+@pytest.mark.parametrize("reset", ["none", {"when": "end_marker", "field": "v", "value": "END"}])
+def test_a_first_serial_of_zero_after_an_empty_poll_stops_nothing(direct, scratch, reset):
+    (db := scratch("sqlite")).run("create table orders (seq integer primary key, v text)")
+    (run := direct(db, scratch(), source={"reset": reset})).drain()
+    db.run("insert into orders values (0, 'a'), (1, 'b')")
+    run.drain()
+    run.restart()
+    run.drain()
+    assert run.serials() == [0, 1]
+
+
 def test_a_table_that_is_emptied_with_its_unread_marker_stops_the_service(direct, scratch, db):
     reset = {"when": "end_marker", "field": "region", "value": "END"}
     (run := direct(db.make_orders(3), scratch(), sinks=CREATE, source={"reset": reset})).copy()
     db.insert("orders", [("END",)], "region")
     db.run(*EMPTYING[db.dialect])
-    db.insert("orders", [("new",)] * 2, "region")
+    db.insert(
+        "orders", [("new",)] * (2 if db.dialect == "sqlite" else 5) + [("END",)] * (db.dialect != "sqlite"), "region"
+    )
     with pytest.raises(Diverged, match="set-serial orders 0"):
         run.copy()

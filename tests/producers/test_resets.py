@@ -303,3 +303,14 @@ def test_a_dated_table_is_numbered_to_its_end_and_after_it(direct, scratch, db):
         run.drain()
     assert [id_ for block in run.read("id") for id_ in block] == [1, 2, 3, 4, 5]
     assert delivered(run) == [(DAYS[0], 1), (DAYS[0], 2), (DAYS[1], 1), (DAYS[2], 1), (DAYS[0], 3)]
+
+
+def test_a_month_with_one_marker_is_followed_by_the_next(direct, scratch):
+    (source := daily(scratch("sqlite"))).run(row("202401", 1), row("202401", 2, "END"), row("202402", 1))
+    source.run("create index by_day on orders (day, seq)")
+    settings = {"date_column": "day", "date_format": "yyyyMM", "start_date": "2024-01-01", "timezone": "UTC"}
+    clock, sinks = Dial("2024-02-10T12:00Z"), {"copy": {"create": True}}
+    run = direct(source, scratch(), clock=clock, source=settings | {"reset": RESETS["end_marker"]}, sinks=sinks)
+    run.copy()
+    assert delivered(run) == [("20240101", 1), ("20240201", 1)]
+    assert run.source.remaining(run.task.position).rows == 0

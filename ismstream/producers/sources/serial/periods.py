@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from datetime import date, datetime, timedelta
+from itertools import pairwise
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -139,5 +140,7 @@ class Periods:
         return False
 
     def later_views(self, position: SerialPosition, today: date) -> Iterator[PeriodView]:
+        """Of the days up to today, each whose rows are not those of the day before."""
         days = min((today - position.date).days, _LOOK_AHEAD_DAYS) if self._dated and self.day_by_day else 0
-        return (self._source.view(position.period + n, position.date + n * _DAY) for n in range(1, days + 1))
+        views = (self._source.view(position.period + n, position.date + n * _DAY) for n in range(days + 1))
+        return (view for before, view in pairwise(views) if not self._source.has_same_rows(before, view))

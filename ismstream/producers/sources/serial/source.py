@@ -154,7 +154,7 @@ class SerialSource(Source):
         is_numbered = isinstance(guard, Numbering) and (not over or self._leaves_table())
         numbered = self._number(cast(Numbering, guard), after) if is_numbered else 0
         horizon, row_set = guard.horizon, self.reader.fetch(self.view, after, self.limit)
-        may_be_emptied = self.periods.in_place and (over or (row_set and self.periods.markers(row_set, final)))
+        may_be_emptied = self.periods.in_place and over
         if not may_be_emptied and self._is_replaced(has_rows=bool(row_set)):
             return self._answer(again=True)
         # Checked after the fetch, which is void if the table was emptied and refilled before it.
@@ -276,6 +276,8 @@ class SerialSource(Source):
 
     def _without_rows(self, today: date) -> Fetch:
         if self.position.rewinding:
+            if self.periods.has_begun_later(self.position, today):
+                return self._finish(today)
             return self._answer(
                 waiting=f"the source to be emptied; until then it is read on from serial {self.position.serial}"
             )

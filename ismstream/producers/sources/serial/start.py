@@ -30,4 +30,4 @@ def first_position(source: SerialReader, periods: Periods) -> SerialPosition:
 def begun(source: SerialReader, view: PeriodView, position: SerialPosition) -> SerialPosition:
     """Moved below any rows whose serials are not above 0, unless the start was chosen."""
     low = source.serials(view, BEFORE_ALL, position.serial, 1) if position.at_start else []
-    return replace(position, serial=low[0] - 1) if low else position
+    return replace(position, serial=low[0] - 1, seen=None) if low else position
