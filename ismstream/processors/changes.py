@@ -53,7 +53,7 @@ def needs_full(info: TableInfo, why: str) -> Misconfigured:
 class ChangeMapping:
     """An update that moves a row out of `where` becomes a delete, and one that moves it in an insert.
 
-    Without whole old rows, a row counts as having been in unless its key or its operation rules that out.
+    Without whole old rows, a row counts as having been in unless what is known of it rules that out.
     """
 
     def __init__(self, sink: str, config: TableKeys, changes: pa.Table, inputs: Inputs, may_hold: MayHold) -> None:
@@ -105,8 +105,9 @@ class ChangeMapping:
         given = config.written(self._names)
         columns = {target: text for target, text in given.items() if self._uses[target] <= known} or {SERIAL: SERIAL}
         formats = {name: pattern for name, pattern in config.date_formats.items() if match_name(name, columns)}
-        unknown = frozenset(self._where - {*self._info.key, *self._about})
-        where = self._may_hold(config.where, unknown) if unknown else config.where
+        # A part on the key alone is left out too, since it may fail on rows that the other parts keep from it.
+        is_known = self._where <= {*self._info.key, *self._about}
+        where = config.where if is_known else self._may_hold(config.where, frozenset(self._names))
         return config.with_only(columns).model_copy(update={"conditions": {}, "date_formats": formats, "where": where})
 
     def _key(self, after: list[str], before: list[str]) -> tuple[str, ...]:
