@@ -8,14 +8,17 @@ from itertools import islice
 from typing import Any
 
 from ismstream.config.project import Project
+from ismstream.config.timestamp import TimestampSource
 from ismstream.databases.pool import Databases
 from ismstream.model.clock import iso_time, wall_clock
 from ismstream.model.columns import as_dicts
 from ismstream.model.errors import Diverged, WrongCall
 from ismstream.model.table_changes import info_of
 from ismstream.producers.privacy import Privacy
+from ismstream.producers.source import SourceContext
 from ismstream.producers.sources.serial.periods import Periods
 from ismstream.producers.sources.serial.reader import PeriodView, SerialReader
+from ismstream.producers.sources.timestamp.source import TimestampReader
 from ismstream.state.audit import AuditEvent
 from ismstream.state.dead_letter_rows import pack_row, row_of
 from ismstream.state.records import DeadLetter, DeadLetterState, Task
@@ -148,6 +151,10 @@ class DeadLetters:
                         f"with its private columns hidden, a row of {info.label} cannot be found at the source",
                         f"Discard the letters, and run `ismstream verify {self._task.service} --repair`.",
                     )
+        if isinstance(service.source, TimestampSource):
+            with closing(Databases()) as databases:
+                polled = TimestampReader(SourceContext(self._project, self._task.service, databases, None))
+                polled.check_replay(letter for letter in self._chosen() if letter.id in rows)
         if from_source:
             service.source.require_serial("--from-source")
             with closing(Databases()) as databases:

@@ -13,6 +13,8 @@ import pytest
 
 from ismstream.model.errors import BadRow, Diverged, Misconfigured, Superseded, WrongCall
 from ismstream.model.faults import Point
+from ismstream.operations.dead_letters import DeadLetters
+from ismstream.state.dead_letter_rows import row_of
 from tests.direct import Dial, Direct
 from tests.log.follower import contents
 from tests.rig import Rig
@@ -20,6 +22,7 @@ from tests.rig import Rig
 TYPES = {"postgresql": "timestamptz({})", "mysql": "timestamp({}) null", "sqlite": "timestamp"}
 NOW = {"postgresql": "now()", "mysql": "now(6)", "sqlite": "strftime('%Y-%m-%d %H:%M:%f')"}
 EVERYWHERE = ["postgresql", "pgbouncer", "mysql", "mysql8", "sqlite", "plain"]
+BOTH = ("insert", "delete")
 EXACT = ["postgresql", "mysql", "mysql8"]
 
 
@@ -424,3 +427,48 @@ def test_an_error_in_deleted_quotes_no_private_value(follow, scratch):
     with pytest.raises(BadRow, match=r"source\.deleted") as raised:
         follow(origin, source={"deleted": "n::tinyint = 1", "mask": {"n": None}}).drain()
     assert "4711" not in str(raised.value)
+
+
+def test_a_replay_of_rows_that_are_gone_sends_the_delete_and_refuses_the_rest(scratch, follow):
+    origin, target = with_table(scratch()), with_table(scratch())
+    commit = {"rollback": "failed_rows", "max_failed_share": "100%"}
+    service = follow(origin, target, source={"deleted": "n < 0"}, sinks={"copy": {"table": "t"}}, commit=commit)
+    origin.run(f"insert into t values (1, 1, {origin.now})")
+    service.copy()
+    target.run(*(f"create trigger no_{what} before {what} on t begin select raise(abort, 'no'); end" for what in BOTH))
+    origin.run(f"update t set n = -1, at = {origin.now}", f"insert into t values (2, 2, {origin.now})")
+    service.copy()
+    origin.run("delete from t")
+    target.run(*(f"drop trigger no_{what}" for what in BOTH))
+    letters = {row_of(letter)["id"][0].as_py(): letter.id for letter in service.letters()}
+    assert "no longer has the row" in service.rig.cli("dead-letters", "replay", "orders", status=1)
+    DeadLetters(service.project, service.state, service.task, [], [letters[1]]).replay("a test", from_source=False)
+    service.copy()
+    assert (values(target), [letter.id for letter in service.letters()]) == ([], [letters[2]])
+
+
+def test_no_row_is_missed_when_the_clocks_go_back_from_utc(scratch, follow):
+    origin, dial = with_table(scratch()), Dial("2024-10-27T00:00+00:00")
+    service = follow(origin, clock=dial, source={"timezone": "Atlantic/Azores"})
+    for id_, (utc, wall) in enumerate([("00:59", "00:59"), ("01:10", "00:10"), ("03:10", "02:10")]):
+        dial.set(f"2024-10-27T{utc}+00:00")
+        origin.run(f"insert into t values ({id_}, 0, '2024-10-27 {wall}:00')")
+        service.drain()
+    assert service.ids() == [0, 1, 2]
+
+
+def test_a_start_in_winter_has_the_winter_s_offset(scratch, follow):
+    (origin := with_table(scratch())).run("insert into t values (1, 0, '2024-01-31 02:00'), (2, 0, '2024-01-31 03:00')")
+    source = {"timezone": "Europe/Berlin", "start_after": "2024-01-31T02:30:00+01:00"}
+    (service := follow(origin, clock=Dial("2024-07-01T12:00+00:00"), source=source)).drain()
+    assert service.ids() == [2]
+
+
+def test_a_renamed_service_goes_on_with_its_query(scratch, follow):
+    (origin := with_table(scratch())).run(f"insert into t values (1, 0, {origin.now})")
+    (service := follow(origin, source={"query": "select * from t", "key": "id"})).copy()
+    (topics := service.rig.folder / "topics").joinpath("orders.yaml").rename(topics / "sales.yaml")
+    service.rig.cli("service", "rename", "orders", "sales")
+    with closing(Polled(service.rig, service="sales")) as renamed:
+        renamed.drain()
+        assert (service.ids(), renamed.ids()) == ([1], [])

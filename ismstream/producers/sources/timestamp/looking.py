@@ -36,6 +36,8 @@ def start_of(source: TimedRows, config: TimestampSource, look: Look) -> int | No
         return None
     if start.tzinfo is None:
         start = start.replace(tzinfo=ZoneInfo(config.timezone) if source.has_zone and config.timezone else UTC)
+    elif config.timezone and not source.has_zone:
+        start = start.astimezone(ZoneInfo(config.timezone)).replace(tzinfo=UTC)
     else:
         start += timedelta(microseconds=look.zone)
     return (start - datetime(1970, 1, 1, tzinfo=UTC)) // timedelta(microseconds=1) + 1

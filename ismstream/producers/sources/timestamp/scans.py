@@ -75,6 +75,7 @@ def next_scan(last: Offset, look: Look, window: int) -> Offset:
     was_open = {name: [time + back, continues] for name, (time, continues) in last.open.items()}
     is_open = _still_open(was_open, look.transactions, reached, earlier)
     margin, since = window + SECOND, None  # A stored time may have been rounded down.
+    remembered = last.remembered_from
     if earlier is not None:
         since = (
             min(
@@ -86,7 +87,8 @@ def next_scan(last: Offset, look: Look, window: int) -> Offset:
             - margin
         )
         # Before that, rows would come twice. That is still better than to miss some after a clock was set back.
-        since = max(since, last.remembered_from or since)
+        remembered = min(since, remembered or since) if back else remembered
+        since = max(since, remembered or since)
         since = min(since, reached - margin) if reached < earlier else since
     keep = min([reached, *(time for time, _ in is_open.values())]) - margin - 2 * SECOND - _HOUR * bool(look.zone)
     since = keep if last.skips else since
@@ -98,7 +100,7 @@ def next_scan(last: Offset, look: Look, window: int) -> Offset:
         open=is_open,
         since=max((one for one in (since, last.start) if one is not None), default=None),
         before=max(reached, look.latest or reached) + SECOND,
-        remembered_from=keep if earlier and reached < earlier else max(keep, last.remembered_from or keep),
+        remembered_from=keep if earlier and reached < earlier else max(keep, remembered or keep),
     )
 
 

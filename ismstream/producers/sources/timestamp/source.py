@@ -1,7 +1,7 @@
 """The source for `follow: timestamp`."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 
@@ -10,11 +10,22 @@ import pyarrow as pa
 
 from ismstream.config.timestamp import TimestampSource
 from ismstream.model.block import pack_as_text, unpack_text
-from ismstream.model.columns import shown, tighten, to_values
-from ismstream.model.errors import BadRow, Misconfigured
+from ismstream.model.columns import as_dicts, columns_of, make_table, shown, tighten, to_values
+from ismstream.model.errors import BadRow, Diverged, Misconfigured
 from ismstream.model.findings import Notes
 from ismstream.model.hashing import short_hash
-from ismstream.model.table_changes import DELETE, READ, SCHEMA, UPDATE, Mask, info_of, loaded, own_names, stacked
+from ismstream.model.table_changes import (
+    DELETE,
+    READ,
+    SCHEMA,
+    UPDATE,
+    Mask,
+    info_of,
+    loaded,
+    operations_of,
+    own_names,
+    stacked,
+)
 from ismstream.producers.row_set import ChangeSet
 from ismstream.producers.source import Fetch, NewBlock, Remaining, Source, SourceContext, SourceTable
 from ismstream.producers.sources.timestamp import seen
@@ -90,7 +101,10 @@ class TimestampReader(Source):
         offset = Offset.of_position(position.offset)
         self._seen.load(position, offset.seen)
         with self.rows() as source:
-            what = short_hash(source.info.name, [one.name for one in source.stamps], source.info.key)
+            columns = ([one.name for one in source.stamps], source.info.key)
+            what = short_hash(self._config.table, *columns)
+            if offset.of == short_hash(source.info.name, *columns):  # as earlier versions have stored it
+                offset = replace(offset, of=what)
             if offset.of != what:
                 if offset.of:
                     log.warning("%s: its table, timestamp or key is another, so all rows come again", self.context.name)
@@ -152,15 +166,37 @@ class TimestampReader(Source):
         """What goes is each row as it is now, so nothing newer is overwritten."""
         first = row_of(letters[0])
         with self.rows() as source:
-            keys = [row_of(one).select(source.info.key) for one in letters if info_of(first).key == source.info.key]
-            rows = stacked([source.blank(), *map(source.find, keys)]).drop_columns(TIME)
+            key = source.info.key
+            refused = [row_of(one) for one in letters if info_of(first).key == key]
+            latest = {repr(as_dicts(change.select(key))): change for change in refused}.values()
+            found = [(change, source.find(change.select(key))) for change in latest]
+            gone = [self._as_read(source, change) for change, now in found if not now.num_rows and _deletes(change)]
+            present = stacked([source.blank(), *(now for _, now in found)])
+        rows = stacked([present, *gone]).drop_columns(TIME)
         if not rows.num_rows:
             changes = loaded(info_of(first), first.select(own_names(first)), position.serial, 0, SCHEMA)
         else:
-            changes = loaded(
-                source.info, rows, position.serial, 0, np.where(self._deletions.among(rows), DELETE, UPDATE)
-            )
+            is_deleted = np.append(self._deletions.among(present), np.ones(len(gone), np.bool_))
+            changes = loaded(source.info, rows, position.serial, 0, np.where(is_deleted, DELETE, UPDATE))
         return replace(with_block(position, changes), again=True, is_replay=True)
+
+    def _as_read(self, source: TimedRows, change: pa.Table) -> pa.Table:
+        """A letter's row in the columns that the source has now."""
+        kept = {name: array for name, _, array in columns_of(change) if not self.privacy.hides(source.info, name)}
+        return make_table(
+            (name, type_, kept.get(name, pa.nulls(1, blank.type))) for name, type_, blank in columns_of(source.blank())
+        )
+
+    def check_replay(self, letters: Iterable[DeadLetter]) -> None:
+        """The target may have a newer version of a row that is gone, or be meant to keep it."""
+        with self.rows() as source:
+            for letter in letters:
+                key, change = source.info.key, row_of(letter)
+                if not _deletes(change) and (info_of(change).key != key or not source.find(change.select(key))):
+                    raise Diverged(
+                        f"the source no longer has the row of the dead letter {letter.id}",
+                        "Take what you need from `ismstream dead-letters list`, and discard it.",
+                    )
 
     def _cursor(self, offset: Offset) -> pa.Table | None:
         return unpack_text(self.privacy.unseal(offset.after)) if offset.after else None
@@ -172,6 +208,10 @@ class TimestampReader(Source):
         with self.rows() as source:
             count = source.count(offset.since, offset.before, self._cursor(offset), _COUNTED)
         return Remaining(count, is_estimate=True) if count < _COUNTED else None
+
+
+def _deletes(change: pa.Table) -> bool:
+    return bool(operations_of(change)[0] == DELETE)
 
 
 def with_block(position: Position, changes: pa.Table) -> Fetch:
