@@ -51,3 +51,26 @@ def test_two_sinks_of_one_table(direct, scratch, db):
     source = scratch().make_orders(9)
     direct(source, db.make_copy(), sinks={"odd": {"where": "seq % 2 = 1"}, "even": {"where": "seq % 2 = 0"}}).copy()
     assert db.copied() == source.orders()
+
+
+def test_one_table_that_two_sinks_spell_differently(direct, scratch):
+    (target := scratch("sqlite")).run("create table t (id integer primary key, parent integer)")
+    source = changes(scratch, ("I", "", 1, 5), ("D", "", 1, None), ("I", "", 1, 6))
+    own = {"columns": {"id": "id", "parent": "parent"}, **KEYED}
+    sinks = {"a": {"table": "t", "where": "op = 'I'", **own}, "b": {"table": "main.t", "where": "op = 'D'", **own}}
+    sinks["a"]["operation"] = "upsert"
+    direct(source, target, sinks=sinks).copy()
+    assert target.run("select * from t") == [(1, 6)]
+
+
+def test_an_update_cascades_to_the_children_that_came_before_it(direct, scratch, server_db):
+    server_db.run(
+        "create table parents (id integer primary key, parent integer unique)",
+        "create table children (id integer primary key, parent integer, "
+        "foreign key (parent) references parents (parent) on update cascade)",
+        "insert into parents values (1, 10)",
+    )
+    source = changes(scratch, ("I", "c", 7, 10), ("U", "p", 1, 11), ("U", "p", 2, 10))
+    parents = SINKS["parents"] | {"columns": {"id": "id", "parent": "parent"}, "operation": "upsert"}
+    direct(source, server_db, sinks=SINKS | {"parents": parents}).copy()
+    assert server_db.run("select * from children") == [(7, 11)]

@@ -34,6 +34,7 @@ class Load:
     confirm: Callable[[Session], None] = lambda _: None  # once its rows are written
     prepare: Callable[[Session], None] = lambda _: None  # before any sink's rows are written
     as_replica: bool = False  # Its table's triggers and foreign keys are kept from acting.
+    table: tuple[str, str] | None = None  # as the database names it, however the sink spells it
     _left_out: set[int] = field(default_factory=set)
 
     @property
@@ -92,7 +93,8 @@ def stage_all(loads: Sequence[Load], session: Session, bad_rows: BadRows, *, fin
 
 def _stage_in_order(loads: Sequence[Load], session: Session, bad_rows: BadRows, find_bad_rows: bool) -> None:
     plan, tied = [(load, slice(0, None)) for load in loads], [load for load in loads if load.ties != "none"]
-    has_code = len({load.place for load in loads}) < len(loads) or any(load.ties == "code" for load in loads)
+    names = [name for load in loads for name in (load.place, load.table) if name]
+    has_code = len(set(names)) < len(names) or any(load.ties == "code" for load in loads)
     if len(tied) > 1 or (has_code and len(loads) > 1):
         # Foreign keys alone let rows be added in any order that succeeds, but a deletion may cascade.
         is_free = not has_code and not any("delete" in load.operations for load in tied)

@@ -220,6 +220,14 @@ class TableSink:
             write,
             self.duplicates_ignored_by,
             repeats,
-            self.ties,
+            "code" if self.ties == "keys" and _may_cascade(destination, fitted, operations) else self.ties,
             partial(self.confirm, destination=destination),
+            table=(destination.table.schema, destination.table.bare_name),
         )
+
+
+def _may_cascade(destination: Destination, rows: pa.Table, operations: Sequence[Operation]) -> bool:
+    """Whether an update can change a column that a foreign key may refer to."""
+    unique = {name for index in destination.indexes if index.restricts for name in index.columns}
+    changed = {*rows.column_names, *destination.functions} - {*destination.key}
+    return bool(unique & changed) and not {*operations} <= {"insert", "insert_ignore"}

@@ -144,6 +144,7 @@ class MirrorSink:
             ties="none" if not is_tied else ties if only_adds else "code",
             confirm=lambda session: sink.confirm(session, destination),
             as_replica=is_replica,
+            table=(destination.table.schema, destination.table.bare_name),
         )
 
     def _alter(self, sink: TableSink, config: TableKeys, info: TableInfo, rows: pa.Table) -> None:
