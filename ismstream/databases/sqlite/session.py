@@ -199,4 +199,6 @@ def _changes(text: str, target: ColumnType) -> bool:
         return False
     if re.fullmatch(r"-?[1-9]\d{0,18}|0", text) and abs(int(text)) < 2**63:
         return False
-    return Decimal(repr(float(text))) != Decimal(text) if target.kind == "decimal" else repr(float(text)) != text
+    number = float(text)
+    stored = repr(int(number) if number.is_integer() and abs(number) < 2**63 and target.kind != "float" else number)
+    return Decimal(stored) != Decimal(text) if target.kind == "decimal" else stored != text

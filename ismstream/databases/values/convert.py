@@ -21,6 +21,8 @@ from ismstream.model.date_spellings import AmbiguousDate, as_iso
 
 _NUMBER = re.compile(r"\s*[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,6})?|nan|inf|infinity)\s*", re.IGNORECASE | re.ASCII)
 _TIME = re.compile(r"(-?)(\d{1,10}):([0-5]\d)(?::([0-5]\d)(?:\.(\d+))?)?")
+# Python takes any character for the separator, and any fraction for one of a second.
+_MOMENT = re.compile(r"\d{8}|\d{4}-\d\d-\d\d(?:(?:[Tt _]|.\d\d:\d\d:\d\d[.,]?|[T ]\d{6}[.,])[^.,]*)?")
 _DOLLARS = re.compile(r"\s*([-(]?)\$?(-?)((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?)\)?\s*", re.ASCII)
 # A server rounds a fraction of a month, and any that is finer than a microsecond.
 _EXACT_FRACTION = re.compile(r"(?<=:\d\d)\.\d+|\.\d{1,6} *(s|sec\w*|min\w*|h\w*|d|days?|w\w*)\b", re.IGNORECASE)
@@ -154,7 +156,7 @@ def _check_fraction(digits: str, target: ColumnType) -> None:
 
 
 def _fraction_in(text: str) -> str:
-    found = re.search(r":\d\d[.,](\d+)", text)
+    found = re.search(r"(?::\d\d|[T ]\d{6})[.,](\d+)", text)
     return found[1] if found else ""
 
 
@@ -164,7 +166,7 @@ def _moment(value: Any, source: ColumnType, target: ColumnType) -> str:
     _check_fraction(_fraction_in(text), target)
     try:
         text = as_iso(text) if source.dialect == FILE else text
-        if not isinstance(value, date) and not re.match(r"\d{4}-\d\d-\d\d|\d{8}$", text):
+        if not isinstance(value, date) and not _MOMENT.fullmatch(text):
             raise ValueError
         moment = datetime.fromisoformat(text)
         moment = moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
