@@ -127,7 +127,9 @@ class Backfills:
                 update(backfills).where(*own, backfills.c.state == "planned").values(started).returning(backfills)
             ).first()
             if row is None:
-                raise WrongCall("that plan has been started already, or a later one has taken its place")
+                raise WrongCall(
+                    "that plan has been started already, cancelled, or replaced by a later one", "Plan it again."
+                )
             plan = (backfill := _backfill(row)).plan
             _mark(connection, task.id, plan.empties, lacks_history=True)
             connection.execute(update(tasks).filter_by(id=task.id).values(idle_at=None))
