@@ -34,13 +34,13 @@ class Repeats:
             steps, firsts = state.jobs.steps(other.number), dict[str | None, str]()
             for name, _, digest, _ in state.job_blocks.committed(other.task, other.number):
                 firsts.setdefault(name, digest)
-            appended = {
+            published = {
                 planned["source"]
                 for planned in planned_files(steps)
-                if planned["if_exists"] == "append" and f"placed {planned['tag']}" in steps
+                if planned["if_exists"] != "overwrite" and f"placed {planned['tag']}" in steps
             }
             for file in steps.get(SOURCE_FILES, {"files": []})["files"]:
-                if firsts.get(name := file["name"]) or name in appended:
+                if firsts.get(name := file["name"]) or name in published:
                     known |= {(name, mark): other.id for mark in ((file["size"], file["modified"]), firsts.get(name))}
         return known
 

@@ -79,10 +79,13 @@ class JobSteps:
         if DELIVERED not in attempt.steps:
             self._check_targets()
             self._pre_tasks()
-            attempt.note({PRE_TASKS: True})
+            attempt.note({PRE_TASKS: attempt.job.attempts})
         ended = {"PROC_END_TIME": attempt.once(DELIVERED, self._deliver)}
         reach(Point.JOB_DELIVERED)
         if self._service.is_direct:
+            plans = planned_files(attempt.steps)
+            waiting = {planned["source"] for planned in plans if f"placed {planned['tag']}" not in attempt.steps}
+            self._repeats.check_files([file for file in self._sources.noted if file.name in waiting])
             publish_copies(attempt, self._targets)
         else:
             publish_work_files(attempt, self._transfer, self._targets, ended)
@@ -150,7 +153,9 @@ class JobSteps:
                 with suppress(KeyError, Misconfigured):
                     own["TGT_FILE_NAME"] = self._targets.name(writer, common | own)
             outputs[sink] = [own]
-        run_tasks(attempt, self._runner, "pre", common, outputs)
+        # Within one request a block may still be landing, so only a retry can know that nothing was delivered.
+        is_past = attempt.steps.get(PRE_TASKS) == attempt.job.attempts or self._has_begun()
+        run_tasks(attempt, self._runner, "pre", common, outputs, is_past=is_past)
 
     def _shape(self) -> list[object]:
         """What the rest of a job must share with its beginning."""
@@ -161,14 +166,16 @@ class JobSteps:
                 layouts.add(short_hash(planned["sink"], layout.shape, layout.names_header, layout.has_totals_first))
         return [service.is_direct, sorted(service.sinks), sorted(layouts)]
 
-    def _check_shape(self) -> None:
+    def _has_begun(self) -> bool:
         attempt, job = self._attempt, self._attempt.job
-        has_begun = (
+        return (
             DELIVERED in attempt.steps
             or has_copied(attempt)
             or any(attempt.state.job_blocks.committed(job.task, job.number))
         )
-        if has_begun and attempt.steps.get("shape") != self._shape():
+
+    def _check_shape(self) -> None:
+        if self._has_begun() and self._attempt.steps.get("shape") != self._shape():
             raise Diverged(
                 "the service has other sinks, or writes another format, than when the job began",
                 "Put them back, or run a new job.",

@@ -13,7 +13,7 @@ from ismstream.model.hashing import short_hash
 from ismstream.model.parameters import Parameters
 from ismstream.tasks.runner import TaskRunner
 
-PRE_TASKS = "pre tasks"  # the step that is noted once all of them have run
+PRE_TASKS = "pre tasks"  # the step that is noted once all of them have run, with the attempt's number
 _OF_SOURCE = {"SRC_FILE_NAME", "SRC_FILE_STEM", "SRC_FILE_PATH"}
 _OF_TARGET = {"TGT_FILE_NAME", "FILE_SIZE"}
 
@@ -24,8 +24,13 @@ def run_tasks(
     stage: Stage,
     common: Parameters,
     outputs: Mapping[str | None, Sequence[Parameters]],
+    *,
+    is_past: bool = False,
 ) -> None:
-    """`outputs` has the parameters of each source, for each sink and under None for a task that names no sink."""
+    """`outputs` has the parameters of each source, for each sink and under None for a task that names no sink.
+
+    With `is_past` it is too late for a task that has been added or changed.
+    """
     tasks = attempt.service.pre_tasks if stage == "pre" else attempt.service.post_tasks
     texts = [task.fingerprint for task in tasks]
     for number, task in enumerate(tasks, 1):
@@ -45,11 +50,12 @@ def run_tasks(
             )
             name, parameters = f"{stage} task {number} ({task.kind})", {**common, **own, "IDEMPOTENCY_KEY": key}
             step = f"task {key} {attempt.job.attempts}" if task.each_attempt else f"task {key}"
-            if task.each_attempt or stage == "post" or not (PRE_TASKS in attempt.steps or step in attempt.steps):
+            if task.each_attempt or stage == "post" or not (is_past or step in attempt.steps):
                 attempt.once(step, partial(_run, attempt, runner, name, task, parameters))
             elif attempt.steps.get(step) != attempt.job.attempts and name not in attempt.progress.skipped_tasks:
                 attempt.progress.skipped_tasks.append(name)
-                attempt.tell(f"{name} is skipped, because it has run before. each_attempt: true would run it again")
+                why = "it has run before" if step in attempt.steps else "the job has begun without it"
+                attempt.tell(f"{name} is skipped, because {why}. each_attempt: true would run it again")
 
 
 def _run(attempt: Attempt, runner: TaskRunner, name: str, task: JobTask, parameters: Parameters) -> int:

@@ -1,5 +1,6 @@
 """Users' Python callables, named as `module:callable`."""
 
+import asyncio
 import importlib
 import pkgutil
 import sys
@@ -52,7 +53,8 @@ def load_handler(name: str, folder: Path, passing: tuple[type[Exception], ...] =
 
     def call(*arguments: Any) -> Any:
         try:
-            return function(*arguments)
+            result = function(*arguments)
+            return asyncio.run(result) if asyncio.iscoroutine(result) else result
         except (Exception, SystemExit) as error:  # An exit would end all services of the process.
             if isinstance(error, (IsmError, *passing)):
                 raise

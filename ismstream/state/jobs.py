@@ -105,8 +105,9 @@ class Jobs:
         return self._find(jobs.c.task == task, jobs.c.state.in_(RETRYABLE), ~jobs.c.expired, limit=None)
 
     def succeeded_after(self, job: Job) -> list[Job]:
-        later = (jobs.c.task == job.task, jobs.c.number > job.number, jobs.c.state == "succeeded", ~jobs.c.expired)
-        return self._find(*later, limit=None)
+        """Those that were requested later, and earlier ones that have been retried since."""
+        is_later = (jobs.c.number > job.number) | ((jobs.c.attempts > 1) & (jobs.c.ended_at >= job.requested_at))
+        return self._find(jobs.c.task == job.task, is_later, jobs.c.state == "succeeded", ~jobs.c.expired, limit=None)
 
     def last_success(self, task: str) -> Job | None:
         return next(

@@ -158,6 +158,40 @@ def test_an_existing_target_is_kept_replaced_or_added_to(depot, ends):
     assert target.files() == {"all": b"212"}
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_of_two_failed_jobs_only_one_delivers_the_file(depot, ends, first):
+    source, target = ends
+    depot.service(source={"file": "a"})
+    failed = [depot.fails(), depot.fails()]
+    put(source, a=b"1")
+    depot.retry(failed[first])
+    (target.folder / "a").unlink()
+    assert "a retry would repeat" in depot.retry(failed[1 - first], "failed").error and not target.names()
+
+
+def test_a_copy_that_has_begun_is_not_appended_after_another_job_s(depot, ends):
+    source, target = ends
+    put(source, a=b"1")
+    depot.service(source={"file": "a"}, sinks={"out": {"file": "all", "if_exists": "append"}})
+    depot.rig.arm(Point.JOB_DELIVERED)
+    depot.rig.cli("batch", "run", "load", "--id", "one", status=-9)
+    depot.desk(lambda desk: desk.cancel("one"))
+    job = depot.ended("one", "cancelled")
+    depot.run()
+    assert "a retry would repeat" in depot.retry(job, "failed").error and target.files()["all"] == b"1"
+
+
+def test_a_retry_runs_a_new_pre_task_and_awaits_its_handler(depot, ends):
+    depot.service(source={"file": "a"})
+    job = depot.fails()
+    (depot.rig.folder / "fetching.py").write_text(
+        f"async def fetch(parameters):\n    open({str(ends[0].folder / 'a')!r}, 'w').close()\n"
+    )
+    depot.service(source={"file": "a"}, pre_tasks=[{"handler": "fetching:fetch"}])
+    depot.retry(job)
+    assert ends[1].names() == ["a"]
+
+
 def test_no_archive_is_appended_to_another(depot, ends):
     source, target = ends
     put(source, **{"a.zip": b"1", "b.zip": b"2"})
