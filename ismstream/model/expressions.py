@@ -133,12 +133,17 @@ class Evaluator:
 
     def may_hold(self, condition: str, unknown: Collection[str]) -> str:
         """A condition without the `unknown` columns, which fails only where this one fails for any values of theirs."""
-        statement, [null] = self._statement("where", condition), _selected(self._statement("where", "null::boolean"))
+        statement, [null] = self._statement("where", condition), _selected(self._statement("", "try(null::boolean)"))
 
         def known(node: dict[str, Any]) -> dict[str, Any]:
             if node["class"] == "CONJUNCTION" or node["type"] == "OPERATOR_NOT":
                 return {**node, "children": list(map(known, node["children"]))}
-            return null if any(match_name(name, unknown) for name in _names(node)) else node
+            # A part may fail on rows that the others kept from it, and `try` takes only what is certain.
+            is_certain = not any(
+                one.get("class") == "SUBQUERY" or one.get("function_name") == "error" for one in _nodes(node)
+            )
+            is_known = is_certain and not any(match_name(name, unknown) for name in _names(node))
+            return {**null, "children": [node]} if is_known and not self._is_volatile(node) else null
 
         _selected(statement)[0] = known(_selected(statement)[0])
         [(sql,)] = self._connection.execute("select json_deserialize_sql(?)", [json.dumps(statement)]).fetchall()
@@ -146,7 +151,9 @@ class Evaluator:
 
     def is_volatile(self, text: str) -> bool:
         """Whether it can give another value for the same row, as now() and random() do."""
-        [tree] = _selected(self._statement("", text))
+        return self._is_volatile(*_selected(self._statement("", text)))
+
+    def _is_volatile(self, tree: dict[str, Any]) -> bool:
         # DuckDB also marks what only depends on the time zone, such as `+`, and here that is fixed.
         query = (
             "select function_name from duckdb_functions() where stability <> 'CONSISTENT' and function_name <> 'error' "

@@ -105,9 +105,8 @@ class ChangeMapping:
         given = config.written(self._names)
         columns = {target: text for target, text in given.items() if self._uses[target] <= known} or {SERIAL: SERIAL}
         formats = {name: pattern for name, pattern in config.date_formats.items() if match_name(name, columns)}
-        # A part on the key alone is left out too, since it may fail on rows that the other parts keep from it.
-        is_known = self._where <= {*self._info.key, *self._about}
-        where = config.where if is_known else self._may_hold(config.where, frozenset(self._names))
+        unknown = frozenset(self._where - {*self._info.key, *self._about})
+        where = self._may_hold(config.where, unknown) if unknown else config.where
         return config.with_only(columns).model_copy(update={"conditions": {}, "date_formats": formats, "where": where})
 
     def _key(self, after: list[str], before: list[str]) -> tuple[str, ...]:

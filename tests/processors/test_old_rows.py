@@ -13,6 +13,8 @@ from ismstream.model.expressions import Evaluator
         ("n = 1", [1, 2, 3]),
         ("n is not null", [1, 2, 3]),
         ("id > 1 and N is null -- a comment", [2, 3]),
+        ("n = 1 and if(id = 2, 'x', id::text)::int < 3", [1, 2]),
+        ("n = 1 and id > 1 and random() < 2 and if(id = 2, error('no'), true) and id in (select 2)", [2, 3]),
         ("id > 1 or n = 1", [1, 2, 3]),
         ("not (id = 2 or n = 1)", [1, 3]),
         ("not (id = 2 and n = 1)", [1, 2, 3]),
