@@ -84,6 +84,12 @@ def test_records_above_a_header_are_not_taken_for_a_title(data):
     assert "skip_lines: 1" in refusal(data, known=["ID", "Name", "City"])
 
 
+def test_a_title_of_two_fields_is_passed_over_also_on_a_day_without_rows():
+    known = ["name", "city", "amount"]
+    assert len(read("Report,Daily sales\nname,city,amount\nann,rome,2\n", known=known)) == 1
+    assert read("Account:,12345,\nname,city,amount\n", known=known) == []
+
+
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
 def test_the_header_of_a_joined_file_is_no_row(mark, end):
@@ -234,6 +240,8 @@ def test_a_json_key_fills_the_field_that_it_spells_otherwise():
     assert read(data, type="jsonl", fields=fields) == [{"paid_on": date(2024, 2, 1)}, {"paid_on": None}]
     both = read('{"Paid On": "x", "paid_on": null}', type="jsonl", fields=fields)
     assert both == [{"paid_on": None, "Paid On": "x"}]
+    later = '{"_id": "a"}\n{"_id": "b", "id": 7}'
+    assert "record 2: it has both _id and id" in refusal(later, type="jsonl", fields=[{"name": "id"}])
 
 
 def test_json_values_keep_their_spelling():

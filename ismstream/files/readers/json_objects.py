@@ -3,14 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import chain
 from typing import IO, Any
 
 import pyarrow as pa
 
+from ismstream.config.format import SourceFormat
 from ismstream.files.readers.preamble import without_lines
-from ismstream.files.readers.reader import Damaged, FileReader, check_names
+from ismstream.files.readers.reader import Damaged, FileReader, ReadSettings, check_names
 from ismstream.files.readers.splitting import at_delimiter, by_handler, decoded
 from ismstream.files.readers.text import check_sizes
 from ismstream.files.readers.values import table_of
@@ -96,10 +96,11 @@ def _in_batches(elements: Iterator[str], limit: int) -> Iterator[pa.Array]:
 
 
 class JsonReader(FileReader):
-    @cached_property
-    def _listed(self) -> dict[str, str]:
-        names = [str(field.name) for field in self.layout.groups["fields"] if field.is_column]
-        return {plain_name(name): name.casefold() for name in names}
+    def __init__(self, layout: SourceFormat, name: str, settings: ReadSettings) -> None:
+        super().__init__(layout, name, settings)
+        names = [str(field.name) for field in layout.groups["fields"] if field.is_column]
+        self._listed = {plain_name(name): name.casefold() for name in names}
+        self._respelled: set[str] = set()  # the keys that have filled a listed field of another spelling
 
     def _records(self, file: IO[bytes]) -> Iterator[pa.Array]:
         layout, limit = self.layout, self.settings.record_limit
@@ -146,6 +147,10 @@ class JsonReader(FileReader):
         for key in found.keys() - names.keys():
             if (listed := self._listed.get(plain_name(key))) and listed not in found:
                 found[listed] = found.pop(key)
+                self._respelled.add(key)
+            elif key in self._respelled:
+                cause = f"it has both {key} and {listed}, and an earlier record's {key} was taken for {listed}"
+                raise Damaged(cause, "List both in the format's fields.", row=row)
         if len(found) < len(pairs) or not found.keys() <= names.keys():
             keys = [key.strip() for key, _ in pairs]
             try:

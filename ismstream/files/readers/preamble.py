@@ -22,6 +22,7 @@ _EMPTY = re.compile(r'[\s,;|"]*')
 class _Row(NamedTuple):
     line: int
     cells: list[str]  # up to the last that is filled
+    width: int  # with the empty ones after it
 
 
 def without_lines(texts: Iterator[str], layout: SourceFormat, limit: int) -> Iterator[str]:
@@ -62,7 +63,7 @@ def _rows(lines: list[str], first: int, sign: str, layout: SourceFormat) -> list
         for cells in quoted or (text.split(sign) for text in lines[first:]):
             cells = [cell.strip() for cell in cells]
             if any(cells):
-                found.append(_Row(line, cells[: max(at for at, cell in enumerate(cells) if cell) + 1]))
+                found.append(_Row(line, cells[: max(at for at, cell in enumerate(cells) if cell) + 1], len(cells)))
             line = first + quoted.line_num if quoted else line + 1
     return found[:_ROWS]
 
@@ -74,13 +75,14 @@ def _refuse_records_above(rows: list[_Row], header: int, sign: str, layout: Sour
     }
     below = [shape for line, shape in shapes.items() if line > header]
 
-    def is_record(shape: dict[int, bool]) -> bool:
-        """An empty field agrees with any other, and so does a file that has no record below its header."""
-        fills_most = 2 * len(shape) > len(shapes.get(header, ()))
-        agrees = any(all(other.get(at, own) == own for at, own in shape.items()) for other in below or [{}])
-        return len(shape) > 1 and (shape in below or (fills_most and agrees))
+    def is_record(row: _Row) -> bool:
+        """An empty field agrees with any other."""
+        shape, names = shapes[row.line], len(shapes.get(header, ()))
+        fills_most = row.width >= names and 2 * len(shape) > names
+        agrees = any(all(other.get(at, own) == own for at, own in shape.items()) for other in below)
+        return len(shape) > 1 and (shape in below or (fills_most and agrees) or (not below and len(shape) >= names))
 
-    for row in (row for row in rows if row.line < header and is_record(shapes[row.line])):
+    for row in (row for row in rows if row.line < header and is_record(row)):
         raise Damaged(
             f"{shown(sign.join(row.cells))} looks like a record, and stands above the header",
             f"Put the header first. For a title, set source.format.skip_lines: {layout.skip_lines + header}.",
