@@ -472,3 +472,12 @@ def test_a_renamed_service_goes_on_with_its_query(scratch, follow):
     with closing(Polled(service.rig, service="sales")) as renamed:
         renamed.drain()
         assert (service.ids(), renamed.ids()) == ([1], [])
+
+
+def test_a_table_that_is_spelled_anew_goes_on(scratch, follow):
+    (origin := with_table(scratch())).run(f"insert into t values (1, 0, {origin.now})")
+    (service := follow(origin)).drain()
+    service.rig.timestamp_service(source={"table": "main.t"})
+    service.restart()
+    service.drain()
+    assert service.ids() == [1]

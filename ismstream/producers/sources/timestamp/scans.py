@@ -16,7 +16,7 @@ _ZONES = 26 * _HOUR  # by which any two clocks can differ
 class Offset:
     """It is stored with every block. Times are microseconds on the column's own clock."""
 
-    of: str = ""  # a hash of the table, the timestamp and the key
+    of: str = ""  # hashes of the table, the timestamp and the key
     start: int | None = None  # No earlier row is delivered.
     skips: bool = False  # The first scan only notes the rows that are there.
     # When the last scan began: the server's time in seconds, its zone's offset, and a time that the column's

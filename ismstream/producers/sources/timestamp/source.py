@@ -102,10 +102,15 @@ class TimestampReader(Source):
         self._seen.load(position, offset.seen)
         with self.rows() as source:
             columns = ([one.name for one in source.stamps], source.info.key)
-            what = short_hash(self._config.table, *columns)
-            if offset.of == short_hash(source.info.name, *columns):  # as earlier versions have stored it
+            # It is the same table while either its setting or the server's name for it stays.
+            written, found = (
+                short_hash(self._config.table, *columns),
+                short_hash(source.info.schema, source.info.name, *columns),
+            )
+            what, former = f"{written} {found}", short_hash(source.info.name, *columns)
+            if offset.of == former or {written, found} & {*offset.of.split()}:
                 offset = replace(offset, of=what)
-            if offset.of != what:
+            else:
                 if offset.of:
                     log.warning("%s: its table, timestamp or key is another, so all rows come again", self.context.name)
                 offset = Offset(what, offset.start, began=offset.began, seen=[offset.seen[1]] * 2)
