@@ -10,6 +10,8 @@ from ismstream.jobs.target_files import planned_files
 from ismstream.model.errors import BadRow, Diverged
 from ismstream.state.jobs import Job
 
+_DELIVERED_AT = {"append": "placed", "fail": "published"}  # To overwrite a file again repeats nothing.
+
 
 class Repeats:
     def __init__(self, attempt: Attempt) -> None:
@@ -37,7 +39,7 @@ class Repeats:
             published = {
                 planned["source"]
                 for planned in planned_files(steps)
-                if planned["if_exists"] != "overwrite" and f"placed {planned['tag']}" in steps
+                if f"{_DELIVERED_AT.get(planned['if_exists'])} {planned['tag']}" in steps
             }
             for file in steps.get(SOURCE_FILES, {"files": []})["files"]:
                 if firsts.get(name := file["name"]) or name in published:

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import inspect
 import pkgutil
 import sys
 import threading
@@ -54,7 +55,7 @@ def load_handler(name: str, folder: Path, passing: tuple[type[Exception], ...] =
     def call(*arguments: Any) -> Any:
         try:
             result = function(*arguments)
-            return asyncio.run(result) if asyncio.iscoroutine(result) else result
+            return asyncio.run(result) if inspect.iscoroutine(result) else result
         except (Exception, SystemExit) as error:  # An exit would end all services of the process.
             if isinstance(error, (IsmError, *passing)):
                 raise
