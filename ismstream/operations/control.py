@@ -204,7 +204,9 @@ class Operator:
         task = self._task()
         if refill:
             prepare_refill(self._project, self._state, task, refill)
-        first = self._state.control.resend(task, self._service.sinks, mode, refill)
+        first = self._state.control.resend(
+            task, self._service.sinks, mode, refill, needs_backfill=self._service.backfills_changes
+        )
         pending = (
             f"blocks {first} to {task.last_block} are sent again" if first <= task.last_block else "no block is pending"
         )

@@ -70,10 +70,23 @@ class Control:
         with self._database.writing() as connection:
             _remove(connection, task)
 
-    def resend(self, task: Task, sinks: Collection[str], mode: ResendMode, refill: str | None = None) -> int:
+    def note_gone_back(self, task: Task, sink: str, block: int) -> None:
+        with self._database.writing() as connection:
+            _note_gone_back(connection, task, sink, block)
+
+    def resend(
+        self,
+        task: Task,
+        sinks: Collection[str],
+        mode: ResendMode,
+        refill: str | None = None,
+        *,
+        needs_backfill: bool = False,
+    ) -> int:
         """Send again all that some sink lacks, and let a sink that is behind the others catch up alone.
 
-        The sink `refill` may begin again at block 1, if its target has lost its checkpoint.
+        The sink `refill` may begin again at block 1, if its target has lost its checkpoint. `needs_backfill` is as
+        for `skip`.
         """
         first = 1 if refill else min(task.applied(sinks)) + 1
         with self._database.writing() as connection:
@@ -85,6 +98,8 @@ class Control:
             )
             if refill:
                 _forget_backfills(connection, task, refill)
+            if refill and needs_backfill:
+                _note_gone_back(connection, task, refill, 0)
             connection.execute(delete(file_sinks).filter_by(task=task.id, sink=refill, held=None))
             lift_problems(connection, task)
             connection.execute(update(tasks).where(tasks.c.id == task.id).values(catch_up=True))
@@ -112,6 +127,18 @@ class Control:
                 connection.execute(update(progress).where(*lacking).values(lacks_history=True))
                 cancel_backfills(connection, task.id)
             lift_problems(connection, task)
+
+
+def _note_gone_back(connection: Connection, task: Task, sink: str, block: int) -> None:
+    """A sink that is back at this block lacks history if a later one of its blocks has been given up.
+
+    It may have had that block then, so that no backfill was planned to make up for it.
+    """
+    given_up = (ledger.c.task == task.id, ledger.c.number > block, ledger.c.void, ledger.c.row_count > 0)
+    takers = connection.scalars(select(ledger.c.replay_for).where(*given_up)).all()
+    if any(sink in (own or [sink]) for own in takers):
+        connection.execute(update(progress).filter_by(task=task.id, sink=sink).values(lacks_history=True))
+        cancel_backfills(connection, task.id)
 
 
 def _forget_backfills(connection: Connection, task: Task, sink: str) -> None:

@@ -1,6 +1,6 @@
 """Where a backfill or a repair could delete, double or outdate rows, or be taken for done."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import date, timedelta
 
 import pytest
@@ -10,6 +10,7 @@ from ismstream.model.errors import IsmError
 from ismstream.operations.backfill.requests import BackfillRequests
 from ismstream.state.store import State
 from tests.backfill.test_kinds import add_sinks
+from tests.direct import Direct
 from tests.servers import until
 
 
@@ -325,6 +326,42 @@ def test_one_skip_and_a_backfill_make_up_for_many_lost_blocks(rig, scratch, kafk
     assert rig.status()["sinks"][0]["lacks_history"]
     rig.cli("backfill", "orders")
     assert target.count("t") == 21 and not rig.status()["sinks"][0]["lacks_history"]
+
+
+def test_a_target_that_is_restored_to_before_another_s_skipped_block_lacks_history(rig, scratch, kafka):
+    source, target, other = scratch("postgresql"), scratch(), scratch()
+    source.run("create table t (id int primary key, at timestamptz default now())", "insert into t values (0)")
+    rig.systems(source=source, target=target, other=other)
+    sinks = {"copy": {"create": True}, "second": {"system": "other", "create": True}}
+    rig.timestamp_service(source={"interval": "50ms"}, sinks=sinks, commit={"two_phase": False})
+    rig.deliver()
+    restore, restore_other = (one.back_up(undo="delete from t where id > 0") for one in (target, other))
+    source.run("insert into t values (1)")
+    rig.deliver()
+    kafka.topics.delete([f"{rig.prefix}.orders.{end}" for end in ("source", "routed")], [])
+    restore()
+    rig.start()
+    rig.cli("task", "skip", "orders", until(lambda: rig.status()["error_block"]))
+    rig.cli("backfill", "orders")
+    assert [sink["lacks_history"] for sink in rig.status()["sinks"]] == [False, False]
+    restore_other()
+    until(lambda: [sink["lacks_history"] for sink in rig.status()["sinks"]] == [False, True])
+    rig.cli("task", "resend", "orders")
+    rig.cli("backfill", "orders")
+    assert (target.count("t"), other.count("t")) == (2, 2)
+
+
+def test_a_refill_over_a_skipped_block_lacks_history(rig, scratch):
+    source = scratch()
+    source.run("create table t (id int primary key, at timestamp)", "insert into t values (0, '2024-01-31 10:00')")
+    rig.systems(source=source, target=scratch())
+    rig.timestamp_service()
+    with closing(Direct(rig)) as run:
+        run.drain()
+        run.state.control.skip(run.task, ["copy"], 1)
+        assert not run.task.sinks["copy"].lacks_history
+        run.state.control.resend(run.task, ["copy"], "topic", "copy", needs_backfill=True)
+        assert run.task.sinks["copy"].lacks_history
 
 
 def test_a_lost_block_is_not_given_up_for_a_sink_that_was_only_added_later(rig, scratch, kafka):

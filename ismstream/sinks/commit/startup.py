@@ -179,8 +179,10 @@ class LaneStartup:
         check_against_ledger(self._context, checkpoints)
         progress = {sink: Progress(checkpoints[sink].block, checkpoints[sink].serial) for sink in self._sinks}
         # The task was read before the checkpoints, so only a target that has gone back can be behind it.
-        restored = any(task.sinks[sink].block > now.block for sink, now in progress.items())
-        self._state.tasks.report_progress(task.id, progress, back=restored)
+        restored = [sink for sink, now in progress.items() if task.sinks[sink].block > now.block]
+        for sink in restored if self._service.backfills_changes else ():
+            self._state.control.note_gone_back(task, sink, progress[sink].block)
+        self._state.tasks.report_progress(task.id, progress, back=bool(restored))
         leading = {
             at.block
             for sink, at in checkpoints.items()
