@@ -84,6 +84,10 @@ def test_records_above_a_header_are_not_taken_for_a_title(data):
     assert "skip_lines: 1" in refusal(data, known=["ID", "Name", "City"])
 
 
+def test_a_sparse_record_above_a_header_is_not_taken_for_a_title():
+    assert "skip_lines: 1" in refusal("1,,,,x\na,b,c,d,e\n2,p,q,r,s\n", known=list("abcde"))
+
+
 def test_a_title_of_two_fields_is_passed_over_also_on_a_day_without_rows():
     known = ["name", "city", "amount"]
     assert len(read("Report,Daily sales\nname,city,amount\nann,rome,2\n", known=known)) == 1

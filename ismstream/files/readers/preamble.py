@@ -68,19 +68,29 @@ def _rows(lines: list[str], first: int, sign: str, layout: SourceFormat) -> list
     return found[:_ROWS]
 
 
+def _shape(row: _Row) -> list[bool]:
+    """Which fields begin as a number or a date does."""
+    return [any(map(str.isdigit, cell[:2])) for cell in row.cells]
+
+
+def _filled(row: _Row) -> dict[int, bool]:
+    """The shape of its filled fields, by their places."""
+    return {at: is_number for at, is_number in enumerate(_shape(row)) if row.cells[at]}
+
+
 def _refuse_records_above(rows: list[_Row], header: int, sign: str, layout: SourceFormat) -> None:
     """A file that was sorted or joined has its header among its records."""
-    shapes = {
-        row.line: {at: any(map(str.isdigit, cell[:2])) for at, cell in enumerate(row.cells) if cell} for row in rows
-    }
-    below = [shape for line, shape in shapes.items() if line > header]
+    below = [row for row in rows if row.line > header]
+    names = next((len(_filled(row)) for row in rows if row.line == header), 0)
 
     def is_record(row: _Row) -> bool:
-        """An empty field agrees with any other."""
-        shape, names = shapes[row.line], len(shapes.get(header, ()))
-        fills_most = row.width >= names and 2 * len(shape) > names
-        agrees = any(all(other.get(at, own) == own for at, own in shape.items()) for other in below)
-        return len(shape) > 1 and (shape in below or (fills_most and agrees) or (not below and len(shape) >= names))
+        """It has the shape of a record below, or it fills most fields and has that shape where both are filled."""
+        if len(row.cells) > 1 and _shape(row) in map(_shape, below):
+            return True
+        filled = _filled(row)
+        fills_most = row.width >= names and 2 * len(filled) > names
+        agrees = any(all(other.get(at, own) == own for at, own in filled.items()) for other in map(_filled, below))
+        return len(filled) > 1 and (fills_most and agrees if below else len(filled) >= names)
 
     for row in (row for row in rows if row.line < header and is_record(row)):
         raise Damaged(
