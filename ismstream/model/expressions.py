@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import duckdb
@@ -153,7 +153,8 @@ class Evaluator:
         """Whether it can give another value for the same row, as now() and random() do."""
         return self._is_volatile(*_selected(self._statement("", text)))
 
-    def _is_volatile(self, tree: dict[str, Any]) -> bool:
+    @cached_property
+    def _volatile_functions(self) -> set[str]:
         # DuckDB also marks what only depends on the time zone, such as `+`, and here that is fixed.
         query = (
             "select function_name from duckdb_functions() where stability <> 'CONSISTENT' and function_name <> 'error' "
@@ -161,10 +162,12 @@ class Evaluator:
             "union select function_name from duckdb_functions() "
             "where regexp_matches(macro_definition, 'current_(time|date)|now\\(|random\\(|uuid\\(', 'i')"
         )
-        volatile = {name for (name,) in self._connection.execute(query).fetchall()}
+        return {name for (name,) in self._connection.execute(query).fetchall()}
+
+    def _is_volatile(self, tree: dict[str, Any]) -> bool:
         calls = [(node["function_name"], len(node["arguments"])) for node in _nodes(tree) if "function_name" in node]
         reads_clock = ("age", 1) in calls or any(name.lower() in CLOCK_WORDS for name in _names(tree))
-        return reads_clock or any(name in volatile for name, _ in calls)
+        return reads_clock or any(name in self._volatile_functions for name, _ in calls)
 
     def run(
         self, rows: pa.Table, where: Expression | None, outputs: Mapping[str, Expression]

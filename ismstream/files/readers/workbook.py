@@ -52,7 +52,7 @@ def _unescaped(escapes: re.Match[str]) -> str:
 
 
 def _read_texts(reader: Any) -> None:
-    """In place of the library's own, after which an escape and a text that looks like one are the same."""
+    """Reads the shared texts unchanged. openpyxl would turn an escaped `_x000D_` into the escape itself."""
     from openpyxl.cell.text import Text
     from openpyxl.xml import constants, functions
 

@@ -30,7 +30,7 @@ def _text(value: str) -> str:
     return "'" + value.replace("'", "''") + "'"
 
 
-class Router:
+class TopicRouter:
     def __init__(self, pattern: str, replacement: str) -> None:
         self.pattern, self._regex, self._replacement = pattern, re.compile(for_python(pattern)), replacement
 
@@ -46,7 +46,7 @@ class Transforms:
     """What has been done to a record so far. A field that none has named is the source's column of that name."""
 
     has_envelope: bool = False
-    routes: list[Router] = field(default_factory=list)
+    routes: list[TopicRouter] = field(default_factory=list)
     key: list[str] = field(default_factory=list)
     has_own_key: bool = False  # It is made of the value's fields.
     only: list[str] | None = None  # the fields that are left, once they have been listed
@@ -146,7 +146,7 @@ def read_transforms(connector: Connector, notes: list[str], before: Transforms, 
 def _carry(kind: str, own: _Settings, found: Transforms, origin: Origin) -> bool:
     if kind == "RegexRouter":
         try:
-            found.routes.append(Router(own.get("regex"), own.get("replacement")))
+            found.routes.append(TopicRouter(own.get("regex"), own.get("replacement")))
         except re.error:
             return False
         return True

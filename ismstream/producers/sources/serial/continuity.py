@@ -45,7 +45,9 @@ class Continuity:
         self._ledger = ledger
         self._task = task
         self._is_needed = not ((periods.in_place and periods.reset.by_date) or source.config.auto_serial)
-        self._ends_by_row = periods.may_rewind and periods.day_by_day and not periods.in_place
+        self._ends_by_row = (
+            periods.reset.when in ("max_serial", "end_marker") and periods.day_by_day and not periods.in_place
+        )
         self._behind: dict[PeriodView, tuple[Table, str] | None] = {}
         self._table_due = self._rows_due = 0.0
         self._was_drained = True

@@ -38,7 +38,7 @@ class LateRows:
         clock: Clock,
         number: Callable[[PeriodView, int], None],
     ) -> None:
-        """`number` gives a period's rows that have no serial those after a given one."""
+        """`number` fills in a period's missing automatic serials, beginning after the one that it is given."""
         self._number = number
         self._reader = reader
         self._periods = periods

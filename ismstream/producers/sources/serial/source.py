@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from functools import cached_property, partial
-from typing import cast
 
 import pyarrow as pa
 
@@ -151,8 +150,9 @@ class SerialSource(Source):
         guard, after = self.guard, self.position.serial
         final = self.periods.final_serial(self.view)
         over = self._is_over(today, final)
-        is_numbered = isinstance(guard, Numbering) and (not over or self._leaves_table())
-        numbered = self._number(cast(Numbering, guard), after) if is_numbered else 0
+        numbered = 0
+        if isinstance(guard, Numbering) and (not over or self._leaves_table()):
+            numbered = self._number(guard, after)
         horizon, row_set = guard.horizon, self.reader.fetch(self.view, after, self.limit)
         may_be_emptied = self.periods.in_place and over
         if not may_be_emptied and self._is_replaced(has_rows=bool(row_set)):
