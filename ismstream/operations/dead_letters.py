@@ -77,8 +77,8 @@ class DeadLetters:
                 yield letter
 
     def ids(self) -> dict[int, bool]:
-        """With whether each can still be replayed or discarded."""
-        return {letter.id: letter.replay is None for letter in self._chosen()}
+        """With whether each still waits for a decision."""
+        return {letter.id: letter.fate == "kept" for letter in self._chosen()}
 
     def shown(self, after: int = 0) -> Iterator[ShownLetter]:
         replays = self._state.letters.replaying_blocks(self._task.id)
@@ -100,7 +100,8 @@ class DeadLetters:
 
     def waiting(self) -> dict[int, int]:
         """The serial of each that can still be replayed or discarded, by id. Refuses a choice that names no such."""
-        found = {letter.id: letter.serial for letter in self._chosen() if letter.replay is None}
+        fates = ("kept", "wanted") if self._narrowing.count is None else ("kept",)  # as the page has counted them
+        found = {letter.id: letter.serial for letter in self._chosen() if letter.fate in fates}
         for what, unknown in (("serial", self._serials - set(found.values())), ("id", self._ids - set(found))):
             if unknown:
                 raise WrongCall(
@@ -124,11 +125,13 @@ class DeadLetters:
         letters, deadline = self._state.letters, time.monotonic() + patience
         while self._decided and time.monotonic() < deadline:
             task = self._state.tasks.get(self._task.service)
-            if self._decided.isdisjoint(letter.id for letter in letters.pending(task)):
+            left = [letter.fate for letter in letters.pending(task) if letter.id in self._decided]
+            if all(fate == "kept" for fate in left):
                 blocks = letters.replays_of(task.id, self._decided)
                 again = [one for block in sorted(blocks) for one in letters.of_blocks(task.id, block, block)]
                 failed = f"; failed again: {len(again):,}, since {again[0].reason}" if again else ""
-                return f"Dead letters delivered: {max(0, len(self._decided) - len(again)):,}{failed}"
+                kept = f"; kept, since the source no longer has their rows: {len(left):,}" if left else ""
+                return f"Dead letters delivered: {max(0, len(self._decided) - len(again) - len(left)):,}{failed}{kept}"
             time.sleep(0.1)
         return None
 

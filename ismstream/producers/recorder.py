@@ -110,6 +110,8 @@ class Recorder:
             letters.end_replay(self._holder.task.id)
             return Poll(again=True)
         if fetch := self.source.replay(self.position, chosen):
+            if fetch.kept:
+                letters.keep(self._holder.task.id, fetch.kept)
             outcome = self.record(
                 fetch, generation, replace(notes or BlockNotes(), replayed=chosen if fetch.is_replay else ())
             )

@@ -106,6 +106,7 @@ class Fetch:
     held: bool = False  # Rows are held up by that, so the service is not idle.
     restarts: bool = False  # The serials of this period will come again, so its gaps mean nothing.
     is_replay: bool = False  # The block has what was asked for: dead letters, or a backfill's rows.
+    kept: Sequence[DeadLetter] = ()  # Dead letters that cannot be replayed after all, and go on waiting.
     refusal: IsmError | None = None  # why a part of the source is not read, while the rest is
 
 

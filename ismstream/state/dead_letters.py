@@ -103,6 +103,13 @@ class DeadLetterTable:
                 for letter, row in rows.items()
             )
 
+    def keep(self, task: str, wanted: Sequence[DeadLetter]) -> None:
+        """Take back the wish to replay these."""
+        own = update(letters).where(letters.c.task == task, letters.c.fate == "wanted").values(fate="kept")
+        with self._database.writing() as connection:
+            for letter in wanted:
+                connection.execute(own.where(letters.c.id == letter.id))
+
     def end_replay(self, task: str) -> None:
         with self._database.writing() as connection:
             connection.execute(select(tasks.c.id).where(tasks.c.id == task).with_for_update())

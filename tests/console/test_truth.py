@@ -194,6 +194,18 @@ def test_discard_all_takes_only_the_letters_that_were_counted(console, rig, sour
     expect(console.page.locator("tbody th")).to_have_text(["31", "32"])
 
 
+def test_discard_all_leaves_the_letters_that_wait_for_their_replay(console, rig, source, target):
+    letters(console, rig, source, target, 30)
+    rig.cli("task", "pause", "orders")
+    rig.reaches("paused")
+    rig.cli("dead-letters", "replay", "orders", "--serial", "3")
+    console.shows("being replayed")
+    console.press("Discard all")
+    console.shows("Discard the 29 dead letters", "#question")
+    console.confirm()
+    expect(console.page.locator("tbody th")).to_have_text(["3"])
+
+
 def test_a_replay_that_fails_again_says_so(console, rig, source, target):
     letters(console, rig, source, target, 30)
     console.press("Replay serial 3")

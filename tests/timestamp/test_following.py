@@ -10,6 +10,7 @@ from dataclasses import replace
 import psycopg
 import pymysql
 import pytest
+import yaml
 
 from ismstream.model.errors import BadRow, Diverged, Misconfigured, Superseded, WrongCall
 from ismstream.model.faults import Point
@@ -17,7 +18,7 @@ from ismstream.operations.dead_letters import DeadLetters
 from ismstream.state.dead_letter_rows import row_of
 from tests.direct import Dial, Direct
 from tests.log.follower import contents
-from tests.rig import Rig
+from tests.rig import Rig, write_yaml
 
 TYPES = {"postgresql": "timestamptz({})", "mysql": "timestamp({}) null", "sqlite": "timestamp"}
 NOW = {"postgresql": "now()", "mysql": "now(6)", "sqlite": "strftime('%Y-%m-%d %H:%M:%f')"}
@@ -445,6 +446,39 @@ def test_a_replay_of_rows_that_are_gone_sends_the_delete_and_refuses_the_rest(sc
     DeadLetters(service.project, service.state, service.task, [], [letters[1]]).replay("a test", from_source=False)
     service.copy()
     assert (values(target), [letter.id for letter in service.letters()]) == ([], [letters[2]])
+
+
+def with_refused_inserts(scratch, follow):
+    origin, target = with_table(scratch()), with_table(scratch())
+    commit = {"rollback": "failed_rows", "max_failed_share": "100%"}
+    service = follow(origin, target, sinks={"copy": {"table": "t"}}, commit=commit)
+    target.run("create trigger no_insert before insert on t begin select raise(abort, 'no'); end")
+    origin.run(f"insert into t values (1, 1, {origin.now}), (2, 2, {origin.now})")
+    service.copy()
+    target.run("drop trigger no_insert")
+    return origin, target, service
+
+
+def test_a_letter_whose_row_goes_during_its_replay_is_kept_and_not_called_delivered(scratch, follow):
+    origin, target, service = with_refused_inserts(scratch, follow)
+    letters = DeadLetters(service.project, service.state, service.task, [], [])
+    assert letters.replay("a test", from_source=False) == 2
+    origin.run("delete from t where id = 1")
+    service.copy()
+    assert target.column("select id from t") == [2]
+    assert [(row_of(one)["id"][0].as_py(), one.fate) for one in service.letters()] == [(1, "kept")]
+    assert (
+        letters.outcome_of_replay(5) == "Dead letters delivered: 1; kept, since the source no longer has their rows: 1"
+    )
+
+
+def test_a_letter_from_before_a_change_of_key_is_refused_for_that_reason(scratch, follow):
+    _, _, service = with_refused_inserts(scratch, follow)
+    file = service.rig.folder / "topics" / "orders.yaml"
+    config = yaml.safe_load(file.read_text())
+    config["source"]["key"] = "n"
+    write_yaml(file, config)
+    assert "from before the source's key changed" in service.rig.cli("dead-letters", "replay", "orders", status=1)
 
 
 def test_no_row_is_missed_when_the_clocks_go_back_from_utc(scratch, follow):

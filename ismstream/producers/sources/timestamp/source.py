@@ -23,7 +23,6 @@ from ismstream.model.table_changes import (
     info_of,
     loaded,
     operations_of,
-    own_names,
     stacked,
 )
 from ismstream.producers.row_set import ChangeSet
@@ -96,19 +95,21 @@ class TimestampReader(Source):
         self._is_fresh, self._refusal = True, without_time(source)
         return next_scan(offset, look, int(window_of(source, self._config) * SECOND))
 
+    def _identity(self, source: TimedRows, stored: str) -> tuple[str, bool]:
+        """With whether `stored` means this table: it does while either its setting or the server's name stays."""
+        columns = ([one.name for one in source.stamps], source.info.key)
+        written = short_hash(self._config.table, *columns)
+        found = short_hash(source.info.schema, source.info.name, *columns)
+        former = short_hash(source.info.name, *columns)
+        return f"{written} {found}", stored == former or not {written, found}.isdisjoint(stored.split())
+
     def fetch(self, position: Position) -> Fetch:
         assert self._seen is not None
         offset = Offset.of_position(position.offset)
         self._seen.load(position, offset.seen)
         with self.rows() as source:
-            columns = ([one.name for one in source.stamps], source.info.key)
-            # It is the same table while either its setting or the server's name for it stays.
-            written, found = (
-                short_hash(self._config.table, *columns),
-                short_hash(source.info.schema, source.info.name, *columns),
-            )
-            what, former = f"{written} {found}", short_hash(source.info.name, *columns)
-            if offset.of == former or {written, found} & {*offset.of.split()}:
+            what, is_same = self._identity(source, offset.of)
+            if is_same:
                 offset = replace(offset, of=what)
             else:
                 if offset.of:
@@ -169,20 +170,17 @@ class TimestampReader(Source):
 
     def replay(self, position: Position, letters: Sequence[DeadLetter]) -> Fetch:
         """What goes is each row as it is now, so nothing newer is overwritten."""
-        first = row_of(letters[0])
         with self.rows() as source:
+            found = [(letter, row_of(letter), _row_now(source, letter)) for letter in letters]
+            if kept := [letter for letter, _, now in found if now is None]:
+                return Fetch(position, again=True, kept=kept)
             key = source.info.key
-            refused = [row_of(one) for one in letters if info_of(first).key == key]
-            latest = {repr(as_dicts(change.select(key))): change for change in refused}.values()
-            found = [(change, source.find(change.select(key))) for change in latest]
-            gone = [self._as_read(source, change) for change, now in found if not now.num_rows and _deletes(change)]
-            present = stacked([source.blank(), *(now for _, now in found)])
+            latest = {repr(as_dicts(one.select(key))): (one, now) for _, one, now in found if now is not None}.values()
+            gone = [self._as_read(source, change) for change, now in latest if not now.num_rows]
+            present = stacked([source.blank(), *(now for _, now in latest)])
         rows = stacked([present, *gone]).drop_columns(TIME)
-        if not rows.num_rows:
-            changes = loaded(info_of(first), first.select(own_names(first)), position.serial, 0, SCHEMA)
-        else:
-            is_deleted = np.append(self._deletions.among(present), np.ones(len(gone), np.bool_))
-            changes = loaded(source.info, rows, position.serial, 0, np.where(is_deleted, DELETE, UPDATE))
+        is_deleted = np.append(self._deletions.among(present), np.ones(len(gone), np.bool_))
+        changes = loaded(source.info, rows, position.serial, 0, np.where(is_deleted, DELETE, UPDATE))
         return replace(with_block(position, changes), again=True, is_replay=True)
 
     def _as_read(self, source: TimedRows, change: pa.Table) -> pa.Table:
@@ -196,12 +194,13 @@ class TimestampReader(Source):
         """The target may have a newer version of a row that is gone, or be meant to keep it."""
         with self.rows() as source:
             for letter in letters:
-                key, change = source.info.key, row_of(letter)
-                if not _deletes(change) and (info_of(change).key != key or not source.find(change.select(key))):
-                    raise Diverged(
-                        f"the source no longer has the row of the dead letter {letter.id}",
-                        "Take what you need from `ismstream dead-letters list`, and discard it.",
-                    )
+                if info_of(row_of(letter)).key != source.info.key:
+                    cause = f"the dead letter {letter.id} is from before the source's key changed"
+                elif _row_now(source, letter) is None:
+                    cause = f"the source no longer has the row of the dead letter {letter.id}"
+                else:
+                    continue
+                raise Diverged(cause, "Take what you need from `ismstream dead-letters list`, and discard it.")
 
     def _cursor(self, offset: Offset) -> pa.Table | None:
         return unpack_text(self.privacy.unseal(offset.after)) if offset.after else None
@@ -215,8 +214,13 @@ class TimestampReader(Source):
         return Remaining(count, is_estimate=True) if count < _COUNTED else None
 
 
-def _deletes(change: pa.Table) -> bool:
-    return bool(operations_of(change)[0] == DELETE)
+def _row_now(source: TimedRows, letter: DeadLetter) -> pa.Table | None:
+    """Without a row for a delete whose row is gone, and None if the letter cannot be replayed."""
+    change = row_of(letter)
+    if info_of(change).key != source.info.key:
+        return None
+    now = source.find(change.select(source.info.key))
+    return now if now.num_rows or operations_of(change)[0] == DELETE else None
 
 
 def with_block(position: Position, changes: pa.Table) -> Fetch:
