@@ -133,7 +133,8 @@ class Source(Section):
     """One SELECT to read in place of a table."""
     serial: Text
     """The column of growing whole numbers that is followed."""
-    start_after: Annotated[int | Literal["latest"], BeforeValidator(_start)] = 0
+    # A factory, so that no page shows 0 as the default: a written 0 leaves out the serials up to it.
+    start_after: Annotated[int | Literal["latest"], BeforeValidator(_start)] = Field(default_factory=int)
     """The serial after which a new task begins. Without it, all rows are delivered."""
     fetch_count: int = Field(default=1000, ge=1, le=1_000_000)
     """The most rows in one block. Without it, blocks size themselves wherever nothing depends on their bounds."""

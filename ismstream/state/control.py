@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from sqlalchemy import Connection, delete, null, select, update
+from sqlalchemy import ColumnElement, Connection, delete, null, select, update
 
 from ismstream.model.errors import WrongCall
 from ismstream.state.database import StateDatabase
@@ -123,9 +123,7 @@ class Control:
             )
             if needs_backfill:
                 takers = connection.scalar(select(ledger.c.replay_for).filter_by(task=task.id, number=number)) or sinks
-                lacking = (progress.c.task == task.id, progress.c.sink.in_(takers), progress.c.block < number)
-                connection.execute(update(progress).where(*lacking).values(lacks_history=True))
-                cancel_backfills(connection, task.id)
+                _note_lack_of_history(connection, task, progress.c.sink.in_(takers), progress.c.block < number)
             lift_problems(connection, task)
 
 
@@ -137,8 +135,13 @@ def _note_gone_back(connection: Connection, task: Task, sink: str, block: int) -
     given_up = (ledger.c.task == task.id, ledger.c.number > block, ledger.c.void, ledger.c.row_count > 0)
     takers = connection.scalars(select(ledger.c.replay_for).where(*given_up)).all()
     if any(sink in (own or [sink]) for own in takers):
-        connection.execute(update(progress).filter_by(task=task.id, sink=sink).values(lacks_history=True))
-        cancel_backfills(connection, task.id)
+        _note_lack_of_history(connection, task, progress.c.sink == sink)
+
+
+def _note_lack_of_history(connection: Connection, task: Task, *sinks: ColumnElement[bool]) -> None:
+    """No backfill that is under way was planned to bring it."""
+    connection.execute(update(progress).where(progress.c.task == task.id, *sinks).values(lacks_history=True))
+    cancel_backfills(connection, task.id)
 
 
 def _forget_backfills(connection: Connection, task: Task, sink: str) -> None:

@@ -266,6 +266,14 @@ def test_mysql_as_a_branch_needs_a_grant_that_check_and_ddl_name(direct, scratch
     assert branch.copied() == decider.copied() == source.orders()
 
 
+@pytest.mark.parametrize(("kind", "warns"), [("timestamp", True), ("date", False)])
+def test_check_warns_of_a_date_column_that_can_hold_a_time_of_day(direct, scratch, kind, warns):
+    source = scratch("postgresql")
+    source.run(f"create table orders (seq bigserial primary key, day {kind})")
+    run = direct(source, scratch(), source={"date_column": "day"}, sinks=CREATE)
+    assert ("day must equal the date" in said(run, "warning")) == warns
+
+
 def test_check_warns_that_auto_serial_overwrites_the_date(direct, scratch):
     source = scratch()
     source.run("create table orders (seq integer, day text)")
