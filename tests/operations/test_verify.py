@@ -1,10 +1,13 @@
 """`ismstream verify`."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 
+from ismstream.model.errors import WrongCall
 from ismstream.model.faults import Point
+from ismstream.operations.verify.table import TableVerifier
 from tests.direct import Dial
 
 
@@ -31,6 +34,15 @@ def test_one_changed_one_missing_and_one_extra_row_among_a_million(direct, scrat
         ("changed", {"seq": "700000"}, "amount is '100000.01', and should be '100000'"),
         ("extra", {"seq": "1000001"}, ""),
     ]
+
+
+def test_a_comparison_that_is_refused_takes_the_place_of_an_earlier_equal(direct, scratch):
+    (run := direct(scratch().make_orders(3), scratch().make_copy())).copy()
+    run.verify()
+    assert run.rig.status()["sinks"][0]["verified"]["outcome"] == "equal"
+    with patch.object(TableVerifier, "run", side_effect=WrongCall("it took a block")), pytest.raises(WrongCall):
+        run.verify()
+    assert run.rig.status()["sinks"][0]["verified"]["outcome"] == "failed"
 
 
 def test_a_repeated_row_is_extra_and_null_is_not_empty(direct, scratch, db):

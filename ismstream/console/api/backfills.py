@@ -73,9 +73,11 @@ def start_verify(call: Call, given: Arguments) -> Done:
 
     def run() -> None:
         try:
-            list(verify(project, name, list(project.services[name].sinks), 0))
-        except IsmError as error:
-            log.warning("%s: the verify has failed: %s", name, error)
+            for sink in project.services[name].sinks:
+                try:
+                    list(verify(project, name, [sink], 0))
+                except IsmError as error:
+                    log.warning("%s: the verify of %s has failed: %s", name, sink, error)
         finally:
             del running[name]
 

@@ -71,7 +71,8 @@ def verify(
                 else:
                     verdict = _of_rows(context, state, sink, limit, progress, repairs)
             except IsmError as error:
-                if not isinstance(error, WrongCall):
+                # A wrong table or a refused repair says nothing about the sink.
+                if not (isinstance(error, WrongCall) and (tables or repairs != _NO_REPAIRS)):
                     _keep(state, task, Verified(sink, wall_clock(), "failed", str(error)))
                 raise
             if not tables or verdict.differs:
