@@ -76,10 +76,9 @@ class Health:
 
 
 class Monitoring(Collector):
-    def __init__(self, context: Context, watch: Watch, stuck_after: float) -> None:
+    def __init__(self, context: Context, watch: Watch) -> None:
         self._context = context
         self._watch = watch
-        self._stuck_after = stuck_after
         self._started = time.time()
         self._registry = CollectorRegistry()
         self._roles = MultiProcessCollector(self._registry, context.assignment.metrics)  # type: ignore[no-untyped-call]
@@ -108,7 +107,7 @@ class Monitoring(Collector):
         yield from self._of_services(statuses or [])
 
     def _of_services(self, statuses: list[ServiceStatus]) -> Iterator[Metric]:
-        stuck = ("1 if its work is stuck.", lambda one: self._watch.stuck(one, self._stuck_after))
+        stuck = ("1 if its work is stuck.", self._watch.stuck)
         for name, (text, read) in {**_GAUGES, "stuck": stuck}.items():
             gauge = GaugeMetricFamily(f"ismstream_{name}", text, labels=["service"])
             for status in statuses:
@@ -149,7 +148,7 @@ class Monitoring(Collector):
 
     def health(self) -> Health:
         """Also fails when work is stuck."""
-        stuck = sum(self._watch.stuck(status, self._stuck_after) for status in self._watch.statuses)
+        stuck = sum(self._watch.stuck(status) for status in self._watch.statuses)
         reasons = self.liveness().reasons + [f"services that are stuck: {stuck}"] * bool(stuck)
         return Health(not reasons, reasons)
 

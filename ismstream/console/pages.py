@@ -63,12 +63,13 @@ def _spark(samples: Sequence[Sample]) -> dict[str, str]:
     }
 
 
-def _urgency(status: ServiceStatus) -> tuple[object, ...]:
+def _urgency(status: ServiceStatus, is_stuck: bool) -> tuple[object, ...]:
     """Whatever waits for a person comes first, in whichever state the service is."""
-    has_fault = status.config_error or status.failed_jobs or status.overdue_since or status.state == "failed"
+    has_fault = status.config_error or status.failed_jobs or status.overdue_since or is_stuck
+    is_unfilled = status.backfill and status.backfill.state == "failed"
     differs = any(sink.verified and sink.verified.outcome in ("differs", "failed") for sink in status.sinks)
     has_note = (status.lag_seconds or 0) > 60 or any(sink.lacks_history for sink in status.sinks)
-    return not (has_fault or differs), _URGENCY.index(status.state), not has_note, status.name
+    return not (has_fault or is_unfilled or differs), _URGENCY.index(status.state), not has_note, status.name
 
 
 _TEMPLATES = Environment(
@@ -84,15 +85,19 @@ def render(template: str, **values: Any) -> str:
 
 
 def _services(call: Call, watch: Watch) -> tuple[str, dict[str, Any]]:
-    found = sorted(services.services(call, Arguments())["services"], key=_urgency)
-    return "services", {"services": found, "trends": {one.name: list(watch.trends[one.name]) for one in found}}
+    found = services.services(call, Arguments())["services"]
+    stuck = {one.name for one in found if watch.stuck(one)}
+    found = sorted(found, key=lambda one: _urgency(one, one.name in stuck))
+    trends = {one.name: list(watch.trends[one.name]) for one in found}
+    return "services", {"services": found, "trends": trends, "stuck": stuck}
 
 
-def _service(call: Call, _: Watch) -> tuple[str, dict[str, Any]]:
+def _service(call: Call, watch: Watch) -> tuple[str, dict[str, Any]]:
     detail = services.service(call, Arguments())
     own_jobs = jobs.jobs(call, jobs.JobListing(service=call.name, limit=10)) if detail.status.kind == "batch" else None
     actions = audit.audit(call, audit.AuditListing(service=call.name, limit=5))
-    return "service", {"detail": detail, "jobs": own_jobs, "audit": actions, "now": wall_clock()}
+    is_stuck = watch.stuck(detail.status)
+    return "service", {"detail": detail, "jobs": own_jobs, "audit": actions, "now": wall_clock(), "is_stuck": is_stuck}
 
 
 def _letters(call: Call, _: Watch) -> tuple[str, dict[str, Any]]:

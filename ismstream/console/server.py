@@ -72,9 +72,9 @@ class Server:
         self._context = context
         self._has_console = has_console
         self._access = Access(config, context.state.database, context.cluster.prefix)
-        self.watch = Watch(context)
+        self.watch = Watch(context, config.stuck_after)
         self._details = Details(context, self.watch)
-        self._monitoring = monitoring = Monitoring(context, self.watch, config.stuck_after)
+        self._monitoring = monitoring = Monitoring(context, self.watch)
         options = {"middlewares": [self._guard], "client_max_size": MAX_REQUEST}
         self._faust = faust.App(context.cluster.prefix, web_application_options=options, env_prefix="ISMSTREAM_FAUST_")
         routes: dict[str, dict[str, Serve]] = {

@@ -22,8 +22,9 @@ class Sample:
 
 
 class Watch:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, stuck_after: float) -> None:
         self._context = context
+        self._stuck_after = stuck_after
         self.trends: dict[str, deque[Sample]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
         self.statuses: list[ServiceStatus] = []
         self.down: dict[str, str] = {}  # why each of `kafka` and `state` does not answer
@@ -52,14 +53,20 @@ class Watch:
         self.statuses = statuses = project_status(self._context.assignment.project, self._context.state)
         for status in statuses:
             self.trends[status.name].append(Sample(int(time.time()), status.lag_rows, status.rows_per_second))
-            has_work = status.blocks_under_way or (status.lag_rows and status.waiting)
+            has_work = status.blocks_under_way or (status.lag_rows and (status.waiting or self._is_unread(status)))
             is_due = has_work and status.state in ("running", "retrying", "offline")
             place = min((sink.block for sink in status.sinks), default=0) if is_due else None
             if place is None or self._moved.get(status.name, (None,))[0] != place:
                 self._moved[status.name] = (place, time.monotonic())
 
-    def stuck(self, status: ServiceStatus, limit: float) -> bool:
-        """It has failed, or has had trouble or work for longer than `limit` without getting on."""
-        place, since = self._moved.get(status.name, (None, 0))
+    def _is_unread(self, status: ServiceStatus) -> bool:
+        """A first poll is overdue. The producer makes none until it has heard from the sinks."""
+        service = self._context.assignment.project.services.get(status.name)
+        is_overdue = service is not None and (status.lag_seconds or 0) > service.source.interval
+        return is_overdue and not any(sink.block for sink in status.sinks)
+
+    def stuck(self, status: ServiceStatus) -> bool:
+        """It has failed, or has had trouble or work for too long without getting on."""
+        (place, since), limit = self._moved.get(status.name, (None, 0)), self._stuck_after
         is_retrying = status.state == "retrying" and (status.error_seconds or 0) > limit
         return status.state == "failed" or is_retrying or (place is not None and time.monotonic() > since + limit)

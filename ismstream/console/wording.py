@@ -38,6 +38,7 @@ _ACTIONS = {
 
 
 def in_console_words(text: str) -> str:
+    text = re.sub(r"`ismstream task set-serial \S+ (-?\d+)`", r"\g<0> with \1", text)
     for command, label in _BUTTONS.items():
         for run, press in (("Run", "Press"), ("run", "press")):
             text = re.sub(rf"\b{run} `ismstream {command}`", f"{press} “{label}”", text)

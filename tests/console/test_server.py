@@ -188,10 +188,29 @@ def test_a_failed_job_and_a_file_that_is_overdue_show_in_the_overview_and_the_me
         with suppress(httpx.TransportError):
             return all(line in reader.get("/metrics").text for line in wanted)
 
-    until(lambda: shows(0, 1) and "No file has come" in reader.get("/").text)
+    def is_on_both_pages(text):
+        return all(text in reader.get(path).text for path in ("/", "/services/feed"))
+
+    until(lambda: shows(0, 1) and is_on_both_pages("No file has come"))
     (inbox.folder / "new").write_text("seq\nnone\n")
     (inbox.folder / "new").replace(inbox.folder / "a.csv")
-    until(lambda: shows(1, 0) and "has failed" in reader.get("/").text)
+    until(lambda: shows(1, 0) and is_on_both_pages("has failed"))
+
+
+def test_a_service_whose_sink_role_has_never_run_is_stuck_and_the_pages_say_so(rig, scratch):
+    rig.configure(state=scratch("postgresql").url)
+    rig.systems(source=scratch().make_orders(5), target=scratch("postgresql").make_copy())
+    rig.service()
+    reader = client(rig.open_console(stuck_after="1s"), READ_TOKEN)
+    rig.start("--role", "producer", "--role", "processor", "--role", "console").logged("started the console")
+
+    def says_so():
+        return ["is not getting on" in reader.get(path).text for path in ("/", "/services/orders")]
+
+    until(lambda: says_so() == [True, True])
+    assert reader.get("/healthz").status_code == 503
+    rig.start("--role", "sink", "--listen", f"127.0.0.1:{free_port()}")
+    until(lambda: says_so() == [False, False])
 
 
 def test_beyond_loopback_it_needs_a_token(local_rig):

@@ -28,3 +28,8 @@ def test_no_message_names_a_command_or_a_flag_that_has_a_button():
     plain = [re.sub("`ismstream (x|ddl|service)[^`]*`", "", text) for text in worded]  # built in parts, or no button's
     assert sum("“" in text for text in worded) > 30
     assert [text for text in plain if re.search(r"ismstream (task|batch|backfill|verify)|(^| )--[a-z]", text)] == []
+
+
+def test_a_remedy_keeps_the_serial_that_it_names():
+    remedy = "To deliver all, run `ismstream task pause a` and `ismstream task set-serial a 0`."
+    assert in_console_words(remedy) == "To deliver all, press “Pause” and “Set serial” with 0."
