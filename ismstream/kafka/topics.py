@@ -1,5 +1,6 @@
 """Creates services' topics, and looks at what they hold."""
 
+import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
@@ -14,7 +15,7 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, ConfigSource, OffsetSpec
+from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, ConfigSource, OffsetSpec
 from confluent_kafka.cimpl import NewPartitions, NewTopic
 
 from ismstream.config.service import Service
@@ -23,6 +24,7 @@ from ismstream.model.errors import IsmError, Misconfigured, Unavailable
 
 T = TypeVar("T")
 Partition = tuple[str, int]
+_ANSWER_SECONDS = 40  # above every request's own timeout
 _DEFAULT_LIMIT = 1_048_588  # Kafka's own max.message.bytes
 _MANAGED_LIMIT = 8 * 2**20  # the most that Confluent Cloud allows on most clusters
 
@@ -42,22 +44,40 @@ class _Wanted(NamedTuple):
         return self.partitions, self.replication or -1
 
 
-def _answer(future: "Future[T]", about: str = "", *harmless: int) -> T | None:
-    try:
-        return future.result()
-    except KafkaException as error:
-        if error.args[0].code() in harmless:
-            return None
-        raise translate(error, about) from error
-
-
 class Topics:
     """The admin client for a project's topics and consumer groups. Any thread may call it."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._last_error: KafkaError | None = None
-        self._admin = cluster.admin(self._note)
+        self._clients = [cluster.admin(self._note)]  # none after a timeout, until the next request
+
+    @property
+    def _admin(self) -> AdminClient:
+        if not (clients := self._clients[:]):
+            self._clients = list(clients := [self._cluster.admin(self._note)])
+        return clients[0]
+
+    def _failure(self, future: "Future[Any]") -> KafkaError | None:
+        """A client that has timed out is replaced, since it may stay without answers after the cluster is back."""
+        try:
+            future.result(_ANSWER_SECONDS)
+            return None
+        except KafkaException as error:
+            failure: KafkaError = error.args[0]
+        except TimeoutError:
+            failure = KafkaError(KafkaError._TIMED_OUT, f"the client has given no answer in {_ANSWER_SECONDS} s")
+        if failure.code() == KafkaError._TIMED_OUT:
+            old, self._clients = self._clients, []
+            threading.Thread(target=old.clear, daemon=True).start()  # Its end waits for its own threads.
+        return failure
+
+    def _answer(self, future: "Future[T]", about: str = "", *harmless: int) -> T | None:
+        if (failure := self._failure(future)) is None:
+            return future.result()
+        if failure.code() in harmless:
+            return None
+        raise translate(failure, about)
 
     def _note(self, error: KafkaError) -> None:
         if error.code() != KafkaError._ALL_BROKERS_DOWN:
@@ -78,13 +98,13 @@ class Topics:
     def ping(self) -> None:
         """Unlike `brokers`, it does not ask for every topic on the cluster."""
         self._admin.poll(0)
-        _answer(self._admin.describe_cluster(request_timeout=3), f"{self._cluster.address} does not answer")
+        self._answer(self._admin.describe_cluster(request_timeout=3), f"{self._cluster.address} does not answer")
 
     def describe(self, names: list[str]) -> dict[str, Any]:
         """The topics that exist, among these."""
         self._admin.poll(0)
         asked = self._admin.describe_topics(TopicCollection(names), request_timeout=REQUEST_SECONDS) if names else {}
-        found = {name: _answer(future, name, KafkaError.UNKNOWN_TOPIC_OR_PART) for name, future in asked.items()}
+        found = {name: self._answer(future, name, KafkaError.UNKNOWN_TOPIC_OR_PART) for name, future in asked.items()}
         return {name: topic for name, topic in found.items() if topic is not None}
 
     def names(self, service: str) -> list[str]:
@@ -122,14 +142,14 @@ class Topics:
         ]
         for topic, future in asked:
             try:
-                _answer(future, topic, KafkaError.INVALID_PARTITIONS)  # Another host may have been first.
+                self._answer(future, topic, KafkaError.INVALID_PARTITIONS)  # Another host may have been first.
             except Misconfigured as error:
                 refused[owners[topic]] = error
         # Where the cluster keeps its own size, blocks travel in parts.
         for _, future in self._reconfigure(
             {topic: _choices(wanted[topic])[0] for topic in existing if owners[topic] not in refused}
         ):
-            future.exception()
+            self._failure(future)
         return refused
 
     def _create(self, topics: Mapping[str, _Wanted]) -> dict[str, IsmError]:
@@ -141,12 +161,12 @@ class Topics:
             asked, left, turn = self._admin.create_topics(new, request_timeout=30), [], turn + 1
             for name, future in asked.items():
                 is_last = turn == len(topics[name].choices)
-                code = error.args[0].code() if isinstance(error := future.exception(), KafkaException) else None
+                code = failure.code() if (failure := self._failure(future)) else None
                 if code in (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG) and not is_last:
                     left.append(name)
                     continue
                 try:
-                    _answer(future, f"{name} cannot be created", KafkaError.TOPIC_ALREADY_EXISTS)
+                    self._answer(future, f"{name} cannot be created", KafkaError.TOPIC_ALREADY_EXISTS)
                 except Misconfigured as refusal:
                     refused[name] = refusal
         return refused
@@ -173,11 +193,11 @@ class Topics:
 
     def delete(self, topics: list[str], groups: list[str]) -> None:
         for topic, future in self._admin.delete_topics(topics, request_timeout=30).items() if topics else ():
-            _answer(future, topic, KafkaError.UNKNOWN_TOPIC_OR_PART)
+            self._answer(future, topic, KafkaError.UNKNOWN_TOPIC_OR_PART)
         for future in (
             self._admin.delete_consumer_groups(groups, request_timeout=REQUEST_SECONDS).values() if groups else ()
         ):
-            future.exception()  # A group that is left expires by itself.
+            self._failure(future)  # A group that is left expires by itself.
 
     def differences(self, name: str, service: Service) -> list[str]:
         """Where the topics that exist are not as the service's file says."""
@@ -214,7 +234,7 @@ class Topics:
         resources = [ConfigResource("topic", topic) for topic in topics]
         described = self._admin.describe_configs(resources, request_timeout=REQUEST_SECONDS) if topics else {}
         found = {
-            one.name: _answer(future, one.name, KafkaError.TOPIC_AUTHORIZATION_FAILED)
+            one.name: self._answer(future, one.name, KafkaError.TOPIC_AUTHORIZATION_FAILED)
             for one, future in described.items()
         }
         return {name: actual for name, actual in found.items() if actual is not None}
@@ -255,7 +275,7 @@ class Topics:
             self._admin.list_offsets(wanted, isolation_level=level, request_timeout=REQUEST_SECONDS) if wanted else {}
         )
         found: dict[Partition, Any] = {
-            (one.topic, one.partition): _answer(future, one.topic) for one, future in asked.items()
+            (one.topic, one.partition): self._answer(future, one.topic) for one, future in asked.items()
         }
         return {partition: int(answer.offset) for partition, answer in found.items()}
 
@@ -271,14 +291,14 @@ class Topics:
         """Those that it has committed."""
         request = ConsumerGroupTopicPartitions(group, [TopicPartition(*partition) for partition in partitions])
         asked = self._admin.list_consumer_group_offsets([request], request_timeout=REQUEST_SECONDS)
-        found: Any = _answer(asked[group], group)
+        found: Any = self._answer(asked[group], group)
         for one in (one for one in found.topic_partitions if one.error):
             raise translate(one.error, group)
         return {(one.topic, one.partition): int(one.offset) for one in found.topic_partitions if one.offset >= 0}
 
     def has_members(self, group: str) -> bool:
         asked = self._admin.describe_consumer_groups([group], request_timeout=REQUEST_SECONDS)
-        found: Any = _answer(asked[group], group, KafkaError.GROUP_ID_NOT_FOUND)
+        found: Any = self._answer(asked[group], group, KafkaError.GROUP_ID_NOT_FOUND)
         return bool(found and found.members)
 
 
