@@ -50,13 +50,18 @@ class Topics:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._last_error: KafkaError | None = None
-        self._clients = [cluster.admin(self._note)]  # none after a timeout, until the next request
+        self._client: AdminClient | None = cluster.admin(self._note)  # None from a timeout to the next request
 
     @property
     def _admin(self) -> AdminClient:
-        if not (clients := self._clients[:]):
-            self._clients = list(clients := [self._cluster.admin(self._note)])
-        return clients[0]
+        if (client := self._client) is None:
+            client = self._client = self._cluster.admin(self._note)
+        return client
+
+    def _drop_client(self) -> None:
+        """Another thread lets go of it last, because a client's end waits for its own threads."""
+        last, self._client = [self._client], None
+        threading.Thread(target=last.clear, daemon=True).start()
 
     def _failure(self, future: "Future[Any]") -> KafkaError | None:
         """A client that has timed out is replaced, since it may stay without answers after the cluster is back."""
@@ -68,8 +73,7 @@ class Topics:
         except TimeoutError:
             failure = KafkaError(KafkaError._TIMED_OUT, f"the client has given no answer in {_ANSWER_SECONDS} s")
         if failure.code() == KafkaError._TIMED_OUT:
-            old, self._clients = self._clients, []
-            threading.Thread(target=old.clear, daemon=True).start()  # Its end waits for its own threads.
+            self._drop_client()
         return failure
 
     def _answer(self, future: "Future[T]", about: str = "", *harmless: int) -> T | None:
@@ -161,14 +165,14 @@ class Topics:
             asked, left, turn = self._admin.create_topics(new, request_timeout=30), [], turn + 1
             for name, future in asked.items():
                 is_last = turn == len(topics[name].choices)
-                code = failure.code() if (failure := self._failure(future)) else None
-                if code in (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG) and not is_last:
-                    left.append(name)
+                if (failure := self._failure(future)) is None or failure.code() == KafkaError.TOPIC_ALREADY_EXISTS:
                     continue
-                try:
-                    self._answer(future, f"{name} cannot be created", KafkaError.TOPIC_ALREADY_EXISTS)
-                except Misconfigured as refusal:
-                    refused[name] = refusal
+                if failure.code() in (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG) and not is_last:
+                    left.append(name)
+                elif isinstance(error := translate(failure, f"{name} cannot be created"), Misconfigured):
+                    refused[name] = error
+                else:
+                    raise error
         return refused
 
     def create(self, topic: str, partitions: int, replication: int | None, *choices: dict[str, str]) -> None:
