@@ -53,17 +53,11 @@ class Watch:
         self.statuses = statuses = project_status(self._context.assignment.project, self._context.state)
         for status in statuses:
             self.trends[status.name].append(Sample(int(time.time()), status.lag_rows, status.rows_per_second))
-            has_work = status.blocks_under_way or (status.lag_rows and (status.waiting or self._is_unread(status)))
+            has_work = status.blocks_under_way or (status.lag_rows and status.waiting)
             is_due = has_work and status.state in ("running", "retrying", "offline")
             place = min((sink.block for sink in status.sinks), default=0) if is_due else None
             if place is None or self._moved.get(status.name, (None,))[0] != place:
                 self._moved[status.name] = (place, time.monotonic())
-
-    def _is_unread(self, status: ServiceStatus) -> bool:
-        """A first poll is overdue. The producer makes none until it has heard from the sinks."""
-        service = self._context.assignment.project.services.get(status.name)
-        is_overdue = service is not None and (status.lag_seconds or 0) > service.source.interval
-        return is_overdue and not any(sink.block for sink in status.sinks)
 
     def stuck(self, status: ServiceStatus) -> bool:
         """It has failed, or has had trouble or work for too long without getting on."""

@@ -79,7 +79,7 @@ class ServiceProducer(Worker):
             self.sleep(rest)
             return
         if not self._may_read(self.current):
-            self._tidy(self._loop, self.current)
+            self._tidy(self._loop, self.current, "the sink role to open the targets")
             self.stop.wait(max(TICK, self.context.watch.rest))
             return
         loop, task = self._loop, self._latest(self._loop)
@@ -97,7 +97,7 @@ class ServiceProducer(Worker):
         else:
             return
         self.reporter.retrying(self._refusal) if self._refusal else self.reporter.fine()
-        self._tidy(loop, task)
+        self._tidy(loop, task, task.source.waiting)
 
     def _rest_left(self, task: Task) -> float:
         """The seconds until the source is to be read again."""
@@ -192,12 +192,12 @@ class ServiceProducer(Worker):
             )
             self._reported = facts
 
-    def _tidy(self, loop: ProducerLoop, task: Task) -> None:
+    def _tidy(self, loop: ProducerLoop, task: Task, waiting: str | None) -> None:
         now = time.monotonic()
         # Between two polls that drain the source, nothing needs counting.
         is_stale = self._reported is None or self._held_since or now > self._due + 1 or self.service.source.is_log
         if now >= self._backlog.due and is_stale:
-            self._count(loop, task.source.waiting)
+            self._count(loop, waiting)
         if now >= self._prune_due:
             self._prune_due = now + self.project.settings.prune_interval
             oldest = time.time() - self.project.settings.ledger_retention

@@ -209,8 +209,9 @@ def test_a_service_whose_sink_role_has_never_run_is_stuck_and_the_pages_say_so(r
 
     until(lambda: says_so() == [True, True])
     assert reader.get("/healthz").status_code == 503
+    assert "for the sink role to open the targets" in rig.cli("status")
     rig.start("--role", "sink", "--listen", f"127.0.0.1:{free_port()}")
-    until(lambda: says_so() == [False, False])
+    until(lambda: says_so() == [False, False] and rig.status()["waiting"] is None)
 
 
 def test_beyond_loopback_it_needs_a_token(local_rig):
