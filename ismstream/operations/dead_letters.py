@@ -112,7 +112,7 @@ class DeadLetters:
             raise WrongCall(f"there are {len(found):,} by now, and not {self._narrowing.count:,}", "Look again.")
         return found
 
-    def _decide(self, caller: str, action: str, fate: DeadLetterState, rows: dict[int, bytes | None]) -> int:
+    def _decide(self, caller: str, action: str, fate: DeadLetterState, rows: dict[int, dict[str, bytes]]) -> int:
         serials = [str(letter.serial) for letter in islice((one for one in self._chosen() if one.id in rows), 20)]
         if count := self._state.letters.decide(self._task.id, fate, rows):
             detail = f"{count}, with serial{'s' * (count > 1)} {', '.join(serials)}{', ...' * (len(rows) > 20)}"
@@ -125,18 +125,18 @@ class DeadLetters:
         letters, deadline = self._state.letters, time.monotonic() + patience
         while self._decided and time.monotonic() < deadline:
             task = self._state.tasks.get(self._task.service)
-            left = [letter.fate for letter in letters.pending(task) if letter.id in self._decided]
-            if all(fate == "kept" for fate in left):
+            left = [letter for letter in letters.pending(task) if letter.id in self._decided]
+            if all(letter.fate == "kept" for letter in left):
                 blocks = letters.replays_of(task.id, self._decided)
                 again = [one for block in sorted(blocks) for one in letters.of_blocks(task.id, block, block)]
                 failed = f"; failed again: {len(again):,}, since {again[0].reason}" if again else ""
-                kept = f"; kept, since the source no longer has their rows: {len(left):,}" if left else ""
+                kept = f"; kept: {len(left):,}, since {left[0].reason}" if left else ""
                 return f"Dead letters delivered: {max(0, len(self._decided) - len(again) - len(left)):,}{failed}{kept}"
             time.sleep(0.1)
         return None
 
     def discard(self, caller: str, ids: Collection[int]) -> int:
-        return self._decide(caller, "discard", "discarded", dict.fromkeys(ids))
+        return self._decide(caller, "discard", "discarded", {one: {} for one in ids})
 
     def replay(self, caller: str, *, from_source: bool) -> int:
         service = self._project.services[self._task.service]
@@ -145,7 +145,7 @@ class DeadLetters:
             raise WrongCall(
                 f"they cannot be replayed: {why}", "Deliver the rows with a new job, and discard them here."
             )
-        rows: dict[int, bytes | None] = dict.fromkeys(self.waiting())
+        rows: dict[int, dict[str, bytes]] = {one: {} for one in self.waiting()}
         if service.source.has_changes and service.source.reads_database and (privacy := Privacy(service.source)):
             for change in (row_of(letter) for letter in self._chosen() if letter.id in rows):
                 info = info_of(change)
@@ -162,7 +162,7 @@ class DeadLetters:
             service.source.require_serial("--from-source")
             with closing(Databases()) as databases:
                 source = SerialReader(self._task.service, self._project, databases)
-                rows = {letter.id: self._reread(source, letter) for letter in self._chosen() if letter.id in rows}
+                rows = {one.id: {"row": self._reread(source, one)} for one in self._chosen() if one.id in rows}
         return self._decide(caller, "replay", "wanted", rows)
 
     def _reread(self, source: SerialReader, letter: DeadLetter) -> bytes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ismstream.model.admission import Admission
 from ismstream.model.errors import Diverged, IsmError
 from ismstream.model.faults import Point, reach
-from ismstream.producers.replay import one_block, rows_of_letters
+from ismstream.producers.replay import not_replayed, one_block, rows_of_letters
 from ismstream.producers.row_set import RowSet
 from ismstream.producers.source import Fetch, LeaseHolder, NewBlock, Source
 from ismstream.state.ledger import BlockNotes
@@ -110,8 +110,9 @@ class Recorder:
             letters.end_replay(self._holder.task.id)
             return Poll(again=True)
         if fetch := self.source.replay(self.position, chosen):
-            if fetch.kept:
-                letters.keep(self._holder.task.id, fetch.kept)
+            if kept := [one for one in chosen if one.id in fetch.kept]:
+                reasons = {one.id: {"reason": not_replayed(one, fetch.kept[one.id])} for one in kept}
+                letters.decide(self._holder.task.id, "kept", reasons)
             outcome = self.record(
                 fetch, generation, replace(notes or BlockNotes(), replayed=chosen if fetch.is_replay else ())
             )

@@ -10,6 +10,8 @@ from ismstream.producers.row_set import RowSet
 from ismstream.state.dead_letter_rows import row_of
 from ismstream.state.records import DeadLetter
 
+_REFUSED = ". It was refused for: "
+
 
 def one_block(letters: Iterable[DeadLetter], count: int, budget: int) -> list[DeadLetter]:
     """The first letters, as far as they can share a block. They stay in serial order."""
@@ -31,6 +33,11 @@ def one_block(letters: Iterable[DeadLetter], count: int, budget: int) -> list[De
         shape = own
         chosen.append(letter)
     return chosen
+
+
+def not_replayed(letter: DeadLetter, why: str) -> str:
+    """The reason of a letter that goes on waiting. The sink's own stays in it, however often that happens."""
+    return f"{why}, so it cannot be replayed{_REFUSED}{letter.reason.split(_REFUSED, 1)[-1]}"
 
 
 def rows_of_letters(letters: Sequence[DeadLetter]) -> RowSet:

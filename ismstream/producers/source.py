@@ -1,8 +1,8 @@
 """The contract that every kind of source fills. The producer loop does the rest: ledger, Kafka and resends."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import date, datetime
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -106,7 +106,7 @@ class Fetch:
     held: bool = False  # Rows are held up by that, so the service is not idle.
     restarts: bool = False  # The serials of this period will come again, so its gaps mean nothing.
     is_replay: bool = False  # The block has what was asked for: dead letters, or a backfill's rows.
-    kept: Sequence[DeadLetter] = ()  # Dead letters that cannot be replayed after all, and go on waiting.
+    kept: Mapping[int, str] = field(default_factory=dict)  # why each of these dead letters, by id, cannot be replayed
     refusal: IsmError | None = None  # why a part of the source is not read, while the rest is
 
 

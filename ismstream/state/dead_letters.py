@@ -91,24 +91,15 @@ class DeadLetterTable:
     def replayed_by(self, task: str, block: int) -> Iterator[DeadLetter]:
         return self._read(task, letters.c.replay == block)
 
-    def decide(self, task: str, fate: DeadLetterState, rows: Mapping[int, bytes | None]) -> int:
-        """Mark letters, by id, to be replayed or discarded, each with a new row if one is given. Counts them."""
+    def decide(self, task: str, fate: DeadLetterState, changes: Mapping[int, Mapping[str, object]]) -> int:
+        """Give waiting letters, by id, this fate, and each the new `row` or `reason` in its changes. Counts them."""
         waiting = update(letters).where(letters.c.task == task, letters.c.fate.in_(("kept", "wanted")))
         with self._database.writing() as connection:
             connection.execute(update(tasks).where(tasks.c.id == task).values(replay_wanted=True, idle_at=None))
             return sum(
-                connection.execute(
-                    waiting.where(letters.c.id == letter).values(fate=fate, **({"row": row} if row else {}))
-                ).rowcount
-                for letter, row in rows.items()
+                connection.execute(waiting.where(letters.c.id == letter).values(fate=fate, **own)).rowcount
+                for letter, own in changes.items()
             )
-
-    def keep(self, task: str, wanted: Sequence[DeadLetter]) -> None:
-        """Take back the wish to replay these."""
-        own = update(letters).where(letters.c.task == task, letters.c.fate == "wanted").values(fate="kept")
-        with self._database.writing() as connection:
-            for letter in wanted:
-                connection.execute(own.where(letters.c.id == letter.id))
 
     def end_replay(self, task: str) -> None:
         with self._database.writing() as connection:

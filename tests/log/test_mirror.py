@@ -3,6 +3,7 @@
 import pytest
 
 from ismstream.model.errors import BadRow, Misconfigured
+from ismstream.operations.dead_letters import DeadLetters
 from tests.log.follower import contents
 
 LARGE = "(select string_agg(md5(n::text), '') from generate_series(1, 3200) n)"  # 100 kB that do not compress
@@ -327,6 +328,35 @@ def test_a_replayed_dead_letter_brings_the_row_as_it_is_now(origin, scratch, fol
     service.rig.cli("dead-letters", "replay", "orders")
     service.after("update t set n = 23 where id = 3")
     assert not service.letters() and target.run("select * from t order by id") == [(1, 1), (3, 23), (5, 5), (6, 14)]
+
+
+@pytest.mark.parametrize(
+    ("identity", "change", "why"),
+    [
+        ("primary key", "alter table t rename to u", "its table is no longer followed under that name"),
+        ("primary key", "drop table t", "its table is no longer followed under that name"),
+        ("primary key", "alter table t drop constraint t_pkey, add primary key (n)", "its table has another key now"),
+        ("", "alter table t drop column spare", "its table has no key"),
+    ],
+)
+def test_a_dead_letter_whose_row_cannot_be_looked_up_is_kept(origin, scratch, follow, identity, change, why):
+    origin.run(f"create table t (id int {identity}, n int, spare int)", "create table other (id int primary key)")
+    origin.run(*["alter table t replica identity full"] * (not identity))
+    target = scratch("postgresql")
+    target.run(f"create table t (id int {identity}, n int constraint small check (n < 10), spare int)")
+    service = follow(origin, target, commit={"rollback": "failed_rows"})
+    service.after("insert into t values (1, 1)")
+    service.after("insert into t values (2, 12)", tables=())
+    [refused] = service.letters()
+    origin.run(change)
+    for _ in range(2):
+        letters = DeadLetters(service.project, service.state, service.task, [], [refused.id])
+        assert letters.replay("a test", from_source=False) == 1
+        service.after(tables=())
+        assert letters.outcome_of_replay(5).startswith(f"Dead letters delivered: 0; kept: 1, since {why}")
+        [reason] = (one.reason for one in service.letters() if one.id == refused.id)
+        assert reason.count(why) == 1 and reason.endswith(refused.reason)
+    service.after("insert into other values (1)", tables=["other"])
 
 
 def test_a_sink_with_operation_insert_keeps_every_change(origins, scratch, follow):

@@ -146,7 +146,7 @@ def test_a_replay_is_a_block_that_can_be_read_again_and_rows_of_one_serial_stay_
         run.rig.service(sinks=sinks)
         run.restart()
         [letter] = run.letters()
-        run.state.letters.decide(run.task.id, "wanted", {letter.id: None})
+        run.state.letters.decide(run.task.id, "wanted", {letter.id: {}})
         run.copy()
     assert (target.column("select v from copy"), run.letters()) == (["a", "c", "bad"], [])
     assert run.recorder.reread(run.state.ledger.get(run.task.id, 3))[1].rows["v"].to_pylist() == ["bad"]

@@ -442,7 +442,7 @@ def test_a_replay_of_rows_that_are_gone_sends_the_delete_and_refuses_the_rest(sc
     origin.run("delete from t")
     target.run(*(f"drop trigger no_{what}" for what in BOTH))
     letters = {row_of(letter)["id"][0].as_py(): letter.id for letter in service.letters()}
-    assert "no longer has the row" in service.rig.cli("dead-letters", "replay", "orders", status=1)
+    assert "no longer has its row" in service.rig.cli("dead-letters", "replay", "orders", status=1)
     DeadLetters(service.project, service.state, service.task, [], [letters[1]]).replay("a test", from_source=False)
     service.copy()
     assert (values(target), [letter.id for letter in service.letters()]) == ([], [letters[2]])
@@ -467,8 +467,8 @@ def test_a_letter_whose_row_goes_during_its_replay_is_kept_and_not_called_delive
     service.copy()
     assert target.column("select id from t") == [2]
     assert [(row_of(one)["id"][0].as_py(), one.fate) for one in service.letters()] == [(1, "kept")]
-    assert (
-        letters.outcome_of_replay(5) == "Dead letters delivered: 1; kept, since the source no longer has their rows: 1"
+    assert letters.outcome_of_replay(5).startswith(
+        "Dead letters delivered: 1; kept: 1, since the source no longer has its row, so it cannot be replayed"
     )
 
 

@@ -1,6 +1,5 @@
 """Delivers dead letters from a log. What goes is the row as it is at a snapshot, so nothing newer is overwritten."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,22 +13,20 @@ from ismstream.producers.sources.log.loading import Draft
 from ismstream.state.dead_letter_rows import row_of
 from ismstream.state.records import DeadLetter
 
-log = logging.getLogger("ismstream")
 
-
-def add_replays(
-    service: str, draft: Draft, snapshot: Snapshot, letters: Sequence[DeadLetter], privacy: Privacy
-) -> None:
-    """The letters are of one table, and have the same columns."""
+def add_replays(draft: Draft, snapshot: Snapshot, letters: Sequence[DeadLetter], privacy: Privacy) -> str | None:
+    """The letters are of one table, and have the same columns. Returns why their rows cannot be found, if so."""
     first = row_of(letters[0])
     was, names = info_of(first), own_names(first)
     table = next((one for one in draft.known.tables if draft.known.info(one).label == was.label), None)
-    is_full = table is not None and was.is_full and set(names) == set(table.names)
+    if table is None:
+        return "its table is no longer followed under that name"
+    is_full = was.is_full and set(names) == set(table.names)
     is_full = is_full and not any(privacy.hides(was, name) for name in names)
-    if table is None or not (table.key == was.key if table.key else is_full):
-        log.warning("%s: %s is gone or has another key, so its dead letters deliver nothing", service, was.label)
-        draft.add(replace(was, former={}, retyped=()), first.select(names), SCHEMA)
-        return
+    if table.key and table.key != was.key:
+        return "its table has another key now"
+    if not (table.key or is_full):
+        return "its table has no key, and it lacks the whole row in the present columns"
     info, blank = replace(draft.known.info(table), is_full=is_full), snapshot.reader.blank_row(table)
     key, known = table.key or table.names, table.names if is_full else table.key
 
@@ -53,3 +50,4 @@ def add_replays(
         is_other = not (has_old and table.key and old.select(key).to_pylist() == change.select(key).to_pylist())
         if operation != DELETE and is_other and (row := find(change)) is not None:
             add(READ, row, row)
+    return None

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 from ismstream.databases.log.positions import NO_END, Limits
 from ismstream.databases.log.snapshot import Snapshot
@@ -104,7 +103,13 @@ class LogReader(Source):
         return self.advance(position)
 
     def replay(self, position: Position, letters: Sequence[DeadLetter]) -> Fetch:
-        return self.advance(position, partial(add_replays, self.context.name, letters=letters, privacy=self.privacy))
+        kept: dict[int, str] = {}
+
+        def fill(draft: Draft, snapshot: Snapshot) -> None:
+            if why := add_replays(draft, snapshot, letters, self.privacy):
+                kept.update({letter.id: why for letter in letters})
+
+        return replace(self.advance(position, fill), kept=kept)
 
     def renew(self, position: Position) -> Fetch | None:
         """Give the position up, so that the next fetches take a new one. None if the log has no gap after all."""

@@ -10,21 +10,11 @@ import pyarrow as pa
 
 from ismstream.config.timestamp import TimestampSource
 from ismstream.model.block import pack_as_text, unpack_text
-from ismstream.model.columns import as_dicts, columns_of, make_table, shown, tighten, to_values
+from ismstream.model.columns import shown, tighten, to_values
 from ismstream.model.errors import BadRow, Diverged, Misconfigured
 from ismstream.model.findings import Notes
 from ismstream.model.hashing import short_hash
-from ismstream.model.table_changes import (
-    DELETE,
-    READ,
-    SCHEMA,
-    UPDATE,
-    Mask,
-    info_of,
-    loaded,
-    operations_of,
-    stacked,
-)
+from ismstream.model.table_changes import DELETE, READ, SCHEMA, UPDATE, Mask, info_of, loaded, stacked
 from ismstream.producers.row_set import ChangeSet
 from ismstream.producers.source import Fetch, NewBlock, Remaining, Source, SourceContext, SourceTable
 from ismstream.producers.sources.timestamp import seen
@@ -32,8 +22,8 @@ from ismstream.producers.sources.timestamp.check import check_timestamp, in_the_
 from ismstream.producers.sources.timestamp.deletions import Deletions
 from ismstream.producers.sources.timestamp.looking import look_at, start_of, window_of
 from ismstream.producers.sources.timestamp.reader import TIME, TimedRows
+from ismstream.producers.sources.timestamp.replay import Replay
 from ismstream.producers.sources.timestamp.scans import SECOND, Offset, next_scan
-from ismstream.state.dead_letter_rows import row_of
 from ismstream.state.records import DeadLetter, Position
 
 log = logging.getLogger("ismstream")
@@ -169,38 +159,24 @@ class TimestampReader(Source):
         return rows, self._seen.store(entries)
 
     def replay(self, position: Position, letters: Sequence[DeadLetter]) -> Fetch:
-        """What goes is each row as it is now, so nothing newer is overwritten."""
         with self.rows() as source:
-            found = [(letter, row_of(letter), _row_now(source, letter)) for letter in letters]
-            if kept := [letter for letter, _, now in found if now is None]:
-                return Fetch(position, again=True, kept=kept)
-            key = source.info.key
-            latest = {repr(as_dicts(one.select(key))): (one, now) for _, one, now in found if now is not None}.values()
-            gone = [self._as_read(source, change) for change, now in latest if not now.num_rows]
-            present = stacked([source.blank(), *(now for _, now in latest)])
+            replay = Replay(source, letters)
+            if replay.kept:
+                return Fetch(position, again=True, kept=replay.kept)
+            present, gone = replay.present(), replay.gone(self.privacy)
         rows = stacked([present, *gone]).drop_columns(TIME)
         is_deleted = np.append(self._deletions.among(present), np.ones(len(gone), np.bool_))
         changes = loaded(source.info, rows, position.serial, 0, np.where(is_deleted, DELETE, UPDATE))
         return replace(with_block(position, changes), again=True, is_replay=True)
 
-    def _as_read(self, source: TimedRows, change: pa.Table) -> pa.Table:
-        """A letter's row in the columns that the source has now."""
-        kept = {name: array for name, _, array in columns_of(change) if not self.privacy.hides(source.info, name)}
-        return make_table(
-            (name, type_, kept.get(name, pa.nulls(1, blank.type))) for name, type_, blank in columns_of(source.blank())
-        )
-
     def check_replay(self, letters: Iterable[DeadLetter]) -> None:
-        """The target may have a newer version of a row that is gone, or be meant to keep it."""
         with self.rows() as source:
             for letter in letters:
-                if info_of(row_of(letter)).key != source.info.key:
-                    cause = f"the dead letter {letter.id} is from before the source's key changed"
-                elif _row_now(source, letter) is None:
-                    cause = f"the source no longer has the row of the dead letter {letter.id}"
-                else:
-                    continue
-                raise Diverged(cause, "Take what you need from `ismstream dead-letters list`, and discard it.")
+                if why := Replay(source, [letter]).kept.get(letter.id):
+                    raise Diverged(
+                        f"the dead letter {letter.id} cannot be replayed: {why}",
+                        "Take what you need from `ismstream dead-letters list`, and discard it.",
+                    )
 
     def _cursor(self, offset: Offset) -> pa.Table | None:
         return unpack_text(self.privacy.unseal(offset.after)) if offset.after else None
@@ -212,15 +188,6 @@ class TimestampReader(Source):
         with self.rows() as source:
             count = source.count(offset.since, offset.before, self._cursor(offset), _COUNTED)
         return Remaining(count, is_estimate=True) if count < _COUNTED else None
-
-
-def _row_now(source: TimedRows, letter: DeadLetter) -> pa.Table | None:
-    """Without a row for a delete whose row is gone, and None if the letter cannot be replayed."""
-    change = row_of(letter)
-    if info_of(change).key != source.info.key:
-        return None
-    now = source.find(change.select(source.info.key))
-    return now if now.num_rows or operations_of(change)[0] == DELETE else None
 
 
 def with_block(position: Position, changes: pa.Table) -> Fetch:
