@@ -75,6 +75,17 @@ def test_only_the_stuck_block_is_skipped_and_its_rows_are_shown(console, rig, so
     assert [row[0] for row in target.copied()] == [*range(1, 11), *range(21, 31)]
 
 
+def test_a_verify_that_fails_for_one_sink_goes_on_to_the_next(console, rig, source, target):
+    target.make_copy("later")
+    rig.service(sinks={"copy": {}, "later": {"system": "target", "table": "later"}})
+    console.start("services/orders")
+    rig.applied(30)
+    target.run("drop table copy", "delete from later where seq < 3")
+    console.press("Verify")
+    console.shows("2 missing", "#sink-later")
+    assert [sink["verified"]["outcome"] for sink in rig.status()["sinks"]] == ["failed", "differs"]
+
+
 def test_an_abort_that_waits_for_a_target_is_shown_and_resume_asks(console, rig, source, target, proxy, postgres):
     rig.systems(target=target.url_at((relay := proxy(postgres)).port))
     rig.service()
