@@ -8,12 +8,13 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cached_property
+from pathlib import Path
 
 from ismstream.model.errors import IsmError
 from ismstream.operations.status import project_status
 from ismstream.state.store import State
 from soak.project import checker
-from soak.project.readers import DOWN, Table
+from soak.project.readers import DOWN, JobFile, Table
 from tests.servers import until
 
 STALE_SECONDS = 15  # for which `status` may be out of date: a lease, and a look at the targets
@@ -49,7 +50,7 @@ class Operator:
     def __init__(self, site, say):
         self.site, self.say = site, say
         self.remedies, self.reports, self.stale_seconds = Counter(), Counter(), 0.0
-        self._tries = Counter()
+        self._tries, self._first_errors = Counter(), {}
 
     @cached_property
     def _state(self):
@@ -89,7 +90,8 @@ class Operator:
             if not (commands := commands_in(message)):
                 raise Finding(f"{name} has stopped, and names no command: {message}")
         elif status["failed_jobs"]:
-            message = status["failed_jobs"][0]["error"]
+            message, first = status["failed_jobs"][0]["error"], status["failed_jobs"][0]["id"]
+            has_failed_before = self._first_errors.setdefault(first, message) != message
             if gone := re.match(r"in_(\d+)\.csv is gone", message):  # An older state database has archived it.
                 self.site.services[name].application.send(int(gone[1]))
                 self.remedies["have it sent again"] += 1
@@ -100,6 +102,9 @@ class Operator:
             commands = commands_in(message) + [
                 ["batch", "retry", job["id"], "--no-wait"] for job in status["failed_jobs"]
             ]
+            # Only a job that had failed can be overtaken by others' appends, since nobody else writes to the file.
+            if has_failed_before and (work := re.search(r"The rows are in (\S+\.tmp)\.", message)):
+                commands = [self._finish_append(name, first, Path(work[1]))]
         elif any(sink["lacks_history"] for sink in status["sinks"]) and status["state"] == "running":
             message, commands = "a sink lacks history", [["backfill", name]]
         else:
@@ -115,6 +120,18 @@ class Operator:
             if self.command(*command)[0]:
                 break
         return None
+
+    def _finish_append(self, name, job, work):
+        """Does what depends on the rows that the receiver has, and returns the command that follows."""
+        retry = ["batch", "retry", job, "--no-wait"]
+        file = next(sink for sink in self.site.services[name].sinks.values() if isinstance(sink, JobFile))
+        if not any(has := file.has_rows_of(work)):
+            return [*retry, "--accept-changes"] if has else retry
+        if not all(has):
+            raise Finding(f"other jobs have appended to a file that has only a part of the job {job}")
+        work.unlink()
+        self.remedies["delete the work file"] += 1
+        return retry
 
     @contextmanager
     def holding(self):

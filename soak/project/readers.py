@@ -90,6 +90,10 @@ class JobFile(File):
         published = self.read()
         return published + list((Counter(waiting) - Counter(published)).elements())
 
+    def has_rows_of(self, work):
+        published = set(self.read())
+        return [row in published for row in _lines(work)]
+
 
 @dataclass
 class Topic(Sink):

@@ -263,6 +263,29 @@ def test_an_append_happens_once_wherever_it_is_killed(depot, ends, point):
     assert (target.files(), source.names()) == ({"all": b"012"}, [])
 
 
+@pytest.mark.parametrize("point", [Point.JOB_PLACED, Point.FILE_APPENDED])
+def test_an_append_that_another_job_has_overtaken_is_finished_by_its_remedy(depot, place, point):
+    source, target, rig = place(), place(), depot.rig
+    depot.systems(source=source, target=target)
+    put(source, a=b"1", b=b"22")
+    put(target, all=b"0")
+    depot.service(source={"file": "a"}, sinks={"out": {"file": "all", "if_exists": "append"}})
+    rig.arm(point)
+    rig.cli("batch", "run", "load", "--id", "one", status=-9)
+    rig.cli("batch", "cancel", "one", "--no-wait")
+    rig.cli("batch", "run", "load", "--source-file", "b")
+    refusal = rig.cli("batch", "retry", "one", status=1)
+    assert "changed while rows were added" in refusal
+    if point == Point.JOB_PLACED:
+        rig.cli("batch", "retry", "one", "--accept-changes")
+    else:
+        [work] = target.folder.glob(".ismstream-*.tmp")
+        assert work.name in refusal
+        work.unlink()
+        rig.cli("batch", "retry", "one")
+    assert target.files() == {"all": b"0221" if point == Point.JOB_PLACED else b"0122"}
+
+
 def test_a_silent_server_fails_the_job_until_it_answers(depot, place, proxy):
     source, target = place("pyftpdlib"), place()
     link = proxy(source.server)
