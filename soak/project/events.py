@@ -1,8 +1,11 @@
 """What operators and administrators do to a project. An event that goes on beside the next faults returns a step."""
 
+import os
 import shutil
+import signal
 import time
 
+from ismstream.model.faults import Point
 from soak.project import servers
 from tests.servers import until
 
@@ -95,6 +98,31 @@ class Events:
 
     def rename_a_sink(self, service):
         service.rename(self.chance.choice(list(service.sinks)))
+
+    def _stop_at(self, point, service):
+        """Returns the process that has stopped there for this service."""
+        with self.operator.holding() as services:
+            self.operator.await_equal(*services)
+            self.site.rig.arm(point, "stop")
+            service.application.release()
+            return self.site.rig.fired(point)
+
+    def rename_before_an_append(self):
+        """The job fails, and later ones append first. Chance seldom gives this or the next, so `--round` names them."""
+        stopped = self._stop_at(Point.JOB_PLACED, service := self.site.services["files"])
+        service.rename(next(name for name in service.sinks if name.startswith("file")))
+        self.operator.await_sinks(service)
+        os.kill(stopped, signal.SIGKILL)
+        rows = len((file := service.sinks[service.renamed]).read())
+        until(lambda: len(file.read()) > rows, 120, "a later job to append")
+
+    def restore_a_renamed_decider(self, service):
+        """To before the rename, while a block is in doubt."""
+        service.rename(next(iter(service.sinks)))
+        self.operator.await_sinks(service)
+        stopped = self._stop_at(Point.BEFORE_DECISION, service)
+        shutil.rmtree(servers.restore(self.site.servers[_TARGETS[0]], self._backups.pop(_TARGETS[0])))
+        os.kill(stopped, signal.SIGKILL)
 
     def pause(self, service):
         def step():
