@@ -9,6 +9,7 @@ from ismstream.model.errors import WrongCall
 from ismstream.model.faults import Point
 from ismstream.operations.verify.table import TableVerifier
 from tests.direct import Dial
+from tests.servers import until
 
 
 def found(verdict):
@@ -137,10 +138,11 @@ def test_each_period_is_compared(direct, scratch, table):
 
 def test_it_finds_no_difference_while_parallel_workers_apply_blocks_out_of_order(rig, scratch):
     source = scratch().make_orders(3000)
-    rig.systems(source=source, target=scratch("postgresql").make_copy())
+    rig.systems(source=source, target=(target := scratch("postgresql").make_copy()))
     rig.service(source={"fetch_count": 5}, parallel={"checkpoint": 0})
     rig.arm(Point.RENDERED, "delay 1")
-    rig.start().logged("applied")
+    rig.start()
+    until(lambda: target.run("select seq from copy where seq = 1"))  # Before block 1, there is nothing to compare.
     verdicts = [json.loads(rig.cli("verify", "orders", "--json"))["sinks"][0] for _ in range(3)]
     assert 0 < verdicts[0]["rows"] < verdicts[-1]["rows"] < 3000
 
