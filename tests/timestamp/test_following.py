@@ -462,13 +462,15 @@ def with_refused_inserts(scratch, follow):
 def test_a_letter_whose_row_goes_during_its_replay_is_kept_and_not_called_delivered(scratch, follow):
     origin, target, service = with_refused_inserts(scratch, follow)
     letters = DeadLetters(service.project, service.state, service.task, [], [])
+    [refusal] = (one.reason for one in service.letters() if row_of(one)["id"][0].as_py() == 1)
     assert letters.replay("a test", from_source=False) == 2
     origin.run("delete from t where id = 1")
     service.copy()
     assert target.column("select id from t") == [2]
     assert [(row_of(one)["id"][0].as_py(), one.fate) for one in service.letters()] == [(1, "kept")]
-    assert letters.outcome_of_replay(5).startswith(
-        "Dead letters delivered: 1; kept: 1, since the source no longer has its row, so it cannot be replayed"
+    assert letters.outcome_of_replay(5) == (
+        "Dead letters delivered: 1; kept: 1, since the source no longer has its row, so it cannot be replayed. "
+        f"It was refused for: {refusal}"
     )
 
 
