@@ -47,9 +47,13 @@ class BlockSelector:
     def lacking(self, number: int) -> frozenset[str]:
         return frozenset(sink for sink, checkpoint in self.checkpoints.items() if not checkpoint.has(number))
 
+    def _applied(self) -> int:
+        """Every sink has this block and all before it. The next may be another parallel worker's."""
+        return min(checkpoint.block for checkpoint in self.checkpoints.values())
+
     def _due(self) -> int:
         """The first block that a sink lacks, among those of this worker's partitions."""
-        number, own = min(checkpoint.block for checkpoint in self.checkpoints.values()) + 1, self._reader.partitions
+        number, own = self._applied() + 1, self._reader.partitions
         while own and (self._reader.partition_of(number) not in own or not self.lacking(number)):
             number += 1
         return number
@@ -73,10 +77,10 @@ class BlockSelector:
         block = reader.peek(partition := reader.partition_of(due))
         if block is None and due > self._lane.current.last_block:
             self._looked_at = time.monotonic()
-            self._mind_restore(due - 1)
+            self._mind_restore()
             return None
         if self._is_unrecorded(due):
-            self._mind_restore(due - 1)
+            self._mind_restore()
             self._lane.stop.wait(min(max(_RECORDING_SECONDS, (time.monotonic() - self._looked_at) / 10), 1))
             return None
         if block is not None and block.number != due:
@@ -112,9 +116,9 @@ class BlockSelector:
             raise Superseded(_RESTORED)
         return entry
 
-    def _mind_restore(self, applied: int) -> None:
+    def _mind_restore(self) -> None:
         """The task that a lane sees is a moment old, so it may lack a block for that long."""
-        if applied <= self._lane.current.last_block:
+        if (applied := self._applied()) <= self._lane.current.last_block:
             self._level_at = time.monotonic()
             if self._level_at > self._compared_at + _COMPARE_SECONDS:  # A restored ledger can reach the same number.
                 self._compared_at = self._level_at

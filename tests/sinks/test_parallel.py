@@ -1,5 +1,7 @@
 """Several workers, one sink."""
 
+import time
+
 import pytest
 
 from ismstream.model.faults import Point
@@ -44,6 +46,21 @@ def test_the_other_databases_take_parallel_workers(rig, scratch, dialect, level)
     rig.arm(Point.DECIDED, "kill 20")
     rig.deliver()
     assert target.orders("copy") == source.orders()
+
+
+def test_idle_workers_keep_their_target_open_and_still_notice_its_restore(rig, scratch):
+    source, target = scratch().make_orders(5), scratch("postgresql").make_copy()
+    rig.systems(source=source, target=target)
+    rig.service(source={"fetch_count": 5}, parallel={"workers": 4})
+    run = rig.start()
+    rig.applied(5)
+    restore = target.back_up(undo="delete from copy where seq > 5")
+    source.add_orders(10)
+    rig.applied(15)
+    time.sleep(5)  # A worker that takes the ledger for restored says so after 2 s.
+    assert "the ledger no longer has" not in run.log
+    restore()
+    until(lambda: target.orders("copy") == source.orders())
 
 
 def test_at_level_3_a_later_block_yields_the_lock_that_an_earlier_one_needs(rig, scratch):
