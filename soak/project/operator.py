@@ -87,10 +87,7 @@ class Operator:
             return None
         if status["state"] == "failed":
             message = status["error"]
-            # A backup from before a sink's rename has no checkpoint under its present name.
-            if "settle the transaction by hand" in message and self.site.services[name].renamed:
-                commands = self._settle_by_hand(name, message)
-            elif not (commands := commands_in(message)):
+            if not (commands := commands_in(message)):
                 raise Finding(f"{name} has stopped, and names no command: {message}")
         elif status["failed_jobs"]:
             message, first = status["failed_jobs"][0]["error"], status["failed_jobs"][0]["id"]
@@ -123,26 +120,6 @@ class Operator:
             if self.command(*command)[0]:
                 break
         return None
-
-    def _settle_by_hand(self, name, message):
-        """As docs/guarantees.md describes, where the decider does not have the block. Returns what follows."""
-        branch, xid, epoch, block = re.match(
-            r"(\w+) holds the prepared transaction (\S+-(\d+)-(\d+)),", message
-        ).groups()
-        decisions = f"select last_block, decided_by from ismstream_checkpoint where service = '{name}'"
-        found = _patiently(lambda: self.site.postgres.run(decisions))
-        if any(last >= int(block) and by == int(epoch) for last, by in found):
-            raise Finding(f"{name} asks for {xid} to be settled by hand, although its decider has committed it")
-
-        def roll_back():
-            if branch == "out":
-                self.site.state.run(f"update ismstream_file_sinks set held = null where held ->> 'xid' = '{xid}'")
-            elif xid in self.site.mariadb.prepared():
-                self.site.mariadb.run(f"xa rollback '{xid}'")
-
-        _patiently(roll_back)
-        self.remedies["settle by hand"] += 1
-        return [["task", "resume", name]]
 
     def _finish_append(self, name, job, work):
         """Does what depends on the rows that the receiver has, and returns the command that follows."""

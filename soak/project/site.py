@@ -94,8 +94,7 @@ class Site(ExitStack):
         self.rig, inbox = Hosts(folder / "project", self.kafka), Place.local(folder / "inbox")
         self.callback(lambda: [run.kill() for run in self.rig.runs])
         (self.rig.folder / "topics").mkdir()
-        self.state = Scratch(state)
-        self.rig.configure(state=self._through_proxy(self.state))
+        self.rig.configure(state=self._through_proxy(Scratch(state)))
         databases = sources | {"postgres": self.postgres, "mariadb": self.mariadb}
         self.rig.systems(
             files=inbox, out=self.files, **{name: self._through_proxy(db) for name, db in databases.items()}

@@ -237,6 +237,26 @@ def test_a_renamed_sink_goes_on_where_it_was(rig, scratch):
         assert target.copied() == source.orders()
 
 
+@pytest.mark.parametrize("name", ["renamed", "first"], ids=["as_it_is", "renamed_back"])
+def test_a_decider_that_is_restored_to_before_a_rename_settles_the_block_in_doubt(rig, scratch, name):
+    source, decider, branch = scratch().make_orders(5), scratch().make_copy(), scratch("postgresql").make_copy()
+    rig.systems(source=source, target=decider, branch=branch)
+    rig.service(sinks={"first": {}, "other": {"system": "branch"}})
+    rig.deliver()
+    restore = decider.back_up(undo="delete from copy where seq > 5")
+    rig.service(sinks={"renamed": {}, "other": {"system": "branch"}})
+    source.add_orders(3)
+    rig.arm(Point.BEFORE_DECISION, "stop")
+    run = rig.start()
+    rig.fired(Point.BEFORE_DECISION)
+    run.kill()
+    restore()
+    assert len(branch.prepared()) == 1
+    rig.service(sinks={name: {}, "other": {"system": "branch"}})
+    rig.deliver()
+    assert_all_equal(source, [decider, branch])
+
+
 def test_a_decider_that_refuses_at_its_commit_leaves_nothing_prepared(direct, scratch):
     first, second = scratch("postgresql").make_copy(), scratch("mysql").make_copy()
     first.run("alter table copy add unique (region) deferrable initially deferred")

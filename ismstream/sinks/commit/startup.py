@@ -144,7 +144,22 @@ class LaneStartup:
         for system in (system for system, target in targets.items() if target is None):
             log.warning("%s: the former target %s is not checked for prepared transactions", self._task.service, system)
         with closing(self._coordinator(list(filter(None, targets.values())))) as coordinator:
-            coordinator.recover() if targets[plan[0][0]] else coordinator.check_settled(plan[0][0])
+            if decider := targets[plan[0][0]]:
+                decider.sinks = self._stored_names(decider)
+                coordinator.recover()
+            else:
+                coordinator.check_settled(plan[0][0])
+
+    def _stored_names(self, decider: Target) -> tuple[str, ...]:
+        """A decider that was restored may have a renamed sink's checkpoint under the other of its two names."""
+        other: dict[str, str] = {}
+        for sink, progress in self._task.sinks.items():
+            other |= {sink: progress.former, progress.former: sink} if progress.former else {}
+        if other.keys().isdisjoint(decider.sinks):
+            return decider.sinks
+        with arising_at(decider.sinks):
+            found = decider.checkpoints()
+        return tuple(other[one] if one not in found and other.get(one) in found else one for one in decider.sinks)
 
     def _former_target(self, name: str, sinks: Sequence[str]) -> Target | None:
         """A system's target can be made although its sinks are gone from the configuration."""
