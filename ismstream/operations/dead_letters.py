@@ -112,12 +112,12 @@ class DeadLetters:
             raise WrongCall(f"there are {len(found):,} by now, and not {self._narrowing.count:,}", "Look again.")
         return found
 
-    def _decide(self, caller: str, action: str, fate: DeadLetterState, rows: dict[int, dict[str, bytes]]) -> int:
-        serials = [str(letter.serial) for letter in islice((one for one in self._chosen() if one.id in rows), 20)]
-        if count := self._state.letters.decide(self._task.id, fate, rows):
-            detail = f"{count}, with serial{'s' * (count > 1)} {', '.join(serials)}{', ...' * (len(rows) > 20)}"
+    def _decide(self, caller: str, action: str, fate: DeadLetterState, changes: dict[int, dict[str, bytes]]) -> int:
+        serials = [str(letter.serial) for letter in islice((one for one in self._chosen() if one.id in changes), 20)]
+        if count := self._state.letters.decide(self._task.id, fate, changes):
+            detail = f"{count}, with serial{'s' * (count > 1)} {', '.join(serials)}{', ...' * (len(changes) > 20)}"
             self._state.audit.record(AuditEvent(caller, self._task.service, f"dead-letters {action}", detail))
-        self._decided = set(rows)
+        self._decided = set(changes)
         return count
 
     def outcome_of_replay(self, patience: float) -> str | None:
@@ -145,10 +145,10 @@ class DeadLetters:
             raise WrongCall(
                 f"they cannot be replayed: {why}", "Deliver the rows with a new job, and discard them here."
             )
-        rows: dict[int, dict[str, bytes]] = {one: {} for one in self.waiting()}
+        changes: dict[int, dict[str, bytes]] = {one: {} for one in self.waiting()}
         if service.source.has_changes and service.source.reads_database and (privacy := Privacy(service.source)):
-            for change in (row_of(letter) for letter in self._chosen() if letter.id in rows):
-                info = info_of(change)
+            for row in (row_of(letter) for letter in self._chosen() if letter.id in changes):
+                info = info_of(row)
                 if any(privacy.hides(info, name) for name in info.key) or not info.key:
                     raise WrongCall(
                         f"with its private columns hidden, a row of {info.label} cannot be found at the source",
@@ -157,13 +157,13 @@ class DeadLetters:
         if isinstance(service.source, TimestampSource):
             with closing(Databases()) as databases:
                 polled = TimestampReader(SourceContext(self._project, self._task.service, databases, None))
-                polled.check_replay(letter for letter in self._chosen() if letter.id in rows)
+                polled.check_replay(letter for letter in self._chosen() if letter.id in changes)
         if from_source:
             service.source.require_serial("--from-source")
             with closing(Databases()) as databases:
                 source = SerialReader(self._task.service, self._project, databases)
-                rows = {one.id: {"row": self._reread(source, one)} for one in self._chosen() if one.id in rows}
-        return self._decide(caller, "replay", "wanted", rows)
+                changes = {one.id: {"row": self._reread(source, one)} for one in self._chosen() if one.id in changes}
+        return self._decide(caller, "replay", "wanted", changes)
 
     def _reread(self, source: SerialReader, letter: DeadLetter) -> bytes:
         remedy, position = "Replay it without --from-source, or discard it.", self._task.position

@@ -26,7 +26,7 @@ def add_replays(draft: Draft, snapshot: Snapshot, letters: Sequence[DeadLetter],
     if table.key and table.key != was.key:
         return "its table has another key now"
     if not (table.key or is_full):
-        return "its table has no key, and it lacks the whole row in the present columns"
+        return "its table has no key, and the letter lacks a value for some of the table's present columns"
     info, blank = replace(draft.known.info(table), is_full=is_full), snapshot.reader.blank_row(table)
     key, known = table.key or table.names, table.names if is_full else table.key
 
