@@ -26,14 +26,25 @@ class Soak:
         self.site, self.say, self.chance, self.faults = site, say, random.Random(seed), faults
         self.operator, self.done, self.began = Operator(site, say), Counter(), time.monotonic()
         self.events, self._pool = Events(site, self.operator, self.chance), ThreadPoolExecutor(8)
-        self._ended, self._turns = threading.Event(), {}
+        self._ended, self._in_burst, self._turns = threading.Event(), threading.Lock(), {}
 
     def _note(self, *names):
         self.done.update(names)
         self.say(f"{time.monotonic() - self.began:4.0f} s, {self.done.total():4} faults: {', '.join(names)}")
 
     def _burst(self):
-        self._note(*self.storm.burst(max(1, self.faults - self.done.total()), self.most))
+        with self._in_burst:
+            self._note(*self.storm.burst(max(1, self.faults - self.done.total()), self.most))
+
+    def _watch_broker(self):
+        """One that is started again at the end of a burst can fail later, while a command waits for it."""
+        broker = self.site.kafka.host.broker
+        while not self._ended.wait(1):
+            with self._in_burst:
+                if broker.process.poll() is not None and not self._ended.is_set():
+                    ending = (broker.folder / "broker.log").read_text(errors="replace")[-2000:]
+                    self.say(f"     the broker has ended by itself, and is started again: {ending}")
+                    broker.start()
 
     def _upgrade(self, at):
         self.site.trees[at] = None
@@ -48,6 +59,7 @@ class Soak:
             site.use_the_release()
         (serial := site.add_service("serial")).application.start()
         self.storm = Storm(site, self.chance)
+        self._pool.submit(self._watch_broker)
         until(serial.sinks["topic"].read, 120, "the first rows")
         for at in range(2 * upgrades):
             self._burst()
