@@ -59,7 +59,7 @@ class Soak:
             site.use_the_release()
         (serial := site.add_service("serial")).application.start()
         self.storm = Storm(site, self.chance)
-        self._pool.submit(self._watch_broker)
+        self._watchers = [self._pool.submit(self._watch_broker)]
         until(serial.sinks["topic"].read, 120, "the first rows")
         for at in range(2 * upgrades):
             self._burst()
@@ -69,7 +69,7 @@ class Soak:
         self.operator.await_equal(*others)  # From here on, a log has every change.
         for service in others:
             service.application.start()
-        self._totals = self._pool.submit(self._watch_totals)
+        self._watchers.append(self._pool.submit(self._watch_totals))
         self.settle()
 
     def _watch_totals(self):
@@ -113,8 +113,9 @@ class Soak:
     def settle(self):
         with self.operator.holding() as services:
             self.operator.await_equal(*services)
-        if self._totals.done():
-            self._totals.result()
+        for watcher in self._watchers:
+            if watcher.done():
+                watcher.result()
 
     def end(self):
         for service in self.site.services.values():
