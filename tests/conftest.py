@@ -7,6 +7,7 @@ from collections import defaultdict
 from contextlib import ExitStack, nullcontext
 from functools import cache
 
+import pymysql
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -38,7 +39,7 @@ SERVERS = {
 
 
 # A killed process loses nothing that it has handed to the operating system. Autovacuum would never rest
-# among a thousand databases.
+# among so many new databases.
 _QUICK_POSTGRES = {"fsync": "off", "autovacuum": "off"}
 _SHARED_KAFKA = pytest.StashKey[Kafka]()
 
@@ -83,6 +84,16 @@ def pytest_terminal_summary(terminalreporter):
             suites[server].add(report.fspath)
     for server, files in sorted(suites.items()):
         terminalreporter.write_line(f"Left out for want of micromamba, on {server}: {', '.join(sorted(files))}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_tls_context():
+    """Given no TLS option, PyMySQL would read the host's certificates again for each connection."""
+    make = pymysql.Connection._create_ssl_ctx
+    shared = make(None, {})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pymysql.Connection, "_create_ssl_ctx", lambda own, given: make(own, given) if given else shared)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -179,15 +190,23 @@ def small_disk():
         yield mount
 
 
+@pytest.fixture(autouse=True)
+def _scratches():
+    """Being automatic, it ends after the fixtures whose processes use the databases."""
+    made = []
+    yield made
+    for one in made:
+        one.drop()
+
+
 @pytest.fixture
-def scratch(request, tmp_path):
+def scratch(request, tmp_path, _scratches):
     """Makes an empty database of a dialect. `plain` is PostgreSQL behind a driver that has no code of its own."""
 
     def make(dialect="sqlite"):
-        if dialect == "plain":
-            return Scratch(request.getfixturevalue("postgres")).on_plain_path()
-        fixture = None if dialect == "sqlite" else SERVERS[dialect]
-        return Scratch(fixture and request.getfixturevalue(fixture), tmp_path)
+        fixture = None if dialect == "sqlite" else SERVERS["postgresql" if dialect == "plain" else dialect]
+        _scratches.append(made := Scratch(fixture and request.getfixturevalue(fixture), tmp_path))
+        return made.on_plain_path() if dialect == "plain" else made
 
     return make
 

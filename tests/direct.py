@@ -1,7 +1,10 @@
 """The roles' own code on real databases, called step by step with no broker between them."""
 
+import tempfile
 from contextlib import closing
 from datetime import datetime
+from functools import cache
+from pathlib import Path
 
 from ismstream.config.kinds import SOURCES
 from ismstream.databases.pool import Databases
@@ -23,12 +26,28 @@ from ismstream.state.records import Progress
 from ismstream.state.store import State
 from ismstream.supervisor.clusters import configured_cluster
 from ismstream.tasks.runner import TaskRunner
+from tests.rig import Rig
+
+_STATE_FILE = ".ismstream/state.db"
+
+
+@cache
+def _empty_state():
+    """The bytes of a migrated state database. Migrating one takes longer than many tests do."""
+    with tempfile.TemporaryDirectory() as folder:
+        (rig := Rig(Path(folder))).configure()
+        with State(rig.project.settings) as state:
+            state.database.migrate()
+        return (rig.folder / _STATE_FILE).read_bytes()
 
 
 class Direct:
     def __init__(self, rig, clock=wall_clock, service="orders"):
         self.rig, self.clock, self.name = rig, clock, service
         self.readers, self.writers = Databases(), Databases(writing=True)
+        if "state" not in rig.settings and not (file := rig.folder / _STATE_FILE).exists():
+            file.parent.mkdir(exist_ok=True)
+            file.write_bytes(_empty_state())
         self.state = State(rig.project.settings)
         self.state.database.migrate()
         self.blocks = []

@@ -9,23 +9,17 @@ from pathlib import Path
 import setproctitle
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    [
-        *(
-            "tests.launcher",
-            "ismstream.cli.main",
-            "ismstream.operations.job_wait",
-            "ismstream.operations.check.project",
-        ),
-        *("ismstream.supervisor.producer_role", "ismstream.processors.role", "ismstream.sinks.role", "paramiko"),
-        *(
-            "ismstream.console.server",
-            "ismstream.operations.verify.verifier",
-            "ismstream.cli.progress",
-            "alembic.command",
-        ),
-    ]
-)
+_OURS = [
+    "cli.main", "cli.progress", "console.server", "databases.mysql.writer", "databases.postgresql.writer",
+    "operations.check.project", "operations.job_wait", "operations.verify.verifier", "processors.role",
+    "producers.sources.log.source", "producers.sources.topic.source", "sinks.role", "sinks.topic.target",
+    "supervisor.producer_role",
+]  # fmt: skip
+_LIBRARIES = [
+    "alembic.command", "alembic.config", "faust.assignor", "faust.tables.sets", "faust.worker", "numpy.ma", "paramiko",
+    "sqlalchemy.dialects.mysql",
+]  # fmt: skip
+_FORKS.set_forkserver_preload(["tests.launcher", *(f"ismstream.{name}" for name in _OURS), *_LIBRARIES])
 
 
 def _main(arguments, environment, output, errors):

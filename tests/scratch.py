@@ -2,7 +2,9 @@
 
 import sqlite3
 import uuid
-from contextlib import closing
+from contextlib import closing, suppress
+
+import psycopg
 
 ORDERS = {
     "postgresql": "seq bigserial primary key, region text, amount numeric(12, 2), qty integer",
@@ -30,6 +32,12 @@ class Scratch:
             self.file = folder / f"{self.name}.db"
             self.url = f"sqlite:///{self.file}"
             self.run("pragma journal_mode = wal")
+
+    def drop(self):
+        """PostgreSQL's have 7 MB each. One with a prepared transaction or an active slot stays."""
+        if self.dialect == "postgresql":
+            with closing(self.server.connect()) as connection, suppress(psycopg.errors.ObjectInUse):
+                connection.execute(f"drop database if exists {self.name} with (force)")
 
     def on_plain_path(self):
         self.run(f"alter database {self.name} set lock_timeout = '2s'")
