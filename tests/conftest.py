@@ -192,7 +192,7 @@ def small_disk():
 
 @pytest.fixture(autouse=True)
 def _scratches():
-    """Being automatic, it ends after the fixtures whose processes use the databases."""
+    """Drops a test's databases. It is autouse so that it ends last, after the processes that use them."""
     made = []
     yield made
     for one in made:

@@ -28,8 +28,6 @@ from ismstream.supervisor.clusters import configured_cluster
 from ismstream.tasks.runner import TaskRunner
 from tests.rig import Rig
 
-_STATE_FILE = ".ismstream/state.db"
-
 
 @cache
 def _empty_state():
@@ -38,17 +36,18 @@ def _empty_state():
         (rig := Rig(Path(folder))).configure()
         with State(rig.project.settings) as state:
             state.database.migrate()
-        return (rig.folder / _STATE_FILE).read_bytes()
+        return Path(rig.project.settings.state.address.database).read_bytes()
 
 
 class Direct:
     def __init__(self, rig, clock=wall_clock, service="orders"):
         self.rig, self.clock, self.name = rig, clock, service
         self.readers, self.writers = Databases(), Databases(writing=True)
-        if "state" not in rig.settings and not (file := rig.folder / _STATE_FILE).exists():
+        settings = rig.project.settings
+        if settings.state.traits.is_file and not (file := Path(settings.state.address.database)).exists():
             file.parent.mkdir(exist_ok=True)
             file.write_bytes(_empty_state())
-        self.state = State(rig.project.settings)
+        self.state = State(settings)
         self.state.database.migrate()
         self.blocks = []
         self.restart()

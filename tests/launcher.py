@@ -8,18 +8,23 @@ from pathlib import Path
 
 import setproctitle
 
+from ismstream.config.kinds import SOURCES, TARGETS
+from ismstream.model.dialects import DIALECTS
+
 _FORKS = multiprocessing.get_context("forkserver")
 _OURS = [
-    "cli.main", "cli.progress", "console.server", "databases.mysql.writer", "databases.postgresql.writer",
-    "operations.check.project", "operations.job_wait", "operations.verify.verifier", "processors.role",
-    "producers.sources.log.source", "producers.sources.topic.source", "sinks.role", "sinks.topic.target",
-    "supervisor.producer_role",
+    "cli.main", "cli.progress", "console.server", "operations.check.project", "operations.job_wait",
+    "operations.verify.verifier", "processors.role", "sinks.role", "supervisor.producer_role",
+    *(f"databases.{dialect.writer.partition(':')[0]}" for dialect in DIALECTS.values()),
 ]  # fmt: skip
+_SOURCES_AND_TARGETS = [path.partition(":")[0] for kinds in (SOURCES, TARGETS) for path in kinds.built_in.values()]
 _LIBRARIES = [
     "alembic.command", "alembic.config", "faust.assignor", "faust.tables.sets", "faust.worker", "numpy.ma", "paramiko",
     "sqlalchemy.dialects.mysql",
 ]  # fmt: skip
-_FORKS.set_forkserver_preload(["tests.launcher", *(f"ismstream.{name}" for name in _OURS), *_LIBRARIES])
+_FORKS.set_forkserver_preload(
+    ["tests.launcher", *(f"ismstream.{name}" for name in _OURS), *_SOURCES_AND_TARGETS, *_LIBRARIES]
+)
 
 
 def _main(arguments, environment, output, errors):

@@ -34,7 +34,7 @@ class Scratch:
             self.run("pragma journal_mode = wal")
 
     def drop(self):
-        """PostgreSQL's have 7 MB each. One with a prepared transaction or an active slot stays."""
+        """Only on PostgreSQL, where an empty database takes 7 MB. A prepared transaction or an active slot keeps it."""
         if self.dialect == "postgresql":
             with closing(self.server.connect()) as connection, suppress(psycopg.errors.ObjectInUse):
                 connection.execute(f"drop database if exists {self.name} with (force)")
